@@ -74,6 +74,20 @@ impl<'a, T> Disjoint<'a, T> {
         self.start.wrapping_add(index).cast_const().cast()
     }
 
+    /// Writes each value at `start` plus its `place`, with one check of the bounds where the places are constants.
+    ///
+    /// # Safety
+    ///
+    /// No other thread may use those elements.
+    #[inline(always)]
+    pub(crate) unsafe fn scatter<const N: usize>(&self, start: usize, place: impl Fn(usize) -> usize, values: [T; N]) {
+        assert!(start <= self.len && (0..N).map(&place).fold(0, usize::max) < self.len - start);
+        for (index, value) in values.into_iter().enumerate() {
+            // SAFETY: the place lies in the borrowed slice, and the caller has it to itself.
+            unsafe { self.start.add(start + place(index)).write(value) };
+        }
+    }
+
     /// The `len` elements from `start`.
     ///
     /// # Safety

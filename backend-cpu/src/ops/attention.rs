@@ -164,7 +164,7 @@ impl Attention {
             s.enter(
                 #[inline(always)]
                 || {
-                    layer.attend(s, task, results, scratch);
+                    layer.attend(s, task, tasks.get(index + 1).unwrap_or(task), results, scratch);
                     if task.partial.is_none() {
                         layer.finish(s, task, results);
                     }
@@ -219,9 +219,23 @@ impl<F: Format> Layer<'_, F> {
             * self.group.head_size
     }
 
-    /// Sets `results` to each query's partial result over the task's spans.
+    /// The blocks from the start of one of a task's spans.
     #[inline(always)]
-    fn attend<S: Simd>(&self, s: S, task: &Task, results: &mut [Lanes], mut scratch: &mut [Lanes]) {
+    fn table(&self, task: &Task, span: usize) -> &[BlockId] {
+        &self.step.blocks[self.step.sequences[task.sequence].blocks.clone()][span * SPAN_BLOCKS..]
+    }
+
+    /// Where the keys of a table's block `first` are, and those of the next if there is one.
+    #[inline(always)]
+    fn pair(&self, table: &[BlockId], first: usize, kv_head: usize) -> [usize; 2] {
+        let second = (first + 1).min(table.len() - 1);
+        [self.layout.keys(table[first], kv_head), self.layout.keys(table[second], kv_head)]
+    }
+
+    /// Sets `results` to each query's partial result over the task's spans. Meanwhile it fetches what the
+    /// `next` task begins with, since the same thread is likely to run that.
+    #[inline(always)]
+    fn attend<S: Simd>(&self, s: S, task: &Task, next: &Task, results: &mut [Lanes], mut scratch: &mut [Lanes]) {
         let sequence = &self.step.sequences[task.sequence];
         let (vectors, height) = (head_vectors(self.group), even_part(task.queries.len(), S::TILE_ROWS));
         let queries = carve_left::<F>(&mut scratch, task.queries.len() * vectors);
@@ -243,7 +257,11 @@ impl<F: Format> Layer<'_, F> {
         results.fill([0.0; LANES]);
 
         for span in task.spans.clone() {
-            let table = &self.step.blocks[sequence.blocks.clone()][span * SPAN_BLOCKS..];
+            let (table, last) = (self.table(task, span), span + 1 == task.spans.end);
+            let then = match last {
+                true => self.pair(self.table(next, next.spans.start), 0, next.kv_head),
+                false => self.pair(table, SPAN_BLOCKS, task.kv_head),
+            };
             let visible = |query: usize| {
                 let all = seen(self.group, sequence.position as usize + query / self.sharing() + 1);
                 let within = |position: usize| position.saturating_sub(span * SPAN_TOKENS).min(SPAN_TOKENS);
@@ -263,13 +281,20 @@ impl<F: Format> Layer<'_, F> {
                 }
                 let blocks = tokens.div_ceil(BLOCK_TOKENS);
                 let scores = &mut scores[..blocks.next_multiple_of(2) * rows];
-                let cold = tile.start == task.queries.start;
-                self.score(s, task.kv_head, table, blocks, cold, queries, squares, scores);
+                let then = (tile.start == task.queries.start).then_some(then);
+                self.score(s, task.kv_head, &table[..blocks], then, queries, squares, scores);
+                // Every row's largest comes first, so that no row waits for its own.
                 let mut totals = [(0.0, 0.0); LANES];
+                for (row, query) in tile.clone().enumerate() {
+                    let scores = &mut scores[..blocks * rows];
+                    totals[row].0 = largest_score::<S, F>(s, scores, scales, (row, rows), visible(query));
+                }
                 for (row, query) in tile.enumerate() {
-                    let scores = &mut scores[row..blocks * rows];
-                    totals[row] =
-                        exponentiate::<S, F>(s, scores, scales, &mut weights[row..], rows, visible(query));
+                    if last {
+                        self.prefetch_rows(s, task, next, query);
+                    }
+                    let (scores, (largest, total)) = (&scores[..blocks * rows], &mut totals[row]);
+                    *total = exponentiate::<S, F>(s, scores, scales, weights, (row, rows), *largest);
                 }
                 self.weigh(
                     s,
@@ -286,8 +311,19 @@ impl<F: Format> Layer<'_, F> {
         }
     }
 
-    /// Multiplies a tile of queries by the keys of `table`'s first `blocks`, two blocks at a time.
-    /// If they are `cold`, it also prefetches their values.
+    /// Fetches the place of one query's result, and the query as far into the `next` task.
+    #[inline(always)]
+    fn prefetch_rows<S: Simd>(&self, s: S, task: &Task, next: &Task, query: usize) {
+        let later = self.offset(next, next.queries.start + (query - task.queries.start));
+        let own = self.offset(task, query);
+        for element in (0..self.group.head_size).step_by(LANES) {
+            s.prefetch(self.queries.as_ptr().wrapping_add(later + element).cast());
+            s.prefetch_to_write(self.out.address(own + element));
+        }
+    }
+
+    /// Multiplies a tile of queries by the keys of `table`, two blocks at a time. The first tile to read
+    /// them prefetches their values too, and ends with the pair of keys that is read `then`.
     #[inline(always)]
     #[expect(clippy::too_many_arguments, reason = "two are scratch memory")]
     fn score<S: Simd>(
@@ -295,29 +331,27 @@ impl<F: Format> Layer<'_, F> {
         s: S,
         kv_head: usize,
         table: &[BlockId],
-        blocks: usize,
-        cold: bool,
+        then: Option<[usize; 2]>,
         queries: &[F::Left],
         squares: &mut [[usize; 2]],
         scores: &mut [Lanes],
     ) {
         let (vectors, rows) = (squares.len(), queries.len() / squares.len());
-        let keys = |block: usize| self.layout.keys(table[block.min(table.len() - 1)], kv_head);
         let half = vectors * size_of::<Square<F>>() / 2;
-        for (first, sums) in (0..blocks).step_by(2).zip(scores.chunks_exact_mut(2 * rows)) {
-            let pair = [keys(first), keys(first + 1)];
+        for (first, sums) in (0..table.len()).step_by(2).zip(scores.chunks_exact_mut(2 * rows)) {
+            let pair = self.pair(table, first, kv_head);
             for (vector, squares) in squares.iter_mut().enumerate() {
                 *squares = [pair[0] + vector, pair[1] + vector];
             }
-            let next = |i: usize| {
-                self.cache[keys(first + 2 + i / 2)..].as_ptr().cast::<u8>().wrapping_add(i % 2 * half)
-            };
-            if cold {
-                for &block in &table[first..blocks.min(first + 2)] {
+            let (terms, mut ahead) = (self.group.head_size, Ahead::idle(queries));
+            if let Some(then) = then {
+                for &block in &table[first..table.len().min(first + 2)] {
                     s.prefetch_all(&self.cache[self.layout.values(block, kv_head)], vectors);
                 }
+                let next = if first + 2 < table.len() { self.pair(table, first + 2, kv_head) } else { then };
+                let stream = |i: usize| self.cache[next[i / 2]..].as_ptr().cast::<u8>().wrapping_add(i % 2 * half);
+                ahead = Ahead::new::<F>(from_fn(stream), 1);
             }
-            let (terms, ahead) = (self.group.head_size, Ahead::new::<F>(from_fn(next), 1));
             let right = Paged::<F> { cache: self.cache, squares };
             Tile { rows, terms, left: queries, right, sums, resume: false, ahead }.multiply(s);
         }
@@ -367,22 +401,20 @@ fn carve_left<'a, F: Format>(scratch: &mut &'a mut [Lanes], len: usize) -> &'a m
     &mut cast_slice_mut(carve(scratch, len.div_ceil(F::Left::STEP)))[..len]
 }
 
-/// Turns one query's scores into weights, both at every `stride`th place. Weights are relative to
-/// the largest, with 0 where they are not `visible`. Returns the largest score and the sum of the
-/// weights, before any `scales` of values.
+/// Applies any `scales` of keys to the scores of one of a tile's rows, and hides those that are not
+/// `visible`. Returns the largest, or 0 if all are hidden.
 #[inline(always)]
-fn exponentiate<S: Simd, F: Format>(
+fn largest_score<S: Simd, F: Format>(
     s: S,
     scores: &mut [Lanes],
     scales: &[[Lanes; 2]],
-    weights: &mut [F::Left],
-    stride: usize,
+    (row, rows): (usize, usize),
     visible: Range<usize>,
-) -> (f32, f32) {
+) -> f32 {
     let counts: Lanes = from_fn(|lane| (lane + 1) as f32);
     let hidden = s.splat(f32::NEG_INFINITY);
-    let mut largest = hidden;
-    for (block, scores) in scores.iter_mut().step_by(stride).enumerate() {
+    let (mut largest, mut block) = (hidden, 0);
+    while let Some(scores) = scores.get_mut(block * rows + row) {
         if F::SCALED {
             *scores = s.lanes(s.mul(s.load(scores), s.load(&scales[block][0])));
         }
@@ -395,15 +427,30 @@ fn exponentiate<S: Simd, F: Format>(
             *scores = s.lanes(s.select_at_most(s.load(&counts), past, hidden, s.load(scores)));
         }
         largest = s.max(largest, s.load(scores));
+        block += 1;
     }
-    let largest = if visible.is_empty() { 0.0 } else { s.largest(largest) };
-    let mut total = s.splat(0.0);
-    for (block, at) in (0..scores.len()).step_by(stride).enumerate() {
-        let shares = s.exp(s.sub(s.load(&scores[at]), s.splat(largest)));
+    if visible.is_empty() { 0.0 } else { s.largest(largest) }
+}
+
+/// Turns those scores into weights relative to the `largest`. Returns their sum, before any `scales` of values.
+#[inline(always)]
+fn exponentiate<S: Simd, F: Format>(
+    s: S,
+    scores: &[Lanes],
+    scales: &[[Lanes; 2]],
+    weights: &mut [F::Left],
+    (row, rows): (usize, usize),
+    largest: f32,
+) -> f32 {
+    let (weights, mut total, mut block) = (&mut weights[..scores.len()], s.splat(0.0), 0);
+    while let Some(scores) = scores.get(block * rows + row) {
+        let shares = s.exp(s.sub(s.load(scores), s.splat(largest)));
         total = s.add(total, shares);
-        weights[at] = Left::new(s, if F::SCALED { s.mul(shares, s.load(&scales[block][1])) } else { shares });
+        weights[block * rows + row] =
+            Left::new(s, if F::SCALED { s.mul(shares, s.load(&scales[block][1])) } else { shares });
+        block += 1;
     }
-    (largest, s.sum(total))
+    s.sum(total)
 }
 
 /// Adds a later span's partial result, whose values are every `stride`th vector, to `result`. A

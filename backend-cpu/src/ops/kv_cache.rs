@@ -202,14 +202,22 @@ impl RopeStore<'_> {
                 let head = |index: usize| -> Range<usize> { index * head_size..(index + 1) * head_size };
                 let (key, spare) = cast_slice_mut(scratch)[..2 * head_size].split_at_mut(head_size);
                 // A decode's block has left the caches since its last token, and stores miss one at a time.
-                if row == 0 || self.homes[row - 1].0 != block {
-                    let first = cache.address(element(layout.keys(block, 0), 0, 0));
-                    s.prefetch_all(first.cast::<Square<F>>(), kv_heads * 2 * layout.head_vectors);
+                let fetch = |row: usize, kv_head: usize| {
+                    if let Some(&(block, _)) = self.homes.get(row)
+                        && (row == 0 || self.homes[row - 1].0 != block)
+                    {
+                        let first = cache.address(element(layout.keys(block, kv_head), 0, 0));
+                        s.prefetch_all(first.cast::<Square<F>>(), 2 * layout.head_vectors);
+                    }
+                };
+                if row == 0 {
+                    (0..kv_heads).for_each(|index| fetch(row, index));
                 }
                 for index in 0..heads {
                     self.turn(s, row, 0, &qkv[head(index)], spare, &mut queries[head(index)]);
                 }
                 for index in 0..kv_heads {
+                    fetch(row + 1, index);
                     self.turn(s, row, 1, &qkv[head(heads + index)], spare, key);
                     let mut value = &qkv[head(heads + kv_heads + index)];
                     if F::SCALED {
@@ -226,13 +234,11 @@ impl RopeStore<'_> {
                     for (square, (key, value)) in key.chunks(LANES).zip(value.chunks(LANES)).enumerate() {
                         let key = F::round(s, s.load_front(key, 0.0));
                         let value = F::round(s, s.load_front(value, 0.0));
-                        for lane in 0..LANES {
-                            // SAFETY: these elements belong to this row's place in its block, and
-                            // a block that is written has one owner.
-                            unsafe {
-                                cache.part(element(keys + square, lane, token), 1)[0] = key[lane];
-                                cache.part(element(values + square, token, lane), 1)[0] = value[lane];
-                            }
+                        // SAFETY: these elements belong to this row's place in its block, and a block
+                        // that is written has one owner.
+                        unsafe {
+                            cache.scatter(element(keys + square, 0, token), |term| F::index(term, 0), key);
+                            cache.scatter(element(values + square, token, 0), |lane| F::index(0, lane), value);
                         }
                     }
                 }

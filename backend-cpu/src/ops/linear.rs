@@ -321,8 +321,8 @@ impl<M: Panels> Linear<'_, M> {
         let packing = self.matrix.packing();
         for row in rows {
             let first = row * packing.outputs + panel * packing.outputs_per_panel();
-            s.prefetch(out.address(first));
-            s.prefetch(out.address(first + packing.outputs_per_panel() - 1));
+            s.prefetch_to_write(out.address(first));
+            s.prefetch_to_write(out.address(first + packing.outputs_per_panel() - 1));
         }
     }
 

@@ -136,6 +136,20 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         }
     }
 
+    /// Starts to take a line from any other core that has it, so that a store need not wait for that.
+    #[inline(always)]
+    fn prefetch_to_write(self, address: *const u8) {
+        cfg_select! {
+            target_arch = "x86_64" => if Self::LEVEL != Level::Portable {
+                // SAFETY: a processor with AVX2 runs the instruction or ignores it, and it never faults.
+                unsafe {
+                    std::arch::asm!("prefetchw [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+                }
+            }
+            _ => { _ = address; }
+        }
+    }
+
     /// Prefetches `len` values from `start`.
     #[inline(always)]
     fn prefetch_all<T>(self, start: *const T, len: usize) {
