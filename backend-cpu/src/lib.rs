@@ -11,6 +11,7 @@
 )]
 
 mod backend;
+mod forecast;
 mod format;
 mod host;
 mod links;

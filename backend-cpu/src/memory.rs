@@ -80,7 +80,12 @@ impl<'a, T> Disjoint<'a, T> {
     ///
     /// No other thread may use those elements.
     #[inline(always)]
-    pub(crate) unsafe fn scatter<const N: usize>(&self, start: usize, place: impl Fn(usize) -> usize, values: [T; N]) {
+    pub(crate) unsafe fn scatter<const N: usize>(
+        &self,
+        start: usize,
+        place: impl Fn(usize) -> usize,
+        values: [T; N],
+    ) {
         assert!(start <= self.len && (0..N).map(&place).fold(0, usize::max) < self.len - start);
         for (index, value) in values.into_iter().enumerate() {
             // SAFETY: the place lies in the borrowed slice, and the caller has it to itself.

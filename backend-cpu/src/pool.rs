@@ -11,8 +11,10 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use crossbeam_utils::CachePadded;
 use everyarch_backend_api::{Error, ErrorKind, Result};
 
+use crate::forecast::{Forecast, Warmer};
 use crate::host;
 use crate::memory::Region;
 use crate::simd::Lanes;
@@ -44,24 +46,34 @@ pub(crate) struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
     scratch: Region<Lanes>,
+    warmer: Warmer,
 }
 
+/// What changes with every job has cache lines of its own, since each trip between cores can take 150 ns.
 struct Shared {
     /// One for each thread; the caller's is first.
-    runs: Box<[Run]>,
-    /// Points to a [`Job`] on the caller's stack while `unfinished` is above zero.
-    job: AtomicPtr<()>,
-    unfinished: AtomicUsize,
-    jobs_posted: AtomicUsize,
+    runs: Box<[CachePadded<Run>]>,
+    notice: CachePadded<Notice>,
+    unfinished: CachePadded<AtomicUsize>,
     closing: AtomicBool,
     posted: Signal,
     finished: Signal,
+    /// Whether `panic` holds anything.
+    panicked: AtomicBool,
     panic: Mutex<Option<String>>,
+}
+
+/// What the caller writes for waiting workers.
+#[derive(Default)]
+struct Notice {
+    /// Points to a [`Job`] on the caller's stack while `unfinished` is above zero.
+    job: AtomicPtr<()>,
+    jobs_posted: AtomicUsize,
+    forecast: Forecast,
 }
 
 /// Unclaimed tasks: the first in the low half, and one past the last in the high half.
 #[derive(Default)]
-#[repr(align(128))]
 struct Run(AtomicU64);
 
 impl Run {
@@ -74,6 +86,11 @@ impl Run {
         let run = self.0.try_update(Acquire, Relaxed, shorten).ok()?;
         Some(if own { run % Self::BACK } else { run / Self::BACK - 1 } as usize)
     }
+}
+
+/// Where the run that is dealt to one of `threads` starts.
+pub(crate) fn first_task(thread: usize, threads: usize, tasks: usize) -> usize {
+    (tasks as u64 * thread as u64).div_ceil(threads as u64) as usize
 }
 
 /// A wait that spins briefly and then sleeps. Its condition must be written and read with `SeqCst`,
@@ -91,7 +108,7 @@ impl Signal {
         Self { spin: threads.spin, ..Self::default() }
     }
 
-    pub(crate) fn wait_until(&self, ready: impl Fn() -> bool) {
+    pub(crate) fn wait_until(&self, mut ready: impl FnMut() -> bool) {
         let start = Instant::now();
         while start.elapsed() < self.spin {
             for _ in 0..16 {
@@ -126,7 +143,7 @@ impl Shared {
             while let Some(task) = self.runs[owner].claim(owner == thread) {
                 // SAFETY: the job was stored before its tasks were dealt, and `Pool::run` keeps it
                 // alive until this task is subtracted from `unfinished`.
-                let job = unsafe { *self.job.load(Relaxed).cast::<Job<'_>>() };
+                let job = unsafe { *self.notice.job.load(Relaxed).cast::<Job<'_>>() };
                 // The job cannot end before `done` is subtracted, so all these tasks are its own.
                 self.attempt(job, task, done == 0, scratch);
                 done += 1;
@@ -142,17 +159,22 @@ impl Shared {
             let text = payload.downcast_ref::<String>().map(String::as_str);
             let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
             lock(&self.panic).get_or_insert_with(|| text.to_owned());
+            self.panicked.store(true, Relaxed);
         }
     }
 
     fn serve(&self, thread: usize, scratch: &mut [Lanes]) {
-        let mut seen = 0;
+        let (mut seen, mut warmer) = (0, Warmer::new(thread, self.runs.len()));
         loop {
-            self.posted.wait_until(|| self.jobs_posted.load(SeqCst) != seen || self.closing.load(SeqCst));
+            warmer.follow(&self.notice.forecast);
+            self.posted.wait_until(|| {
+                warmer.advance();
+                self.notice.jobs_posted.load(SeqCst) != seen || self.closing.load(SeqCst)
+            });
             if self.closing.load(SeqCst) {
                 return;
             }
-            seen = self.jobs_posted.load(SeqCst);
+            seen = self.notice.jobs_posted.load(SeqCst);
             self.work(thread, scratch);
         }
     }
@@ -163,16 +185,21 @@ impl Pool {
     pub(crate) fn new(share: Threads, scratch: usize) -> Result<Self> {
         let threads = share.count;
         let shared = Arc::new(Shared {
-            runs: (0..threads).map(|_| Run::default()).collect(),
-            job: AtomicPtr::default(),
-            unfinished: AtomicUsize::new(0),
-            jobs_posted: AtomicUsize::new(0),
+            runs: (0..threads).map(|_| CachePadded::default()).collect(),
+            notice: CachePadded::default(),
+            unfinished: CachePadded::default(),
             closing: AtomicBool::new(false),
             posted: Signal::new(share),
             finished: Signal::new(share),
+            panicked: AtomicBool::new(false),
             panic: Mutex::new(None),
         });
-        let mut pool = Self { shared, workers: Vec::new(), scratch: Region::new(scratch)? };
+        let mut pool = Self {
+            shared,
+            workers: Vec::new(),
+            scratch: Region::new(scratch)?,
+            warmer: Warmer::new(0, threads),
+        };
         for thread in 1..threads {
             let (shared, mut scratch) = (Arc::clone(&pool.shared), Region::new(scratch)?);
             let builder = thread::Builder::new().name(format!("cpu-{thread}"));
@@ -191,6 +218,11 @@ impl Pool {
 
     pub(crate) fn threads(&self) -> usize {
         self.shared.runs.len()
+    }
+
+    /// Says what a later job will read, in `tasks` equal parts, so that waiting threads fetch their runs of it.
+    pub(crate) fn forecast(&self, memory: &[u8], tasks: usize) {
+        self.shared.notice.forecast.set(memory, tasks);
     }
 
     /// Calls `job` once for each of `0..tasks`, and returns when all have ended.
@@ -220,23 +252,29 @@ impl Pool {
             1 => shared.attempt(job, 0, true, &mut self.scratch),
             _ => {
                 assert!((tasks as u64) < Run::BACK);
-                shared.job.store((&raw const job).cast_mut().cast(), Relaxed);
+                shared.notice.job.store((&raw const job).cast_mut().cast(), Relaxed);
                 shared.unfinished.store(tasks, Relaxed);
-                let edge = |thread: usize| (tasks as u64 * thread as u64).div_ceil(shared.runs.len() as u64);
+                let edge = |thread| first_task(thread, shared.runs.len(), tasks) as u64;
                 for (thread, run) in shared.runs.iter().enumerate() {
                     run.0.store(edge(thread) + edge(thread + 1) * Run::BACK, Release);
                 }
-                shared.jobs_posted.fetch_add(1, SeqCst);
+                shared.notice.jobs_posted.fetch_add(1, SeqCst);
                 shared.posted.notify();
                 shared.work(0, &mut self.scratch);
-                shared.finished.wait_until(|| shared.unfinished.load(SeqCst) == 0);
+                self.warmer.follow(&shared.notice.forecast);
+                shared.finished.wait_until(|| {
+                    self.warmer.advance();
+                    shared.unfinished.load(SeqCst) == 0
+                });
             }
         }
-        match lock(&shared.panic).take() {
-            None => Ok(()),
-            Some(text) => Err(Error::new(ErrorKind::Device, format!("a CPU kernel panicked: {text}"))
-                .help("this is a bug in everyarch; please report it")),
+        if !shared.panicked.load(Relaxed) {
+            return Ok(());
         }
+        shared.panicked.store(false, Relaxed);
+        let text = lock(&shared.panic).take().unwrap_or_default();
+        Err(Error::new(ErrorKind::Device, format!("a CPU kernel panicked: {text}"))
+            .help("this is a bug in everyarch; please report it"))
     }
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bytemuck::cast_slice;
 use everyarch_backend_api::{
     Buffer, BufferId, Epilogue, Error, ErrorKind, Footprint, Form, KernelUse, KvFormat, KvGroup, Limits,
     Masks, Op, Program, Result, Rows, Runner, Sampled, Shard, Step,
@@ -181,7 +182,8 @@ impl<S: Simd, F: Format> Runner for CpuRunner<S, F> {
         let (step, masks) = self.queue.pop()?;
         results.clear();
         self.state.cache.begin(step);
-        self.program.ops().iter().try_for_each(|&op| self.state.run(&self.program, op, step, masks, results))
+        (0..self.program.ops().len())
+            .try_for_each(|op| self.state.run(&self.program, op, step, masks, results))
     }
 
     fn profile(&mut self, step: &Step, results: &mut Vec<Sampled>) -> Result<Vec<Duration>> {
@@ -189,7 +191,7 @@ impl<S: Simd, F: Format> Runner for CpuRunner<S, F> {
         self.queue.require_empty()?;
         results.clear();
         self.state.cache.begin(step);
-        let timed = self.program.ops().iter().map(|&op| {
+        let timed = (0..self.program.ops().len()).map(|op| {
             let start = Instant::now();
             self.state.run(&self.program, op, step, &Masks::default(), results).map(|()| start.elapsed())
         });
@@ -257,14 +259,35 @@ fn attend<S: Simd, F: Format>(
 }
 
 impl<S: Simd, F: Format> State<S, F> {
+    /// Tells the threads which matrix the first `Linear` among `ops` reads.
+    fn forecast(&self, ops: &[Op]) {
+        let mut matrices = ops.iter().filter_map(|op| match *op {
+            Op::Linear { weight, epilogue, .. } => Some((weight, epilogue == Epilogue::Gated)),
+            _ => None,
+        });
+        let Some((weight, gated)) = matrices.next() else { return };
+        match self.quantised.matrix(weight, gated) {
+            Some(matrix) => self.pool.forecast(cast_slice(matrix.vectors), matrix.layout.packing.panels()),
+            None => {
+                let matrix = self.weights.matrix(weight, gated);
+                self.pool.forecast(cast_slice(matrix.squares), matrix.packing.panels());
+            }
+        }
+    }
+
+    /// Runs the program's op at `index`.
     fn run(
         &mut self,
         program: &Program,
-        op: Op,
+        index: usize,
         step: &Step,
         masks: &Masks,
         results: &mut Vec<Sampled>,
     ) -> Result<()> {
+        let op = program.ops()[index];
+        if matches!(op, Op::Linear { .. }) {
+            self.forecast(&program.ops()[index + 1..]);
+        }
         let (s, pool, buffers, weights) = (self.simd, &mut self.pool, &mut self.buffers, &self.weights);
         match op {
             Op::Embed { table, out } => {

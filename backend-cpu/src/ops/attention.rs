@@ -235,7 +235,14 @@ impl<F: Format> Layer<'_, F> {
     /// Sets `results` to each query's partial result over the task's spans. Meanwhile it fetches what the
     /// `next` task begins with, since the same thread is likely to run that.
     #[inline(always)]
-    fn attend<S: Simd>(&self, s: S, task: &Task, next: &Task, results: &mut [Lanes], mut scratch: &mut [Lanes]) {
+    fn attend<S: Simd>(
+        &self,
+        s: S,
+        task: &Task,
+        next: &Task,
+        results: &mut [Lanes],
+        mut scratch: &mut [Lanes],
+    ) {
         let sequence = &self.step.sequences[task.sequence];
         let (vectors, height) = (head_vectors(self.group), even_part(task.queries.len(), S::TILE_ROWS));
         let queries = carve_left::<F>(&mut scratch, task.queries.len() * vectors);
@@ -349,7 +356,8 @@ impl<F: Format> Layer<'_, F> {
                     s.prefetch_all(&self.cache[self.layout.values(block, kv_head)], vectors);
                 }
                 let next = if first + 2 < table.len() { self.pair(table, first + 2, kv_head) } else { then };
-                let stream = |i: usize| self.cache[next[i / 2]..].as_ptr().cast::<u8>().wrapping_add(i % 2 * half);
+                let stream =
+                    |i: usize| self.cache[next[i / 2]..].as_ptr().cast::<u8>().wrapping_add(i % 2 * half);
                 ahead = Ahead::new::<F>(from_fn(stream), 1);
             }
             let right = Paged::<F> { cache: self.cache, squares };

@@ -210,6 +210,7 @@ impl RopeStore<'_> {
                         s.prefetch_all(first.cast::<Square<F>>(), 2 * layout.head_vectors);
                     }
                 };
+                s.prefetch_all(qkv.as_ptr(), (heads + 2 * kv_heads) * head_size);
                 if row == 0 {
                     (0..kv_heads).for_each(|index| fetch(row, index));
                 }
@@ -238,7 +239,11 @@ impl RopeStore<'_> {
                         // that is written has one owner.
                         unsafe {
                             cache.scatter(element(keys + square, 0, token), |term| F::index(term, 0), key);
-                            cache.scatter(element(values + square, token, 0), |lane| F::index(0, lane), value);
+                            cache.scatter(
+                                element(values + square, token, 0),
+                                |lane| F::index(0, lane),
+                                value,
+                            );
                         }
                     }
                 }

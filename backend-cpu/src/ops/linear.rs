@@ -26,7 +26,7 @@ const BAND_ROWS: usize = 128;
 const SLAB_STEPS: usize = 512;
 const TASK_PANELS: usize = 8;
 /// How far ahead of one stream a low, dense tile prefetches, to lead the processor's own prefetcher.
-const NEAR_BYTES: usize = 512;
+const NEAR_BYTES: usize = 2048;
 /// How far any other does, to hide the memory's latency by itself. Even one row of 4-bit codes needs this:
 /// on Zen 4 it takes about a sixth longer with [`NEAR_BYTES`].
 pub(super) const FAR_BYTES: usize = 8192;
@@ -143,6 +143,12 @@ pub(super) fn even_part(total: usize, most: usize) -> usize {
     total.div_ceil(total.div_ceil(most))
 }
 
+/// The panels in a task, out of `all` the bands' panels. More use a band's slab more often and interrupt the
+/// reading less, but a thread needs several tasks to finish with the rest.
+fn task_panels(all: usize, pool: &Pool) -> usize {
+    (all / (8 * pool.threads())).clamp(1, TASK_PANELS)
+}
+
 /// `range` in consecutive parts of `len`, or less in the last.
 #[inline(always)]
 pub(super) fn parts(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
@@ -177,8 +183,7 @@ impl<M: Panels> Linear<'_, M> {
         let input = Tiled { values: workspace, height, row_len };
         let band_rows = height * even_part(rows.div_ceil(height), BAND_ROWS / height);
         let bands = rows.div_ceil(band_rows);
-        // More panels use a band's slab more often, but a thread needs many tasks to finish with the rest.
-        let task_panels = (bands * panels / (16 * pool.threads())).clamp(1, TASK_PANELS);
+        let task_panels = task_panels(bands * panels, pool);
         let groups = panels.div_ceil(task_panels);
         pool.run(bands * groups, |task, sums| {
             let (first_row, first_panel) = (task / groups * band_rows, task % groups * task_panels);
@@ -203,14 +208,17 @@ impl<M: Panels> Linear<'_, M> {
         out: &Disjoint<'_, f32>,
     ) -> Result<()> {
         let row_len = self.matrix.row_len();
+        let panels = self.matrix.packing().panels();
+        let task_panels = task_panels(panels, pool);
         pool.run_prepared(
-            self.matrix.packing().panels(),
+            panels.div_ceil(task_panels),
             |scratch| self.lay_out(s, 0..rows, &mut cast_slice_mut(scratch)[..rows * row_len]),
-            |panel, scratch| {
+            |task, scratch| {
                 let (tile, sums) = scratch
                     .split_at_mut((rows * row_len * size_of::<M::Left>()).div_ceil(size_of::<Lanes>()));
                 let input = Tiled { values: cast_slice(tile), height: rows, row_len };
-                self.run_task(s, &input, &(0..rows), &(panel..panel + 1), sums, out);
+                let panels = task * task_panels..panels.min((task + 1) * task_panels);
+                self.run_task(s, &input, &(0..rows), &panels, sums, out);
             },
         )
     }
@@ -219,7 +227,11 @@ impl<M: Panels> Linear<'_, M> {
         let columns = self.matrix.packing().columns;
         s.enter(
             #[inline(always)]
-            || self.matrix.lay_out(s, &self.input[rows.start * columns..rows.end * columns], tile),
+            || {
+                let input = &self.input[rows.start * columns..rows.end * columns];
+                s.prefetch_all(input.as_ptr(), columns);
+                self.matrix.lay_out(s, input, tile);
+            },
         );
     }
 

@@ -26,6 +26,9 @@ pub(crate) fn for_each_row<S: Simd>(
             #[inline(always)]
             || {
                 for row in task * task_rows..rows.min((task + 1) * task_rows) {
+                    for element in (0..width).step_by(LANES) {
+                        s.prefetch_to_write(out.address(row * width + element));
+                    }
                     // SAFETY: each row is in one task.
                     body(row, unsafe { out.part(row * width, width) }, scratch);
                 }
@@ -76,7 +79,11 @@ pub(crate) fn add_rms_norm<S: Simd>(
         |row, out, _| {
             // SAFETY: each row is visited once.
             let residual = unsafe { residual.part(row * width, width) };
+            if row == 0 {
+                s.prefetch_all(gain.as_ptr(), width);
+            }
             if let Some(delta) = delta {
+                s.prefetch_all(delta[row * width..].as_ptr(), width);
                 for (value, delta) in residual.iter_mut().zip(&delta[row * width..]) {
                     *value += delta;
                 }

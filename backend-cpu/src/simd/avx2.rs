@@ -90,6 +90,9 @@ impl Simd for Avx2 {
         fn add_i32(a: Pair, b: Pair) -> Pair { cast(both!(_mm256_add_epi32, bits(a), bits(b))) }
         fn mul_i32(a: Pair, b: Pair) -> Pair { cast(both!(_mm256_mullo_epi32, bits(a), bits(b))) }
         fn max_i32(a: Pair, b: Pair) -> Pair { cast(both!(_mm256_max_epi32, bits(a), bits(b))) }
+        fn shift_down_i32(integers: Pair, shift: u32) -> Pair {
+            cast(both!(_mm256_sra_epi32, bits(integers), [_mm_cvtsi32_si128(shift as i32); 2]))
+        }
         fn add_i16(a: Pair, b: Pair) -> Pair { cast(both!(_mm256_add_epi16, bits(a), bits(b))) }
         fn dot_i16(a: Pair, b: Pair, c: Pair) -> Pair {
             let products = both!(_mm256_madd_epi16, bits(a), bits(b));

@@ -131,6 +131,9 @@ impl<const VNNI: bool, const BF16: bool> Simd for Extended<VNNI, BF16> {
         fn add_i32(a: __m512, b: __m512) -> __m512 { on_bits!(_mm512_add_epi32, a, b) }
         fn mul_i32(a: __m512, b: __m512) -> __m512 { on_bits!(_mm512_mullo_epi32, a, b) }
         fn max_i32(a: __m512, b: __m512) -> __m512 { on_bits!(_mm512_max_epi32, a, b) }
+        fn shift_down_i32(integers: __m512, shift: u32) -> __m512 {
+            _mm512_castsi512_ps(_mm512_sra_epi32(_mm512_castps_si512(integers), _mm_cvtsi32_si128(shift as i32)))
+        }
         fn add_i16(a: __m512, b: __m512) -> __m512 { on_bits!(_mm512_add_epi16, a, b) }
         fn dot_i16(a: __m512, b: __m512, c: __m512) -> __m512 {
             if VNNI {

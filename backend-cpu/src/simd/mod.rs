@@ -88,6 +88,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn add_i32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul_i32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn max_i32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn shift_down_i32(self, integers: Self::Vector, shift: u32) -> Self::Vector;
     fn add_i16(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// The i32 in `c`, plus the two products of the i16 in `a` and `b`.
     fn dot_i16(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
@@ -291,6 +292,7 @@ mod tests {
             assert_eq!(got(s.add_i16(x, y)), from_fn(sum), "{}", S::LEVEL);
             assert_eq!(got(s.mul_i32(x, y)), from_fn(|i| a[i].wrapping_mul(b[i])), "{}", S::LEVEL);
             assert_eq!(got(s.max_i32(x, y)), from_fn(|i| a[i].max(b[i])), "{}", S::LEVEL);
+            assert_eq!(got(s.shift_down_i32(x, 4)), a.map(|word| word >> 4), "{}", S::LEVEL);
             assert_eq!(got(s.swap_halves(x)), from_fn(|i| a[i ^ 8]), "{}", S::LEVEL);
             assert_eq!(s.lanes(s.i32_to_f32(x)), a.map(|word| word as f32), "{}", S::LEVEL);
             let values: Lanes = from_fn(|i| (i as f32 - 7.0) * 4000.5);

@@ -107,6 +107,11 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn shift_down_i32(self, integers: Lanes, shift: u32) -> Lanes {
+        each(|i| cast(cast::<_, i32>(integers[i]) >> shift))
+    }
+
+    #[inline(always)]
     fn add_i16(self, a: Lanes, b: Lanes) -> Lanes {
         let [mut a, b]: [[i16; 2 * LANES]; 2] = cast([a, b]);
         for (a, b) in a.iter_mut().zip(b) {

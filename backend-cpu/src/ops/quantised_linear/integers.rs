@@ -63,10 +63,15 @@ fn splat_bits<S: Simd>(s: S, bits: impl Pod) -> S::Vector {
     s.splat(cast(bits))
 }
 
-/// The codes of one step of each word.
+/// The codes of one step of each word, `raised` by some bits.
 #[inline(always)]
-fn codes<S: Simd, const BITS: usize>(s: S, words: S::Vector, step: usize) -> S::Vector {
-    s.field(words, (step * BITS) as u32, (u32::MAX >> (32 - BITS)).wrapping_mul(BOTH_HALVES), 0)
+fn codes<S: Simd, const BITS: usize>(s: S, words: S::Vector, step: usize, raised: usize) -> S::Vector {
+    s.field(
+        words,
+        (step * BITS - raised) as u32,
+        (u32::MAX >> (32 - BITS) << raised).wrapping_mul(BOTH_HALVES),
+        0,
+    )
 }
 
 impl<const WINOGRAD: bool> Products for Integers<WINOGRAD> {
@@ -130,7 +135,7 @@ impl<const WINOGRAD: bool> Products for Integers<WINOGRAD> {
                     for (half, terms) in both.iter_mut().enumerate() {
                         let step = step + half * STEPS / 2;
                         let word = s.load(&words[2 * (step / (16 / BITS)) + side]);
-                        *terms = s.add_i16(codes::<S, BITS>(s, word, step % (16 / BITS)), minus_zeros[side]);
+                        *terms = s.add_i16(codes::<S, BITS>(s, word, step % (16 / BITS), 0), minus_zeros[side]);
                         unpacked[2 * step + side] = s.lanes(*terms);
                     }
                     if WINOGRAD {
@@ -199,7 +204,10 @@ impl<const ROWS: usize> Segment<'_, ROWS> {
         if first == 0 {
             s.prefetch_all(self.header.as_ptr().wrapping_byte_add(FAR_BYTES), 2);
         }
-        // One row alone would wait for each sum before it could add to it.
+        // Few rows would wait for each sum before they could add to it, so odd steps have sums of their own.
+        // Those count the upper 4-bit code of a byte 16 times, which saves the shift.
+        let (two_chains, odd_shift) =
+            (ROWS == 1 || 4 * ROWS <= S::PAIRED_ROWS, if BITS == 4 { 4 } else { 0 });
         let mut chains = [[[s.splat(0.0); ROWS]; SIDES]; 2];
         for side in 0..SIDES {
             let zeros = s.field(s.load(&self.header[first + side]), 0, ZERO_MASK, 0);
@@ -219,9 +227,10 @@ impl<const ROWS: usize> Segment<'_, ROWS> {
                     word[side] = s.load(&words[2 * index + first + side]);
                 }
                 unrolled!(step in 16 / BITS, {
-                    let (mut terms, sums) = (word, &mut chains[if ROWS == 1 { step % 2 } else { 0 }]);
+                    let chain = if two_chains { step % 2 } else { 0 };
+                    let (mut terms, sums) = (word, &mut chains[chain]);
                     for side in 0..SIDES {
-                        terms[side] = codes::<S, BITS>(s, word[side], step);
+                        terms[side] = codes::<S, BITS>(s, word[side], step, chain * odd_shift);
                     }
                     for row in 0..ROWS {
                         let value = splat_bits(s, left[row][index * (16 / BITS) + step]);
@@ -233,9 +242,12 @@ impl<const ROWS: usize> Segment<'_, ROWS> {
             }
         }
         let [mut sums, odd] = chains;
-        if ROWS == 1 {
+        if two_chains {
             for side in 0..SIDES {
-                sums[side][0] = s.add_i32(sums[side][0], odd[side][0]);
+                for row in 0..ROWS {
+                    let odd = s.shift_down_i32(odd[side][row], odd_shift as u32);
+                    sums[side][row] = s.add_i32(sums[side][row], odd);
+                }
             }
         }
         sums
