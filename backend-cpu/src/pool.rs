@@ -19,8 +19,8 @@ use crate::host;
 use crate::memory::Region;
 use crate::simd::Lanes;
 
-/// Long enough to bridge the gaps between ops, and about what a sleep and a wake would cost.
-const SPIN: Duration = Duration::from_micros(100);
+/// Long enough for another thread to end a task of a prompt. On a virtual machine a wake takes up to 100 µs.
+const SPIN: Duration = Duration::from_micros(500);
 
 /// Runs one task, given its number, whether its thread has just joined the job, and the thread's
 /// scratch memory.

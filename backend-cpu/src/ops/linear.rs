@@ -146,7 +146,7 @@ pub(super) fn even_part(total: usize, most: usize) -> usize {
 /// The panels in a task, out of `all` the bands' panels. More use a band's slab more often and interrupt the
 /// reading less, but a thread needs several tasks to finish with the rest.
 fn task_panels(all: usize, pool: &Pool) -> usize {
-    (all / (8 * pool.threads())).clamp(1, TASK_PANELS)
+    (all / (16 * pool.threads())).clamp(1, TASK_PANELS)
 }
 
 /// `range` in consecutive parts of `len`, or less in the last.
@@ -333,8 +333,8 @@ impl<M: Panels> Linear<'_, M> {
         let packing = self.matrix.packing();
         for row in rows {
             let first = row * packing.outputs + panel * packing.outputs_per_panel();
-            s.prefetch_to_write(out.address(first));
-            s.prefetch_to_write(out.address(first + packing.outputs_per_panel() - 1));
+            s.prefetch(out.address(first));
+            s.prefetch(out.address(first + packing.outputs_per_panel() - 1));
         }
     }
 
