@@ -24,29 +24,14 @@ pub(crate) fn measure<S: Simd, L: Left>(s: S, threads: Threads) -> Result<Peaks>
     Ok(Peaks { bandwidth: bandwidth(s, &mut pool)?, arithmetic: Some(arithmetic::<S, L>(s, &mut pool)?) })
 }
 
-/// The rate if every thread takes the median task's time. Tasks are so short that few are interrupted, even on a
-/// busy machine. `prepare` runs untimed before each round.
-fn rate(
-    pool: &mut Pool,
-    tasks: usize,
-    work_per_task: usize,
-    prepare: impl Fn(usize) + Sync,
-    job: impl Fn(usize) + Sync,
-) -> Result<f64> {
-    let round: Vec<_> = (0..tasks).map(|_| AtomicU64::new(0)).collect();
-    let (start, mut nanoseconds) = (Instant::now(), Vec::new());
-    while nanoseconds.is_empty() || start.elapsed() < DURATION {
-        pool.run(tasks, |task, _| prepare(task))?;
-        pool.run(tasks, |task, _| {
-            let begun = Instant::now();
-            job(task);
-            round[task].store(begun.elapsed().as_nanos() as u64, Ordering::Relaxed);
-        })?;
-        nanoseconds.extend(round.iter().map(|time| time.load(Ordering::Relaxed)));
+/// Calls `round` at least once, and until the time is up.
+fn repeat(mut round: impl FnMut() -> Result<()>) -> Result<()> {
+    let start = Instant::now();
+    round()?;
+    while start.elapsed() < DURATION {
+        round()?;
     }
-    nanoseconds.sort_unstable();
-    let median = nanoseconds[nanoseconds.len() / 2].max(1) as f64;
-    Ok(1e9 * (pool.threads().min(host::cores()) * work_per_task) as f64 / median)
+    Ok(())
 }
 
 /// Drops `memory` from every cache, so that a small region can stand for one that no cache holds.
@@ -78,12 +63,13 @@ fn bandwidth<S: Simd>(s: S, pool: &mut Pool) -> Result<f64> {
     Ok(read::<S, 1>(s, pool, &memory)?.max(read::<S, 8>(s, pool, &memory)?))
 }
 
-/// The rate at which threads read `memory`, each at `STREAMS` places at once.
+/// The best rate at which threads read `memory`, each at `STREAMS` places at once. Whole rounds are timed,
+/// because a thread reads faster while another is held up.
 fn read<S: Simd, const STREAMS: usize>(s: S, pool: &mut Pool, memory: &[Lanes]) -> Result<f64> {
     const AHEAD_BYTES: usize = 1024;
     let (tasks, part) =
         (memory.len() / TASK_VECTORS, |task: usize| &memory[task * TASK_VECTORS..][..TASK_VECTORS]);
-    let sum = |task| {
+    let sum = |task, _: &mut [Lanes]| {
         let part = part(task).as_chunks::<2>().0;
         s.enter(
             #[inline(always)]
@@ -101,14 +87,22 @@ fn read<S: Simd, const STREAMS: usize>(s: S, pool: &mut Pool, memory: &[Lanes]) 
             },
         );
     };
-    rate(pool, tasks, TASK_BYTES, |task| evict(part(task)), sum)
+    let mut shortest = Duration::MAX;
+    repeat(|| {
+        pool.run(tasks, |task, _| evict(part(task)))?;
+        let begun = Instant::now();
+        pool.run(tasks, sum).map(|()| shortest = shortest.min(begun.elapsed()))
+    })?;
+    Ok(size_of_val(memory) as f64 / shortest.as_secs_f64())
 }
 
+/// The rate if every thread takes the median task's time. Tasks are so short that few are interrupted, even on a
+/// busy machine.
 fn arithmetic<S: Simd, L: Left>(s: S, pool: &mut Pool) -> Result<f64> {
     const ROUNDS: usize = 1 << 13;
     let tasks = TASKS_PER_THREAD * pool.threads();
     // As many independent sums as a tile has rows, which hides the instruction's latency.
-    let multiply = |_| {
+    let multiply = || {
         s.enter(
             #[inline(always)]
             || {
@@ -128,5 +122,18 @@ fn arithmetic<S: Simd, L: Left>(s: S, pool: &mut Pool) -> Result<f64> {
             },
         );
     };
-    rate(pool, tasks, ROUNDS * S::TILE_ROWS * 2 * L::STEP * LANES, |_| (), multiply)
+    let (round, mut nanoseconds): (Vec<_>, _) = ((0..tasks).map(|_| AtomicU64::new(0)).collect(), Vec::new());
+    repeat(|| {
+        pool.run(tasks, |task, _| {
+            let begun = Instant::now();
+            multiply();
+            round[task].store(begun.elapsed().as_nanos() as u64, Ordering::Relaxed);
+        })?;
+        nanoseconds.extend(round.iter().map(|time| time.load(Ordering::Relaxed)));
+        Ok(())
+    })?;
+    nanoseconds.sort_unstable();
+    let median = nanoseconds[nanoseconds.len() / 2].max(1) as f64;
+    let operations = ROUNDS * S::TILE_ROWS * 2 * L::STEP * LANES;
+    Ok(1e9 * (pool.threads().min(host::cores()) * operations) as f64 / median)
 }
