@@ -115,40 +115,80 @@ impl<P: Products> Panels for Quantised<'_, P> {
         mut scratch: &mut [Lanes],
         out: &Disjoint<'_, f32>,
     ) {
-        let QuantisedMatrix { layout, vectors } = op.matrix.0;
         let totals = carve(&mut scratch, panels.len() * 2 * band.len());
         totals.fill([0.0; LANES]);
+        if band.len() <= input.height.min(const { direct_rows::<S>() }) {
+            op.multiply_packed(s, input, band, panels, totals, out);
+        } else {
+            op.multiply_slabs(s, input, band, panels, (totals, scratch), out);
+        }
+    }
+}
+
+impl<P: Products> Linear<'_, Quantised<'_, P>> {
+    /// One low tile. It stores nothing until it has read every panel, because the memory idles meanwhile.
+    #[inline(always)]
+    fn multiply_packed<S: Simd>(
+        &self,
+        s: S,
+        input: &Tiled<'_, P::Left>,
+        rows: &Range<usize>,
+        panels: &Range<usize>,
+        totals: &mut [Lanes],
+        out: &Disjoint<'_, f32>,
+    ) {
+        let QuantisedMatrix { layout, vectors } = self.matrix.0;
+        let left = &input.values[rows.start * input.row_len..rows.end * input.row_len];
+        let (panel_len, bits) = (layout.panel_len(), layout.bits);
+        for (index, panel) in panels.clone().enumerate() {
+            self.prefetch_results(s, rows.clone(), panel, out);
+            let right = &vectors[panel * panel_len..][..panel_len];
+            let totals = &mut totals[index * 2 * rows.len()..][..2 * rows.len()];
+            let ahead = (right.as_ptr(), 0);
+            ScaledTile { layout, left, right, bits, totals, ahead }.multiply::<S, P>(s);
+        }
+        for (index, panel) in panels.clone().enumerate() {
+            self.store(s, rows.clone(), panel, &totals[index * 2 * rows.len()..], out);
+        }
+    }
+
+    #[inline(always)]
+    fn multiply_slabs<S: Simd>(
+        &self,
+        s: S,
+        input: &Tiled<'_, P::Left>,
+        band: &Range<usize>,
+        panels: &Range<usize>,
+        (totals, unpacked): (&mut [Lanes], &mut [Lanes]),
+        out: &Disjoint<'_, f32>,
+    ) {
+        let QuantisedMatrix { layout, vectors } = self.matrix.0;
         let (panel_len, tiles) = (layout.panel_len(), band.len().div_ceil(input.height));
-        let unpacks = band.len() > const { direct_rows::<S>() };
+        let lines = layout.segment_len().div_ceil(tiles * layout.segment / LANES);
         let row_vectors = layout.packing.columns.div_ceil(LANES);
-        let slab_columns = SLAB_COLUMNS / layout.segment * layout.segment;
-        for slab in parts(0..row_vectors, if unpacks { slab_columns / LANES } else { row_vectors }) {
+        for slab in parts(0..row_vectors, SLAB_COLUMNS / layout.segment * layout.segment / LANES) {
             let last = slab.end == row_vectors;
             let (start, end) = (layout.len_of(slab.start * LANES), layout.len_of(slab.end * LANES));
-            let lefts = op.matrix.left_len(slab.start)..op.matrix.left_len(slab.end);
+            let lefts = self.matrix.left_len(slab.start)..self.matrix.left_len(slab.end);
+            let share = (end - start) / tiles;
             for (panel, totals) in panels.clone().zip(totals.chunks_exact_mut(2 * band.len())) {
-                let packed = &vectors[panel * panel_len..][start..end];
                 let next = match (panel + 1 < panels.end, last) {
                     (true, _) => (panel + 1) * panel_len + start,
                     (false, false) => panels.start * panel_len + end,
                     (false, true) => panels.end * panel_len,
                 };
-                let (right, bits) = match unpacks {
-                    true => (unpack::<S, P>(s, layout, packed, scratch), 32 / P::STEP),
-                    false => (packed, layout.bits),
-                };
-                let lines = layout.segment_len().div_ceil(tiles * layout.segment / LANES);
+                let right = unpack::<S, P>(s, layout, &vectors[panel * panel_len..][start..end], unpacked);
                 let each_tile = parts(band.clone(), input.height).zip(totals.chunks_mut(2 * input.height));
                 for (tile, (rows, totals)) in each_tile.enumerate() {
                     if last {
-                        op.prefetch_results(s, rows.clone(), panel, out);
+                        self.prefetch_results(s, rows.clone(), panel, out);
                     }
                     let left = &input.values[rows.start * input.row_len..];
                     let left = &left[lefts.start * rows.len()..lefts.end * rows.len()];
-                    let ahead = (vectors.as_ptr().wrapping_add(next + tile * packed.len() / tiles), lines);
-                    ScaledTile { layout, left, right, bits, totals, ahead }.multiply::<S, P>(s);
+                    let ahead = (vectors.as_ptr().wrapping_add(next + tile * share), lines);
+                    ScaledTile { layout, left, right, bits: 32 / P::STEP, totals, ahead }.multiply::<S, P>(s);
                     if last {
-                        op.store(s, rows, panel, totals, out);
+                        self.store(s, rows, panel, totals, out);
                     }
                 }
             }
