@@ -451,13 +451,24 @@ fn exponentiate<S: Simd, F: Format>(
     largest: f32,
 ) -> f32 {
     let (weights, mut total, mut block) = (&mut weights[..scores.len()], s.splat(0.0), 0);
-    while let Some(scores) = scores.get(block * rows + row) {
-        let shares = s.exp(s.sub(s.load(scores), s.splat(largest)));
-        total = s.add(total, shares);
-        weights[block * rows + row] =
-            Left::new(s, if F::SCALED { s.mul(shares, s.load(&scales[block][1])) } else { shares });
-        block += 1;
+    macro_rules! blocks_by {
+        ($count:literal) => {
+            while (block + $count - 1) * rows + row < scores.len() {
+                let mut shares = [s.splat(largest); $count];
+                for (next, shares) in shares.iter_mut().enumerate() {
+                    *shares = s.sub(s.load(&scores[(block + next) * rows + row]), *shares);
+                }
+                for shares in s.exp_each(shares) {
+                    total = s.add(total, shares);
+                    let scaled = if F::SCALED { s.mul(shares, s.load(&scales[block][1])) } else { shares };
+                    weights[block * rows + row] = Left::new(s, scaled);
+                    block += 1;
+                }
+            }
+        };
     }
+    blocks_by!(4);
+    blocks_by!(1);
     s.sum(total)
 }
 

@@ -345,27 +345,50 @@ impl<M: Panels> Linear<'_, M> {
         s: S,
         rows: Range<usize>,
         panel: usize,
-        sums: &[Lanes],
+        sums: &mut [Lanes],
         out: &Disjoint<'_, f32>,
     ) {
         let packing = self.matrix.packing();
         let first = panel * packing.outputs_per_panel();
         let width = packing.outputs_per_panel().min(packing.outputs - first);
-        let sides = sums.split_at(rows.len());
-        for (row, (one, other)) in rows.zip(sides.0.iter().zip(sides.1)) {
-            // SAFETY: a row and a panel meet in exactly one task.
-            let out = unsafe { out.part(row * packing.outputs + first, width) };
-            if packing.gated {
-                s.store_front(s.mul(s.silu(s.load(one)), s.load(other)), out);
-                continue;
+        if packing.gated {
+            let (fours, rest) = sums[..rows.len()].as_chunks_mut::<4>();
+            for gates in fours {
+                activate(s, gates);
             }
-            for (side, (out, sums)) in out.chunks_mut(LANES).zip([one, other]).enumerate() {
-                let sums = match self.bias {
-                    Some(bias) => s.add(s.load(sums), s.load_front(&bias[first + side * LANES..], 0.0)),
-                    None => s.load(sums),
-                };
-                s.store_front(sums, out);
+            for gate in rest {
+                activate(s, std::array::from_mut(gate));
             }
         }
+        let (sides, outputs, gated) = (sums.split_at(rows.len()), packing.outputs, packing.gated);
+        // These stores miss the cache, and any others wait behind them. So the usual cases make no others.
+        for (row, (one, other)) in rows.zip(sides.0.iter().zip(sides.1)) {
+            // SAFETY: a row and a panel meet in exactly one task.
+            let out = unsafe { out.part(row * outputs + first, width) };
+            if gated {
+                s.store_front(s.mul(s.load(one), s.load(other)), out);
+            } else if let (None, [low, high]) = (self.bias, out.as_chunks_mut().0) {
+                (*low, *high) = (*one, *other);
+            } else {
+                for (side, (out, sums)) in out.chunks_mut(LANES).zip([one, other]).enumerate() {
+                    let sums = match self.bias {
+                        Some(bias) => s.add(s.load(sums), s.load_front(&bias[first + side * LANES..], 0.0)),
+                        None => s.load(sums),
+                    };
+                    s.store_front(sums, out);
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn activate<S: Simd, const N: usize>(s: S, gates: &mut [Lanes; N]) {
+    let mut vectors = [s.splat(0.0); N];
+    for (vector, gate) in vectors.iter_mut().zip(&*gates) {
+        *vector = s.load(gate);
+    }
+    for (gate, vector) in gates.iter_mut().zip(s.silu(vectors)) {
+        *gate = s.lanes(vector);
     }
 }

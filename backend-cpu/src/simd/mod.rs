@@ -194,27 +194,49 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// their slow arithmetic out of whatever it multiplies.
     #[inline(always)]
     fn exp(self, x: Self::Vector) -> Self::Vector {
+        self.exp_each([x])[0]
+    }
+
+    /// The same of several vectors, step by step. Alone, each step waits for the one before.
+    #[inline(always)]
+    fn exp_each<const N: usize>(self, mut x: [Self::Vector; N]) -> [Self::Vector; N] {
         // Adding this rounds to an integer n, and leaves n + 127 in the lowest bits.
         const ROUNDER: f32 = 12_582_912.0 + 127.0;
         const LN_2: [f32; 2] = [355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32];
-        let floor = self.splat(-64.0);
-        let clamped = self.max(floor, x);
-        let biased = self.mul_add(clamped, self.splat(std::f32::consts::LOG2_E), self.splat(ROUNDER));
-        let n = self.sub(biased, self.splat(ROUNDER));
-        let rest = self.mul_add(n, self.splat(-LN_2[1]), self.mul_add(n, self.splat(-LN_2[0]), clamped));
-        let mut series = self.splat(1.0 / 720.0);
-        for factorial in [120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
-            series = self.mul_add(series, rest, self.splat(1.0 / factorial));
+        let (floor, mut biased, mut rest) = (self.splat(-64.0), x, x);
+        for i in 0..N {
+            rest[i] = self.max(floor, x[i]);
+            biased[i] = self.mul_add(rest[i], self.splat(std::f32::consts::LOG2_E), self.splat(ROUNDER));
         }
-        self.select_at_most(x, floor, self.splat(0.0), self.mul(series, self.shift_into_exponent(biased)))
+        for part in LN_2 {
+            for i in 0..N {
+                rest[i] = self.mul_add(self.sub(biased[i], self.splat(ROUNDER)), self.splat(-part), rest[i]);
+            }
+        }
+        let mut series = [self.splat(1.0 / 720.0); N];
+        for factorial in [120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+            for i in 0..N {
+                series[i] = self.mul_add(series[i], rest[i], self.splat(1.0 / factorial));
+            }
+        }
+        for i in 0..N {
+            let power = self.mul(series[i], self.shift_into_exponent(biased[i]));
+            x[i] = self.select_at_most(x[i], floor, self.splat(0.0), power);
+        }
+        x
     }
 
-    /// `x / (1 + e^-x)`.
+    /// `x / (1 + e^-x)` of several vectors.
     #[inline(always)]
-    fn silu(self, x: Self::Vector) -> Self::Vector {
-        let (zero, one) = (self.splat(0.0), self.splat(1.0));
-        let small = self.exp(self.select_at_most(x, zero, x, self.sub(zero, x)));
-        self.div(self.mul(x, self.select_at_most(x, zero, small, one)), self.add(one, small))
+    fn silu<const N: usize>(self, mut x: [Self::Vector; N]) -> [Self::Vector; N] {
+        let (zero, one, mut negative) = (self.splat(0.0), self.splat(1.0), x);
+        for x in &mut negative {
+            *x = self.select_at_most(*x, zero, *x, self.sub(zero, *x));
+        }
+        for (x, small) in x.iter_mut().zip(self.exp_each(negative)) {
+            *x = self.div(self.mul(*x, self.select_at_most(*x, zero, small, one)), self.add(one, small));
+        }
+        x
     }
 }
 
@@ -321,7 +343,7 @@ mod tests {
             for step in 0..4000 {
                 let x: Lanes = from_fn(|lane| -((step * LANES + lane) as f32) / 1001.0);
                 let signed: Lanes = from_fn(|lane| if lane % 2 == 0 { x[lane] } else { -x[lane] });
-                let (exp, silu) = (s.lanes(s.exp(s.load(&x))), s.lanes(s.silu(s.load(&signed))));
+                let (exp, silu) = (s.lanes(s.exp(s.load(&x))), s.lanes(s.silu([s.load(&signed)])[0]));
                 for lane in 0..LANES {
                     let near = |got: f32, want: f64| (f64::from(got) - want).abs() <= 5e-7 * want.abs();
                     let y = f64::from(signed[lane]);

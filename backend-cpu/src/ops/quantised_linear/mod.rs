@@ -148,7 +148,7 @@ impl<P: Products> Linear<'_, Quantised<'_, P>> {
             ScaledTile { layout, left, right, bits, totals, ahead }.multiply::<S, P>(s);
         }
         for (index, panel) in panels.clone().enumerate() {
-            self.store(s, rows.clone(), panel, &totals[index * 2 * rows.len()..], out);
+            self.store(s, rows.clone(), panel, &mut totals[index * 2 * rows.len()..], out);
         }
     }
 
