@@ -23,6 +23,8 @@ from serving import BINARY, serve
 
 WORKS = [GENERATION, PROMPT, CONCURRENT]
 FLAGS = {16: [], 8: ["--quantization", "int8"], 4: ["--quantization", "int4"]}
+# Generation is short, and bound by a bandwidth that changes within seconds, so it has more turns in a round.
+TURNS = [GENERATION, PROMPT, GENERATION, CONCURRENT, GENERATION]
 TIMES_THE_PEER = 1.5
 # The share of its limit at which a work meets the target whatever the peers do.
 OF_THE_LIMIT = {GENERATION: 0.85, PROMPT: 0.80}
@@ -37,7 +39,7 @@ class Width:
     peers: list[str]
     rates: dict[tuple[Work, str], list[float]] = field(default_factory=lambda: defaultdict(list))
     kernels: list[Any] = field(default_factory=list)
-    # Bytes a second of a plain read.
+    # Bytes a second of a plain read, just before and just after each of our turns at generation.
     reads: list[float] = field(default_factory=list)
     starts: list[float] = field(default_factory=list)
     idle: list[float] = field(default_factory=list)
@@ -83,11 +85,15 @@ def add_round(args: argparse.Namespace, width: Width, peers: list[Contender], py
         server.ask("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1})
         width.starts.append(time.perf_counter() - start)
         ours = Everyarch(args.everyarch, args.model, server)
-        width.reads.append(float(run(python, READ, int(width.per_token("decode", "bytes")), args.threads)))
+        read = [python, READ, int(width.per_token("decode", "bytes")), args.threads]
         # A shared machine's speed drifts within seconds, so the engines take turns at each kind of work.
-        for work in WORKS:
+        for work in TURNS:
             for contender in [ours, *peers]:
-                rate = contender.rate(work)
+                if contender is ours and work == GENERATION:
+                    before, rate, after = float(run(*read)), ours.rate(work), float(run(*read))
+                    width.reads.append((before + after) / 2)
+                else:
+                    rate = contender.rate(work)
                 print(f"{work.name}, {contender.name}: {rate:.1f} tokens a second", file=sys.stderr)
                 width.rates[work, contender.name].append(rate)
         width.idle.append(ours.idle_share(1))
@@ -98,13 +104,13 @@ def spread(values: list[float], digits: int) -> str:
     return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
-def limit(work: Work, width: Width) -> float | None:
-    """The tokens a second at which the work would take all of the bandwidth, or of the arithmetic."""
+def limits(work: Work, width: Width) -> list[float]:
+    """Each turn's tokens a second if it took all of the bandwidth, or of the arithmetic. Empty if unknown."""
     if work == GENERATION:
-        return median(width.reads) / width.per_token("decode", "bytes")
-    if work == PROMPT and (peaks := width.peaks("operations")):
-        return median(peaks) / width.per_token("prefill", "operations")
-    return None
+        return [read / width.per_token("decode", "bytes") for read in width.reads]
+    if work == PROMPT:
+        return [peak / width.per_token("prefill", "operations") for peak in width.peaks("operations")]
+    return []
 
 
 def print_table(heads: list[str], rows: Iterable[list[object]]) -> None:
@@ -116,14 +122,14 @@ def print_table(heads: list[str], rows: Iterable[list[object]]) -> None:
 
 def speed_row(work: Work, width: Width) -> list[object]:
     peer = max(width.peers, key=lambda name: median(width.rates[work, name]))
-    ours, theirs, most = width.rates[work, "everyarch"], width.rates[work, peer], limit(work, width)
-    ratio = median(ours) / median(theirs)
-    met, of_limit = ratio >= TIMES_THE_PEER, ""
-    if most:
-        met = met or median(ours) >= OF_THE_LIMIT[work] * most
-        of_limit = f"{median(ours) / most:.0%} of {most:.0f}"
+    ours, theirs = width.rates[work, "everyarch"], width.rates[work, peer]
+    ratios = [own / other for own, other in zip(ours, theirs, strict=True)]
+    met, of_limit = median(ratios) >= TIMES_THE_PEER, ""
+    if most := limits(work, width):
+        shares = [100 * own / limit for own, limit in zip(ours, most, strict=True)]
+        met, of_limit = met or median(shares) >= 100 * OF_THE_LIMIT[work], spread(shares, 0)
     rates = [spread(ours, 0), f"{spread(theirs, 0)}, {peer}"]
-    return [work.name, width.bits, *rates, f"{ratio:.2f}", of_limit, "met" if met else "missed"]
+    return [work.name, width.bits, *rates, spread(ratios, 2), of_limit, "met" if met else "missed"]
 
 
 def cost_row(width: Width) -> list[object]:
@@ -150,10 +156,10 @@ def print_report(args: argparse.Namespace, widths: list[Width], lost: float) -> 
     device = f"{first['device']['name']} ({first['device']['detail']})"
     print(f"{args.model} on {device}, everyarch {first['everyarch']}.")
     print(f"Peers: {LLAMA_CPP}, {OPENVINO}, {CTRANSLATE2}.")
-    print(f"Medians of {args.rounds} rounds, with their range.")
+    print(f"Medians of {args.rounds} rounds, with their range. Ratios and shares are taken turn by turn.")
     print(f"Other programs and any hypervisor took {max(lost, 0):.0%} of the cores' time.")
     print_table(
-        ["tokens a second", "bits", "everyarch", "fastest peer", "ratio", "of the limit", "target"],
+        ["tokens a second", "bits", "everyarch", "fastest peer", "ratio", "% of the limit", "target"],
         (speed_row(work, width) for work in WORKS for width in widths),
     )
     print_table(
@@ -184,7 +190,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="a hub name or a folder")
     add("--threads", type=positive, default=2, help="threads for each engine")
-    add("--rounds", type=positive, default=5, help="runs of each engine on each kind of work")
+    add("--rounds", type=positive, default=5, help="rounds, in each of which every engine does every work")
     add("--bits", type=int, nargs="+", choices=FLAGS, default=list(FLAGS), help="widths of weights")
     add("--everyarch", type=Path, default=BINARY, help="the binary")
     add("--cache", type=Path, default=caches / "everyarch-peers", help="where the peers and their files go")

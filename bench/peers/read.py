@@ -1,4 +1,4 @@
-"""Reads an array over and over for a second, and prints the bytes a second. It shares no code with any engine.
+"""Reads an array over and over for a moment, and prints the bytes a second. It shares no code with any engine.
 
 Arguments: the array's size in bytes, and the threads.
 """
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy
 
-SECONDS = 1.0
+SECONDS = 0.3
 
 
 def rate(part: Any) -> float:
