@@ -61,3 +61,27 @@ impl Warmer {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_fetches_the_start_of_its_own_run_once() {
+        let (memory, forecast) = (vec![0; 5 * MOST_BYTES], Forecast::default());
+        let (base, mut warmer) = (memory.as_ptr().addr(), Warmer::new(1, 2));
+        let mut left_after = |turns: usize| {
+            warmer.follow(&forecast);
+            (0..turns).for_each(|_| warmer.advance());
+            warmer.next - base..warmer.end - base
+        };
+        // The second of two threads is dealt the last two of five tasks.
+        forecast.set(&memory, 5);
+        assert_eq!(left_after(0), 3 * MOST_BYTES..4 * MOST_BYTES);
+        assert_eq!(left_after(1).start, 3 * MOST_BYTES + TURN_BYTES);
+        assert_eq!(left_after(1).start, 3 * MOST_BYTES + 2 * TURN_BYTES);
+        assert_eq!(left_after(MOST_BYTES), 4 * MOST_BYTES..4 * MOST_BYTES);
+        forecast.set(&memory[..500], 5);
+        assert_eq!(left_after(0), 300..500);
+    }
+}

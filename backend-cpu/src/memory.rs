@@ -86,10 +86,11 @@ impl<'a, T> Disjoint<'a, T> {
         place: impl Fn(usize) -> usize,
         values: [T; N],
     ) {
-        assert!(start <= self.len && (0..N).map(&place).fold(0, usize::max) < self.len - start);
-        for (index, value) in values.into_iter().enumerate() {
+        let places: [usize; N] = std::array::from_fn(place);
+        assert!(start <= self.len && places.into_iter().fold(0, usize::max) < self.len - start);
+        for (place, value) in places.into_iter().zip(values) {
             // SAFETY: the place lies in the borrowed slice, and the caller has it to itself.
-            unsafe { self.start.add(start + place(index)).write(value) };
+            unsafe { self.start.add(start + place).write(value) };
         }
     }
 

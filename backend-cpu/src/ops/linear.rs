@@ -27,8 +27,8 @@ const SLAB_STEPS: usize = 512;
 const TASK_PANELS: usize = 8;
 /// How far ahead of one stream a low, dense tile prefetches, to lead the processor's own prefetcher.
 const NEAR_BYTES: usize = 2048;
-/// How far any other does, to hide the memory's latency by itself. Even one row of 4-bit codes needs this:
-/// on Zen 4 it takes about a sixth longer with [`NEAR_BYTES`].
+/// How far any other does, to hide the memory's latency by itself. Even one row of codes needs this: on Zen 4
+/// it takes up to two thirds longer with [`NEAR_BYTES`], or with no prefetch.
 pub(super) const FAR_BYTES: usize = 8192;
 
 /// Vectors of scratch memory on each thread, for inputs up to `columns` wide: a task's sums, and a
@@ -229,6 +229,7 @@ impl<M: Panels> Linear<'_, M> {
             #[inline(always)]
             || {
                 let input = &self.input[rows.start * columns..rows.end * columns];
+                // Another core wrote it, and asking for a whole row at once overlaps the misses.
                 s.prefetch_all(input.as_ptr(), columns);
                 self.matrix.lay_out(s, input, tile);
             },
@@ -317,78 +318,5 @@ impl<F: Format> Linear<'_, Matrix<'_, F>> {
                 Ahead::new::<F>(from_fn(|i| next.wrapping_add(i * stream + tile * stream / tiles)), tiles)
             }
         }
-    }
-}
-
-impl<M: Panels> Linear<'_, M> {
-    /// Fetches the lines that [`Self::store`] will write, so that it does not wait for them.
-    #[inline(always)]
-    pub(super) fn prefetch_results<S: Simd>(
-        &self,
-        s: S,
-        rows: Range<usize>,
-        panel: usize,
-        out: &Disjoint<'_, f32>,
-    ) {
-        let packing = self.matrix.packing();
-        for row in rows {
-            let first = row * packing.outputs + panel * packing.outputs_per_panel();
-            s.prefetch(out.address(first));
-            s.prefetch(out.address(first + packing.outputs_per_panel() - 1));
-        }
-    }
-
-    /// Applies the epilogue to one tile's sums, and writes them out.
-    #[inline(always)]
-    pub(super) fn store<S: Simd>(
-        &self,
-        s: S,
-        rows: Range<usize>,
-        panel: usize,
-        sums: &mut [Lanes],
-        out: &Disjoint<'_, f32>,
-    ) {
-        let packing = self.matrix.packing();
-        let first = panel * packing.outputs_per_panel();
-        let width = packing.outputs_per_panel().min(packing.outputs - first);
-        if packing.gated {
-            let (fours, rest) = sums[..rows.len()].as_chunks_mut::<4>();
-            for gates in fours {
-                activate(s, gates);
-            }
-            for gate in rest {
-                activate(s, std::array::from_mut(gate));
-            }
-        }
-        let (sides, outputs, gated) = (sums.split_at(rows.len()), packing.outputs, packing.gated);
-        // These stores miss the cache, and any others wait behind them. So the usual cases make no others.
-        for (row, (one, other)) in rows.zip(sides.0.iter().zip(sides.1)) {
-            // SAFETY: a row and a panel meet in exactly one task.
-            let out = unsafe { out.part(row * outputs + first, width) };
-            if gated {
-                s.store_front(s.mul(s.load(one), s.load(other)), out);
-            } else if let (None, [low, high]) = (self.bias, out.as_chunks_mut().0) {
-                (*low, *high) = (*one, *other);
-            } else {
-                for (side, (out, sums)) in out.chunks_mut(LANES).zip([one, other]).enumerate() {
-                    let sums = match self.bias {
-                        Some(bias) => s.add(s.load(sums), s.load_front(&bias[first + side * LANES..], 0.0)),
-                        None => s.load(sums),
-                    };
-                    s.store_front(sums, out);
-                }
-            }
-        }
-    }
-}
-
-#[inline(always)]
-fn activate<S: Simd, const N: usize>(s: S, gates: &mut [Lanes; N]) {
-    let mut vectors = [s.splat(0.0); N];
-    for (vector, gate) in vectors.iter_mut().zip(&*gates) {
-        *vector = s.load(gate);
-    }
-    for (gate, vector) in gates.iter_mut().zip(s.silu(vectors)) {
-        *gate = s.lanes(vector);
     }
 }

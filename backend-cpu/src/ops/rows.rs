@@ -26,7 +26,8 @@ pub(crate) fn for_each_row<S: Simd>(
             #[inline(always)]
             || {
                 for row in task * task_rows..rows.min((task + 1) * task_rows) {
-                    for element in (0..width).step_by(LANES) {
+                    // Other cores have read these lines since they were last written.
+                    for element in (0..width.min(TASK_ELEMENTS)).step_by(LANES) {
                         s.prefetch_to_write(out.address(row * width + element));
                     }
                     // SAFETY: each row is in one task.
