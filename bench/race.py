@@ -105,7 +105,7 @@ def spread(values: list[float], digits: int) -> str:
 
 
 def limits(work: Work, width: Width) -> list[float]:
-    """Each turn's tokens a second if it took all of the bandwidth, or of the arithmetic. Empty if unknown."""
+    """Each turn's tokens a second at the plain read's rate, or at its round's arithmetic peak, if known."""
     if work == GENERATION:
         return [read / width.per_token("decode", "bytes") for read in width.reads]
     if work == PROMPT:
@@ -121,9 +121,13 @@ def print_table(heads: list[str], rows: Iterable[list[object]]) -> None:
 
 
 def speed_row(work: Work, width: Width) -> list[object]:
-    peer = max(width.peers, key=lambda name: median(width.rates[work, name]))
-    ours, theirs = width.rates[work, "everyarch"], width.rates[work, peer]
-    ratios = [own / other for own, other in zip(ours, theirs, strict=True)]
+    ours = width.rates[work, "everyarch"]
+    against = {
+        name: [own / other for own, other in zip(ours, width.rates[work, name], strict=True)]
+        for name in width.peers
+    }
+    peer = min(against, key=lambda name: median(against[name]))
+    theirs, ratios = width.rates[work, peer], against[peer]
     met, of_limit = median(ratios) >= TIMES_THE_PEER, ""
     if most := limits(work, width):
         shares = [100 * own / limit for own, limit in zip(ours, most, strict=True)]
@@ -156,7 +160,7 @@ def print_report(args: argparse.Namespace, widths: list[Width], lost: float) -> 
     device = f"{first['device']['name']} ({first['device']['detail']})"
     print(f"{args.model} on {device}, everyarch {first['everyarch']}.")
     print(f"Peers: {LLAMA_CPP}, {OPENVINO}, {CTRANSLATE2}.")
-    print(f"Medians of {args.rounds} rounds, with their range. Ratios and shares are taken turn by turn.")
+    print(f"Medians of the turns in {args.rounds} rounds, with their range. Each turn gives a ratio.")
     print(f"Other programs and any hypervisor took {max(lost, 0):.0%} of the cores' time.")
     print_table(
         ["tokens a second", "bits", "everyarch", "fastest peer", "ratio", "% of the limit", "target"],

@@ -22,10 +22,10 @@ pub(crate) struct Forecast {
 }
 
 impl Forecast {
-    pub(crate) fn set(&self, memory: &[u8], tasks: usize) {
-        self.start.store(memory.as_ptr().cast_mut(), Relaxed);
+    pub(crate) fn set(&self, start: *const u8, tasks: usize, task_bytes: usize) {
+        self.start.store(start.cast_mut(), Relaxed);
         self.tasks.store(tasks, Relaxed);
-        self.task_bytes.store(memory.len() / tasks.max(1), Relaxed);
+        self.task_bytes.store(task_bytes, Relaxed);
     }
 }
 
@@ -76,12 +76,12 @@ mod tests {
             warmer.next - base..warmer.end - base
         };
         // The second of two threads is dealt the last two of five tasks.
-        forecast.set(&memory, 5);
+        forecast.set(memory.as_ptr(), 5, MOST_BYTES);
         assert_eq!(left_after(0), 3 * MOST_BYTES..4 * MOST_BYTES);
         assert_eq!(left_after(1).start, 3 * MOST_BYTES + TURN_BYTES);
         assert_eq!(left_after(1).start, 3 * MOST_BYTES + 2 * TURN_BYTES);
         assert_eq!(left_after(MOST_BYTES), 4 * MOST_BYTES..4 * MOST_BYTES);
-        forecast.set(&memory[..500], 5);
+        forecast.set(memory.as_ptr(), 5, 100);
         assert_eq!(left_after(0), 300..500);
     }
 }

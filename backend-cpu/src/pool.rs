@@ -220,9 +220,9 @@ impl Pool {
         self.shared.runs.len()
     }
 
-    /// Says what a later job will read, in `tasks` equal parts, so that waiting threads fetch their runs of it.
-    pub(crate) fn forecast(&self, memory: &[u8], tasks: usize) {
-        self.shared.notice.forecast.set(memory, tasks);
+    /// What a later job will read, so that waiting threads can fetch their runs of it.
+    pub(crate) fn forecast(&self) -> &Forecast {
+        &self.shared.notice.forecast
     }
 
     /// Calls `job` once for each of `0..tasks`, and returns when all have ended.

@@ -266,13 +266,14 @@ impl<S: Simd, F: Format> State<S, F> {
             _ => None,
         });
         let Some((weight, gated)) = matrices.next() else { return };
-        match self.quantised.matrix(weight, gated) {
-            Some(matrix) => self.pool.forecast(cast_slice(matrix.vectors), matrix.layout.packing.panels()),
+        let (matrix, packing) = match self.quantised.matrix(weight, gated) {
+            Some(matrix) => (cast_slice(matrix.vectors), matrix.layout.packing),
             None => {
                 let matrix = self.weights.matrix(weight, gated);
-                self.pool.forecast(cast_slice(matrix.squares), matrix.packing.panels());
+                (cast_slice(matrix.squares), matrix.packing)
             }
-        }
+        };
+        linear::forecast(&self.pool, matrix, packing.panels());
     }
 
     /// Runs the program's op at `index`.

@@ -13,19 +13,23 @@ import numpy
 SECONDS = 0.3
 
 
-def rate(part: Any) -> float:
-    start, passes = time.perf_counter(), 0
-    while time.perf_counter() - start < SECONDS:
+def bytes_read(part: Any, end: float) -> float:
+    """A pass that runs past the `end` counts only for the time before it."""
+    passes, last = 0.0, time.perf_counter()
+    while last < end:
         # This keeps up with a loop of vector loads in C, which `max` does not. It lets other threads run.
         part.argmax()
-        passes += 1
-    return float(passes * part.nbytes / (time.perf_counter() - start))
+        now = time.perf_counter()
+        passes, last = passes + min(1, (end - last) / (now - last)), now
+    return float(passes * part.nbytes)
 
 
 def main() -> None:
     size, threads = map(int, sys.argv[1:])
+    parts = numpy.array_split(numpy.ones(size // 4, numpy.uint32), threads)
     with ThreadPoolExecutor(threads) as pool:
-        print(sum(pool.map(rate, numpy.array_split(numpy.ones(size // 4, numpy.uint32), threads))))
+        end = time.perf_counter() + SECONDS
+        print(sum(pool.map(bytes_read, parts, [end] * threads)) / SECONDS)
 
 
 if __name__ == "__main__":

@@ -326,7 +326,9 @@ impl<F: Format> Layer<'_, F> {
         let own = self.offset(task, query);
         for element in (0..self.group.head_size).step_by(LANES) {
             s.prefetch(self.queries.as_ptr().wrapping_add(later + element).cast());
-            s.prefetch_to_write(self.out.address(own + element));
+            if task.partial.is_none() {
+                s.prefetch_to_write(self.out.address(own + element));
+            }
         }
     }
 

@@ -149,6 +149,12 @@ fn task_panels(all: usize, pool: &Pool) -> usize {
     (all / (16 * pool.threads())).clamp(1, TASK_PANELS)
 }
 
+/// Tells the pool how the tasks of one band will read a matrix of so many `panels`.
+pub(crate) fn forecast(pool: &Pool, matrix: &[u8], panels: usize) {
+    let task_panels = task_panels(panels, pool);
+    pool.forecast().set(matrix.as_ptr(), panels.div_ceil(task_panels), matrix.len() / panels * task_panels);
+}
+
 /// `range` in consecutive parts of `len`, or less in the last.
 #[inline(always)]
 pub(super) fn parts(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {

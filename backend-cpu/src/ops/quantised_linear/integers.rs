@@ -205,7 +205,8 @@ impl<const ROWS: usize> Segment<'_, ROWS> {
             s.prefetch_all(self.header.as_ptr().wrapping_byte_add(FAR_BYTES), 2);
         }
         // Few rows would wait for each sum before they could add to it, so odd steps have sums of their own.
-        // Those count the upper 4-bit code of a byte 16 times, which saves the shift.
+        // Those count the upper 4-bit code of a byte 16 times, which saves the shift. They must not wrap
+        // around, and are within the bound for 8-bit codes.
         let (two_chains, odd_shift) =
             (ROWS == 1 || 4 * ROWS <= S::PAIRED_ROWS, if BITS == 4 { 4 } else { 0 });
         let mut chains = [[[s.splat(0.0); ROWS]; SIDES]; 2];
