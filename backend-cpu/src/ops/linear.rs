@@ -25,10 +25,11 @@ const BAND_ROWS: usize = 128;
 /// Multiply-adds that each sum takes from a slab.
 const SLAB_STEPS: usize = 512;
 const TASK_PANELS: usize = 8;
-/// How far ahead of one stream a low, dense tile prefetches, to lead the processor's own prefetcher.
+/// How far ahead of one stream a low tile prefetches if it multiplies weights as they are stored. That leads the
+/// processor's own prefetcher.
 const NEAR_BYTES: usize = 2048;
-/// How far any other does, to hide the memory's latency by itself. Even one row of codes needs this: on Zen 4
-/// it takes up to two thirds longer with [`NEAR_BYTES`], or with no prefetch.
+/// How far any other does, to hide the memory's latency by itself. Even one row needs this if it widens or
+/// unpacks its weights: on Zen 4 it takes up to two thirds longer with [`NEAR_BYTES`].
 pub(super) const FAR_BYTES: usize = 8192;
 
 /// Vectors of scratch memory on each thread, for inputs up to `columns` wide: a task's sums, and a
@@ -99,7 +100,10 @@ impl<F: Format> Panels for Matrix<'_, F> {
         scratch: &mut [Lanes],
         out: &Disjoint<'_, f32>,
     ) {
-        op.multiply(s, input, band, panels, scratch, out);
+        // One tile is bound by the memory, so it reads each panel to its end before it starts the next.
+        for panels in parts(panels.clone(), if band.len() <= input.height { 1 } else { TASK_PANELS }) {
+            op.multiply(s, input, band, &panels, scratch, out);
+        }
     }
 }
 
@@ -313,7 +317,8 @@ impl<F: Format> Linear<'_, Matrix<'_, F>> {
         match self.reading {
             // A slab further on would be a second stream.
             Reading::OneStream if tiles == 1 => {
-                let lead = if rows <= LOW_ROWS { NEAR_BYTES } else { FAR_BYTES };
+                let widens = F::Left::STEP * size_of::<F::Element>() < size_of::<f32>();
+                let lead = if rows <= LOW_ROWS && !widens { NEAR_BYTES } else { FAR_BYTES };
                 Ahead::in_line::<F>(right.as_ptr().cast::<u8>().wrapping_add(lead), 1)
             }
             Reading::OneStream => {
