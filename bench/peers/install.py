@@ -32,10 +32,14 @@ CMAKE_OPTIONS = [
     "-DLLAMA_OPENSSL=OFF",
     "-DLLAMA_USE_PREBUILT_UI=OFF",
 ]
-DOWNLOAD = (
-    "import sys, huggingface_hub as hub; print(hub.snapshot_download(sys.argv[1],"
-    " allow_patterns=['*.json', '*.txt', '*.model', '*.safetensors']))"
-)
+# File by file, because `snapshot_download` needs a listing that some mirrors of the hub lack.
+DOWNLOAD = """
+import os, sys, huggingface_hub as hub
+names = [file.rfilename for file in hub.model_info(sys.argv[1]).siblings]
+kinds = (".json", ".txt", ".model", ".safetensors")
+wanted = [name for name in names if "/" not in name and name.endswith(kinds)]
+print(os.path.commonpath([hub.hf_hub_download(sys.argv[1], name) for name in wanted]))
+"""
 
 
 def run(*command: object) -> str:
