@@ -119,6 +119,11 @@ pub trait Backend: Send {
     /// Measures its rates, in about a second.
     fn peaks(&self) -> Result<Peaks>;
 
+    /// The same for the products of one program, on a device whose rate depends on their formats.
+    fn peaks_for(&self, _program: &Program) -> Result<Peaks> {
+        self.peaks()
+    }
+
     /// What one rank would allocate for a program, or why the program cannot run here.
     fn footprint(&self, program: &Program, limits: &Limits, settings: Settings) -> Result<Footprint>;
 

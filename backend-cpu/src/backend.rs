@@ -6,7 +6,7 @@ use std::thread;
 
 use everyarch_backend_api::{
     Backend, Bytes, DType, DeviceInfo, Error, ErrorKind, Footprint, Limits, Memory, Peaks, Program, Result,
-    Runner, Settings, Shard, Weights, join_ranks,
+    Runner, Settings, Shard, WeightKind, Weights, join_ranks,
 };
 
 use crate::format::{Bf16, F16, F32, Format};
@@ -14,7 +14,7 @@ use crate::links::{Exchange, Link};
 use crate::ops::quantised_linear::{Multiplier, in_floats};
 use crate::pool::Threads;
 use crate::runner::{self, CpuRunner, Instructions};
-use crate::simd::{Portable, Simd};
+use crate::simd::{Lanes, Portable, Simd};
 use crate::{BACKEND, Level, Options, host, peaks, self_test};
 
 /// f16 and f32 programs run on `S`, and bf16 programs on `B` in the layout `F`.
@@ -48,13 +48,13 @@ fn at_level(options: Options) -> Option<Box<dyn Backend>> {
     #[cfg(target_arch = "x86_64")]
     use crate::{
         format::PairedBf16,
-        ops::quantised_linear::in_integers,
+        ops::{amx_linear::on_amx, quantised_linear::in_integers},
         simd::{Amx, Avx2, Avx512, Avx512Bf16, Vnni},
     };
 
     #[cfg(target_arch = "x86_64")]
     fn alone<S: Simd>(options: Options, s: S) -> Box<dyn Backend> {
-        boxed::<Bf16, _, _>(options, s, s, in_integers::<false>(s))
+        boxed::<Bf16, _, _>(options, s, s, both(in_integers::<false>(s)))
     }
     match options.level {
         #[cfg(target_arch = "x86_64")]
@@ -62,33 +62,38 @@ fn at_level(options: Options) -> Option<Box<dyn Backend>> {
             // SAFETY: whoever set the option vouched for the instructions.
             let amx = if options.trapped_amx { unsafe { Amx::assume() } } else { Amx::detect()? };
             let (bf16, integers) = (Avx512Bf16::detect()?.with(amx), in_integers::<false>(Vnni::detect()?));
-            Some(boxed::<PairedBf16, _, _>(options, Avx512::detect()?, bf16, integers))
+            let narrow = [Arc::clone(&integers), on_amx(bf16, integers)];
+            Some(boxed::<PairedBf16<true>, _, _>(options, Avx512::detect()?, bf16, narrow))
         }
         #[cfg(target_arch = "x86_64")]
         Level::Avx512Bf16 => {
-            let integers = in_integers::<true>(Vnni::detect()?);
-            Some(boxed::<PairedBf16, _, _>(options, Avx512::detect()?, Avx512Bf16::detect()?, integers))
+            let narrow = both(in_integers::<true>(Vnni::detect()?));
+            Some(boxed::<PairedBf16<false>, _, _>(options, Avx512::detect()?, Avx512Bf16::detect()?, narrow))
         }
         #[cfg(target_arch = "x86_64")]
         Level::Avx512Vnni => {
             let s = Avx512::detect()?;
-            Some(boxed::<Bf16, _, _>(options, s, s, in_integers::<false>(Vnni::detect()?)))
+            Some(boxed::<Bf16, _, _>(options, s, s, both(in_integers::<false>(Vnni::detect()?))))
         }
         #[cfg(target_arch = "x86_64")]
         Level::Avx512 => Some(alone(options, Avx512::detect()?)),
         #[cfg(target_arch = "x86_64")]
         Level::Avx2 => Some(alone(options, Avx2::detect()?)),
         level => (level == Level::Portable)
-            .then(|| boxed::<Bf16, _, _>(options, Portable, Portable, in_floats(Portable))),
+            .then(|| boxed::<Bf16, _, _>(options, Portable, Portable, both(in_floats(Portable)))),
     }
 }
 
-/// `narrow` is for the quantised matrices of 16-bit programs.
+fn both(multiplier: Arc<dyn Multiplier>) -> [Arc<dyn Multiplier>; 2] {
+    [Arc::clone(&multiplier), multiplier]
+}
+
+/// The multipliers are for the quantised matrices of 16-bit programs.
 fn boxed<F: Format, S: Simd, B: Simd>(
     Options { level, threads, ranks, .. }: Options,
     simd: S,
     bf16: B,
-    narrow: Arc<dyn Multiplier>,
+    [of_f16, of_bf16]: [Arc<dyn Multiplier>; 2],
 ) -> Box<dyn Backend> {
     let each = Threads::shared(threads, ranks).count;
     let (plural, share) = (if each == 1 { "" } else { "s" }, if ranks == 1 { "" } else { " a rank" });
@@ -99,9 +104,9 @@ fn boxed<F: Format, S: Simd, B: Simd>(
         dtypes: &[DType::F16, DType::BF16, DType::F32],
     };
     Box::new(Cpu::<S, B, F> {
-        f16: Instructions { level, simd, multiplier: Arc::clone(&narrow) },
+        f16: Instructions { level, simd, multiplier: of_f16 },
         f32: Instructions { level, simd, multiplier: in_floats(simd) },
-        bf16: Instructions { level, simd: bf16, multiplier: narrow },
+        bf16: Instructions { level, simd: bf16, multiplier: of_bf16 },
         layout: PhantomData,
         threads,
         ranks,
@@ -123,13 +128,13 @@ impl<S: Simd, B: Simd, F: Format> Backend for Cpu<S, B, F> {
         Ok(Memory { total: Bytes(total.0 / ranks), free: Bytes(free.0 / ranks) })
     }
 
-    /// One rank's share of the rates that all the threads reach together.
     fn peaks(&self) -> Result<Peaks> {
-        let all = peaks::measure::<B, F::Left>(self.bf16.simd, Threads::shared(self.threads, 1))?;
-        let share = |rate: f64| rate / self.ranks as f64;
-        // The rate of the vectors does not bound AMX.
-        let arithmetic = all.arithmetic.filter(|_| self.bf16.level != Level::Amx);
-        Ok(Peaks { bandwidth: share(all.bandwidth), arithmetic: arithmetic.map(share) })
+        self.measure(DType::BF16, false)
+    }
+
+    fn peaks_for(&self, program: &Program) -> Result<Peaks> {
+        let mut kinds = program.weights().map(|(_, weight)| weight.kind);
+        self.measure(program.dtype(), kinds.any(|kind| matches!(kind, WeightKind::Quantised(_))))
     }
 
     fn footprint(&self, program: &Program, limits: &Limits, settings: Settings) -> Result<Footprint> {
@@ -160,13 +165,19 @@ impl<S: Simd, B: Simd, F: Format> Backend for Cpu<S, B, F> {
         self.require_memory(shards, limits, settings)?;
         let threads = Threads::shared(self.threads, shards.len());
         let exchange = Exchange::new(shards, limits, threads)?;
-        let (Self { f16, bf16, f32, .. }, form) = (self, settings.form);
+        let Self { f16, bf16, f32, .. } = self;
         let load = |rank: usize| -> Result<Box<dyn Runner>> {
             let (shard, link) = (shards[rank], Link::new(&exchange, rank));
             Ok(match shard.program.dtype() {
-                DType::F16 => Box::new(CpuRunner::<S, F16>::new(f16, threads, shard, link, limits, form)?),
-                DType::BF16 => Box::new(CpuRunner::<B, F>::new(bf16, threads, shard, link, limits, form)?),
-                DType::F32 => Box::new(CpuRunner::<S, F32>::new(f32, threads, shard, link, limits, form)?),
+                DType::F16 => {
+                    Box::new(CpuRunner::<S, F16>::new(f16, threads, shard, link, limits, settings)?)
+                }
+                DType::BF16 => {
+                    Box::new(CpuRunner::<B, F>::new(bf16, threads, shard, link, limits, settings)?)
+                }
+                DType::F32 => {
+                    Box::new(CpuRunner::<S, F32>::new(f32, threads, shard, link, limits, settings)?)
+                }
             })
         };
         if shards.len() == 1 {
@@ -178,6 +189,20 @@ impl<S: Simd, B: Simd, F: Format> Backend for Cpu<S, B, F> {
 }
 
 impl<S: Simd, B: Simd, F: Format> Cpu<S, B, F> {
+    /// One rank's share of the rates that all the threads reach together.
+    fn measure(&self, dtype: DType, quantised: bool) -> Result<Peaks> {
+        let Self { f16, bf16, f32, .. } = self;
+        let burst = || match (dtype, quantised) {
+            (DType::F16, true) => f16.multiplier.burst(),
+            (DType::BF16, true) => bf16.multiplier.burst(),
+            (DType::BF16, false) => peaks::dense_burst::<B, F::Left>(bf16.simd),
+            (DType::F16 | DType::F32, _) => peaks::dense_burst::<S, Lanes>(f32.simd),
+        };
+        let all = peaks::measure(bf16.simd, Threads::shared(self.threads, 1), &burst)?;
+        let share = |rate: f64| rate / self.ranks as f64;
+        Ok(Peaks { bandwidth: share(all.bandwidth), arithmetic: all.arithmetic.map(share) })
+    }
+
     /// Reserving always succeeds, and the system would kill the process when it came to commit.
     fn require_memory(&self, shards: &[Shard<'_>], limits: &Limits, settings: Settings) -> Result<()> {
         let (mut weights, mut all, Memory { total, free }) = (Bytes(0), Bytes(0), host::memory());

@@ -1,7 +1,7 @@
 //! The number formats of weights and of the KV cache, the square in which both are stored, and the
 //! form of the activations that multiply them.
 
-use bytemuck::{Pod, cast};
+use bytemuck::{Pod, Zeroable, cast};
 use everyarch_backend_api::DType;
 use half::{bf16, f16};
 
@@ -17,6 +17,30 @@ pub(crate) type Square<F> = [Stored<F>; LANES];
 pub(crate) trait Left: Pod + Send + Sync {
     /// Terms in a step.
     const STEP: usize;
+    /// Whether AMX multiplies them.
+    const AMX: bool = false;
+    /// How many of one row's lie together in a tile.
+    const RUN: usize = if Self::AMX { 2 } else { 1 };
+
+    /// Where one of a row's is in a tile: by run, then by row.
+    #[inline(always)]
+    fn place(vector: usize, (row, rows): (usize, usize)) -> usize {
+        (vector / Self::RUN * rows + row) * Self::RUN + vector % Self::RUN
+    }
+
+    /// How many a tile keeps for a row of so many `vectors`.
+    #[inline(always)]
+    fn row_len(vectors: usize) -> usize {
+        vectors.next_multiple_of(Self::RUN)
+    }
+
+    /// Fills the last run of a row of so many `vectors` with zeros.
+    #[inline(always)]
+    fn pad(tile: &mut [Self], vectors: usize, row: (usize, usize)) {
+        for vector in vectors..Self::row_len(vectors) {
+            tile[Self::place(vector, row)] = Self::zeroed();
+        }
+    }
 
     fn new<S: Simd>(s: S, terms: S::Vector) -> Self;
 
@@ -47,10 +71,13 @@ impl Left for Lanes {
 }
 
 /// Terms rounded to bf16, two in each word.
-type Pairs = [u32; LANES / 2];
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub(crate) struct Pairs<const AMX: bool>([u32; LANES / 2]);
 
-impl Left for Pairs {
+impl<const AMX: bool> Left for Pairs<AMX> {
     const STEP: usize = 2;
+    const AMX: bool = AMX;
 
     #[inline(always)]
     fn new<S: Simd>(s: S, terms: S::Vector) -> Self {
@@ -59,7 +86,7 @@ impl Left for Pairs {
 
     #[inline(always)]
     fn broadcast<S: Simd>(&self, s: S, step: usize) -> S::Vector {
-        s.splat(f32::from_bits(self[step]))
+        s.splat(f32::from_bits(self.0[step]))
     }
 
     #[inline(always)]
@@ -169,13 +196,13 @@ impl Format for Bf16 {
 
 /// bf16 that is multiplied as it is stored, two terms at a time.
 #[derive(Clone, Copy)]
-pub(crate) struct PairedBf16;
+pub(crate) struct PairedBf16<const AMX: bool>;
 
-impl Format for PairedBf16 {
+impl<const AMX: bool> Format for PairedBf16<AMX> {
     const DTYPE: DType = DType::BF16;
 
     type Element = u16;
-    type Left = Pairs;
+    type Left = Pairs<AMX>;
 
     #[inline(always)]
     fn to_f32(bits: u16) -> f32 {

@@ -30,6 +30,10 @@ pub(crate) enum Reading {
     ManyStreams,
 }
 
+/// How many places that is for quantised weights and on AMX. Sapphire Rapids reads 5% faster at eight
+/// than at four.
+pub(crate) const PAGE_STREAMS: usize = 8;
+
 pub(crate) fn reading() -> Reading {
     if is_amd() { Reading::OneStream } else { Reading::ManyStreams }
 }

@@ -18,10 +18,53 @@ const TASK_BYTES: usize = 1 << 20;
 const TASKS_PER_THREAD: usize = 16;
 const TASK_VECTORS: usize = TASK_BYTES / size_of::<Lanes>();
 
-/// The arithmetic rate is that of `L`'s multiply-add.
-pub(crate) fn measure<S: Simd, L: Left>(s: S, threads: Threads) -> Result<Peaks> {
+/// The arithmetic rate is that of `burst`, which multiplies for some microseconds and returns its operations.
+pub(crate) fn measure<S: Simd>(s: S, threads: Threads, burst: &(dyn Fn() -> usize + Sync)) -> Result<Peaks> {
     let mut pool = Pool::new(threads, 0)?;
-    Ok(Peaks { bandwidth: bandwidth(s, &mut pool)?, arithmetic: Some(arithmetic::<S, L>(s, &mut pool)?) })
+    Ok(Peaks { bandwidth: bandwidth(s, &mut pool)?, arithmetic: Some(arithmetic(&mut pool, burst)?) })
+}
+
+/// A burst of the products that `L` takes part in.
+pub(crate) fn dense_burst<S: Simd, L: Left>(s: S) -> usize {
+    #[cfg(target_arch = "x86_64")]
+    if const { L::AMX } {
+        return s.amx().burst();
+    }
+    vector_burst(
+        s,
+        L::STEP,
+        #[inline(always)]
+        |half, sum| L::mul_add(s, half, half, sum),
+    )
+}
+
+/// A burst of `mul_add`, which takes some factors and a sum, and adds so many `terms` to each lane.
+pub(crate) fn vector_burst<S: Simd>(
+    s: S,
+    terms: usize,
+    mul_add: impl Fn(S::Vector, S::Vector) -> S::Vector,
+) -> usize {
+    const ROUNDS: usize = 1 << 13;
+    // As many independent sums as a tile has rows, which hides the instruction's latency.
+    s.enter(
+        #[inline(always)]
+        || {
+            let (start, half) = (black_box([[1.0; LANES]; LANES]), s.splat(black_box(0.5)));
+            let mut sums = [half; LANES];
+            for row in 0..S::TILE_ROWS {
+                sums[row] = s.load(&start[row]);
+            }
+            for _ in 0..ROUNDS {
+                for sum in &mut sums[..S::TILE_ROWS] {
+                    *sum = mul_add(half, *sum);
+                }
+            }
+            for &sum in &sums[..S::TILE_ROWS] {
+                black_box(s.lanes(sum));
+            }
+        },
+    );
+    ROUNDS * S::TILE_ROWS * 2 * terms * LANES
 }
 
 /// Calls `round` at least once, and until the time is up.
@@ -98,35 +141,13 @@ fn read<S: Simd, const STREAMS: usize>(s: S, pool: &mut Pool, memory: &[Lanes]) 
 
 /// The rate if every thread takes the median task's time. Tasks are so short that few are interrupted, even on a
 /// busy machine.
-fn arithmetic<S: Simd, L: Left>(s: S, pool: &mut Pool) -> Result<f64> {
-    const ROUNDS: usize = 1 << 13;
-    let tasks = TASKS_PER_THREAD * pool.threads();
-    // As many independent sums as a tile has rows, which hides the instruction's latency.
-    let multiply = || {
-        s.enter(
-            #[inline(always)]
-            || {
-                let (start, half) = (black_box([[1.0; LANES]; LANES]), s.splat(black_box(0.5)));
-                let mut sums = [half; LANES];
-                for row in 0..S::TILE_ROWS {
-                    sums[row] = s.load(&start[row]);
-                }
-                for _ in 0..ROUNDS {
-                    for sum in &mut sums[..S::TILE_ROWS] {
-                        *sum = L::mul_add(s, half, half, *sum);
-                    }
-                }
-                for &sum in &sums[..S::TILE_ROWS] {
-                    black_box(s.lanes(sum));
-                }
-            },
-        );
-    };
+fn arithmetic(pool: &mut Pool, burst: &(dyn Fn() -> usize + Sync)) -> Result<f64> {
+    let (tasks, operations) = (TASKS_PER_THREAD * pool.threads(), burst());
     let (round, mut nanoseconds): (Vec<_>, _) = ((0..tasks).map(|_| AtomicU64::new(0)).collect(), Vec::new());
     repeat(|| {
         pool.run(tasks, |task, _| {
             let begun = Instant::now();
-            multiply();
+            burst();
             round[task].store(begun.elapsed().as_nanos() as u64, Ordering::Relaxed);
         })?;
         nanoseconds.extend(round.iter().map(|time| time.load(Ordering::Relaxed)));
@@ -134,6 +155,5 @@ fn arithmetic<S: Simd, L: Left>(s: S, pool: &mut Pool) -> Result<f64> {
     })?;
     nanoseconds.sort_unstable();
     let median = nanoseconds[nanoseconds.len() / 2].max(1) as f64;
-    let operations = ROUNDS * S::TILE_ROWS * 2 * L::STEP * LANES;
     Ok(1e9 * (pool.threads().min(host::cores()) * operations) as f64 / median)
 }

@@ -6,15 +6,18 @@ use std::time::{Duration, Instant};
 use bytemuck::cast_slice;
 use everyarch_backend_api::{
     Buffer, BufferId, Epilogue, Error, ErrorKind, Footprint, Form, KernelUse, KvFormat, KvGroup, Limits,
-    Masks, Op, Program, Result, Rows, Runner, Sampled, Shard, Step,
+    Masks, Op, Program, Result, Rows, Runner, Sampled, Settings, Shard, Step,
 };
 
 use crate::Level;
-use crate::format::Format;
+use crate::format::{Format, Left};
 use crate::host::{self, Reading};
 use crate::links::{self, Link};
 use crate::memory::{Region, bytes_of};
+#[cfg(target_arch = "x86_64")]
+use crate::ops::amx_linear;
 use crate::ops::attention::{self, Attention};
+use crate::ops::handover::{self, Tiling};
 use crate::ops::kv_cache::{self, Blocks, KvCache, LayerLayout};
 use crate::ops::linear::{self, Linear, Workplace};
 use crate::ops::quantised_linear::{self, Multiplier};
@@ -51,7 +54,7 @@ fn thread_scratch(program: &Program, layout: &WeightLayout, limits: &Limits, for
     let sample = sample::scratch(program.vocabulary().unwrap_or(0));
     let widest = program.weights().map(|(_, weight)| weight.columns).max().unwrap_or(0);
     linear::scratch(widest)
-        .saturating_add(quantised_linear::SCRATCH)
+        .saturating_add(quantised_linear::SCRATCH.max(linear::AMX_SLAB_COLUMNS))
         .max(attention::scratch(program))
         .max(plain_scores)
         .max(sample)
@@ -102,6 +105,7 @@ struct State<S, F: Format> {
     multiplier: Arc<dyn Multiplier>,
     level: Level,
     form: Form,
+    batch_invariant: bool,
     reading: Reading,
     pool: Pool,
     link: Link,
@@ -112,6 +116,8 @@ struct State<S, F: Format> {
     cache: KvCache<F>,
     attention: Attention,
     slots: Slots,
+    /// For each op, whether it hands its results to the next in tiles.
+    handovers: Vec<bool>,
     /// For each of [`KERNELS`].
     launches: [u64; KERNELS.len()],
 }
@@ -123,7 +129,7 @@ impl<S: Simd, F: Format> CpuRunner<S, F> {
         Shard { program, weights }: Shard<'_>,
         link: Link,
         limits: &Limits,
-        form: Form,
+        Settings { form, batch_invariant, .. }: Settings,
     ) -> Result<Self> {
         let layout = WeightLayout::new(program);
         let mut pool = Pool::new(threads, thread_scratch(program, &layout, limits, form))?;
@@ -135,6 +141,7 @@ impl<S: Simd, F: Format> CpuRunner<S, F> {
             multiplier: Arc::clone(multiplier),
             level,
             form,
+            batch_invariant,
             reading: host::reading(),
             buffers: buffers.collect::<Result<_>>()?,
             workspace: Region::new(workspace(program, limits))?.with_huge_pages(),
@@ -145,6 +152,7 @@ impl<S: Simd, F: Format> CpuRunner<S, F> {
             quantised: QuantisedWeights::load(simd, &mut pool, program, weights)?,
             pool,
             link,
+            handovers: if F::Left::AMX && form == Form::Tuned { handover::plan(program) } else { Vec::new() },
             launches: Default::default(),
         };
         let queue = Queue::new(limits, program.vocabulary().unwrap_or(0));
@@ -250,10 +258,10 @@ fn attend<S: Simd, F: Format>(
     step: &Step,
     layer: (&Blocks<F>, &KvGroup, LayerLayout),
     queries: &[f32],
-    out: &mut [f32],
+    (out, tiling): (&mut [f32], Option<Tiling>),
 ) -> Result<()> {
     match form {
-        Form::Tuned => attention.run(s, pool, step, layer, queries, out),
+        Form::Tuned => attention.run(s, pool, step, layer, queries, (out, tiling)),
         Form::Plain => plain::attention(pool, step, layer, queries, out),
     }
 }
@@ -290,38 +298,54 @@ impl<S: Simd, F: Format> State<S, F> {
             self.forecast(&program.ops()[index + 1..]);
         }
         let (s, pool, buffers, weights) = (self.simd, &mut self.pool, &mut self.buffers, &self.weights);
+        // The tiles of the buffer that the op at `writer` writes, if it hands them over.
+        let tiling = |writer: usize, id: BufferId, values: &[f32]| {
+            let hands_over = const { F::Left::AMX } && self.handovers.get(writer) == Some(&true);
+            hands_over.then(|| Tiling::new(values.len(), program.buffer(id).width)).flatten()
+        };
         match op {
             Op::Embed { table, out } => {
                 let [out] = used(buffers, program, step, [out]);
                 rows::embed(s, pool, step, &self.slots.last, &weights.matrix(table, false), out)
             }
-            Op::AddRmsNorm { residual, delta: None, gain, epsilon, out } => {
-                let [residual, out] = used(buffers, program, step, [residual, out]);
-                rows::add_rms_norm(s, pool, residual, None, weights.vector(gain), epsilon, out)
+            Op::AddRmsNorm { residual, delta, gain, epsilon, out: id } => {
+                let (residual, delta, out) = match delta {
+                    Some(delta) => {
+                        let [residual, delta, out] = used(buffers, program, step, [residual, delta, id]);
+                        (residual, Some(&*delta), out)
+                    }
+                    None => {
+                        let [residual, out] = used(buffers, program, step, [residual, id]);
+                        (residual, None, out)
+                    }
+                };
+                let tiling = tiling(index, id, out);
+                rows::add_rms_norm(s, pool, residual, delta, (weights.vector(gain), epsilon), (out, tiling))
             }
-            Op::AddRmsNorm { residual, delta: Some(delta), gain, epsilon, out } => {
-                let [residual, delta, out] = used(buffers, program, step, [residual, delta, out]);
-                rows::add_rms_norm(s, pool, residual, Some(delta), weights.vector(gain), epsilon, out)
-            }
-            Op::Linear { input, weight, epilogue, out } => {
-                let [input, out] = used(buffers, program, step, [input, out]);
+            Op::Linear { input: input_id, weight, epilogue, out: id } => {
+                let [input, out] = used(buffers, program, step, [input_id, id]);
                 if input.is_empty() {
                     return Ok(());
                 }
                 let bias =
                     if let Epilogue::Bias(bias) = epilogue { Some(weights.vector(bias)) } else { None };
-                let (gated, reading) = (epilogue == Epilogue::Gated, self.reading);
-                let at = Workplace { form: self.form, pool, workspace: &mut self.workspace };
-                match self.quantised.matrix(weight, gated) {
-                    None => {
-                        self.launches[0] += 1;
-                        Linear { input, matrix: weights.matrix(weight, gated), bias, reading }.run(s, at, out)
-                    }
-                    Some(matrix) => {
-                        self.launches[matrix.layout.bits / 4] += 1;
-                        self.multiplier.multiply(at, Linear { input, matrix, bias, reading }, out)
-                    }
+                let is_tiled = tiling(index.wrapping_sub(1), input_id, input).is_some();
+                let (tiling, reading) = (tiling(index, id, out), self.reading);
+                let op = Linear { input, matrix: (), bias, reading, is_tiled, tiling };
+                let (form, batch_invariant) = (self.form, self.batch_invariant);
+                let at = Workplace { form, batch_invariant, pool, workspace: &mut self.workspace };
+                let gated = epilogue == Epilogue::Gated;
+                if let Some(matrix) = self.quantised.matrix(weight, gated) {
+                    self.launches[matrix.layout.bits / 4] += 1;
+                    return self.multiplier.multiply(at, op.map(|()| matrix), out);
                 }
+                self.launches[0] += 1;
+                let op = op.map(|()| weights.matrix(weight, gated));
+                #[cfg(target_arch = "x86_64")]
+                if const { F::Left::AMX } {
+                    return op.map(amx_linear::OnAmx).run(s, at, out);
+                }
+                op.run(s, at, out)
             }
             Op::GatherColumns { input, order, out } => {
                 let width = program.buffer(input).width;
@@ -343,17 +367,18 @@ impl<S: Simd, F: Format> State<S, F> {
                 let norms = norms.map(|n| ([n.query, n.key].map(|gain| weights.vector(gain)), n.epsilon));
                 self.cache.rope_and_store(s, pool, kv, norms, qkv, queries)
             }
-            Op::Attention { queries, kv, out } => {
-                let [queries, out] = used(buffers, program, step, [queries, out]);
+            Op::Attention { queries, kv, out: id } => {
+                let [queries, out] = used(buffers, program, step, [queries, id]);
+                let tiling = tiling(index, id, out);
                 let (group, layout) = self.cache.layer(kv);
                 let workplace = (s, self.form, pool, &mut self.attention);
                 self.launches[3 + usize::from(group.format == KvFormat::Int8)] += 1;
                 match group.format {
                     KvFormat::Model => {
-                        attend(workplace, step, (&self.cache.model, group, layout), queries, out)
+                        attend(workplace, step, (&self.cache.model, group, layout), queries, (out, tiling))
                     }
                     KvFormat::Int8 => {
-                        attend(workplace, step, (&self.cache.int8, group, layout), queries, out)
+                        attend(workplace, step, (&self.cache.int8, group, layout), queries, (out, tiling))
                     }
                 }
             }

@@ -1,4 +1,5 @@
-//! Tries a level that no machine has run on a few cases of the conformance suite, before it serves.
+//! Tries AMX on a few cases of the conformance suite before it serves, since it depends on the kernel and on any
+//! hypervisor to keep its registers.
 
 use everyarch_backend_api::conformance::SelfTests;
 use everyarch_backend_api::{Backend, DType, KvGroup, ProgramBuilder, Result, Rope};

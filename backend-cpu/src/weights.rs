@@ -53,8 +53,9 @@ impl Packing {
         self.outputs.div_ceil(self.outputs_per_panel())
     }
 
+    /// A multiple of four, which AMX takes at once.
     pub(crate) fn squares_per_panel(&self) -> usize {
-        2 * self.columns.div_ceil(LANES)
+        4 * self.columns.div_ceil(2 * LANES)
     }
 
     fn squares(&self) -> usize {
@@ -228,7 +229,7 @@ fn load_panel<S: Simd, F: Format>(
         s.enter(
             #[inline(always)]
             || {
-                for (group, squares) in out.as_chunks_mut::<2>().0.iter_mut().enumerate() {
+                for (group, squares) in (0..columns.div_ceil(LANES)).zip(out.as_chunks_mut::<2>().0) {
                     let square = transpose::<F>(&values[group * LANES..], columns, columns - group * LANES);
                     let (step, woven) = (F::Left::STEP, squares.as_flattened_mut());
                     for (from, to) in square.chunks_exact(step).zip(woven.chunks_exact_mut(2 * step)) {

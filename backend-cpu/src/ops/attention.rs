@@ -14,13 +14,14 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-use bytemuck::cast_slice_mut;
+use bytemuck::{cast_slice, cast_slice_mut};
 use everyarch_backend_api::{BLOCK_TOKENS, BlockId, Bytes, KvGroup, Limits, Program, Result, Step};
 
+use super::handover::Tiling;
 use super::kv_cache::{Blocks, LayerLayout, head_vectors};
 use super::linear::{even_part, parts};
 use super::softmax::{exponentiate, largest_score, merge};
-use super::tile::{Ahead, Paged, Tile};
+use super::tile::{Ahead, MOST_ROWS, Paged, Tile, copy_terms, most_rows};
 use crate::format::{Format, Left, Square};
 use crate::memory::{Disjoint, Region, bytes_of, carve};
 use crate::pool::Pool;
@@ -29,7 +30,7 @@ use crate::simd::{LANES, Lanes, Simd};
 const SPAN_BLOCKS: usize = 16;
 const SPAN_TOKENS: usize = SPAN_BLOCKS * BLOCK_TOKENS;
 /// The most queries in a task. They take turns at a span while it is in the cache.
-const TASK_QUERIES: usize = 84;
+const TASK_QUERIES: usize = 96;
 /// There is room to split this many decodes at the longest context.
 const SPLIT_DECODES: usize = 2;
 
@@ -62,9 +63,11 @@ fn largest(program: &Program, size: impl Fn(&KvGroup) -> usize) -> usize {
 }
 
 /// Vectors of scratch memory on each thread: for each query its partial result and itself, and a
-/// tile's scores, weights, weighted values, scales and squares.
+/// tile's scores, weights, weighted values, scales and squares. AMX needs a span's values too.
 pub(crate) fn scratch(program: &Program) -> usize {
-    largest(program, |group| TASK_QUERIES * (3 * partial_vectors(group) + SPAN_BLOCKS))
+    largest(program, |group| {
+        (3 * TASK_QUERIES + SPAN_TOKENS / 2) * partial_vectors(group) + TASK_QUERIES * SPAN_BLOCKS
+    })
 }
 
 /// The memory that `Attention` plans and merges in.
@@ -148,11 +151,12 @@ impl Attention {
         step: &Step,
         (blocks, group, layout): (&Blocks<F>, &KvGroup, LayerLayout),
         queries: &[f32],
-        out: &mut [f32],
+        (out, tiling): (&mut [f32], Option<Tiling>),
     ) -> Result<()> {
         self.plan(step, group, pool.threads());
         let (cache, scales) = (&*blocks.squares, &*blocks.scales);
-        let layer = Layer::<F> { step, group, layout, cache, scales, queries, out: Disjoint::new(out) };
+        let (sharing, out) = (group.heads / group.kv_heads, Disjoint::new(out));
+        let layer = Layer::<F> { step, group, sharing, layout, cache, scales, queries, out, tiling };
         let (tasks, splits, partials) = (&self.tasks, &self.splits, Disjoint::new(&mut self.partials));
         let size = |task: &Task| task.queries.len() * partial_vectors(group);
         pool.run(tasks.len(), |index, mut scratch| {
@@ -199,25 +203,29 @@ impl Attention {
 struct Layer<'a, F: Format> {
     step: &'a Step,
     group: &'a KvGroup,
+    /// Heads that read each KV head.
+    sharing: usize,
     layout: LayerLayout,
     cache: &'a [Square<F>],
     scales: &'a [[Lanes; 2]],
     queries: &'a [f32],
     out: Disjoint<'a, f32>,
+    tiling: Option<Tiling>,
 }
 
 impl<F: Format> Layer<'_, F> {
+    /// A query's row in `queries` and that of its result in `out`, and their first column.
     #[inline(always)]
-    fn sharing(&self) -> usize {
-        self.group.heads / self.group.kv_heads
+    fn locate(&self, task: &Task, query: usize) -> (usize, usize) {
+        let row = self.step.sequences[task.sequence].rows.start + query / self.sharing;
+        (row, (task.kv_head * self.sharing + query % self.sharing) * self.group.head_size)
     }
 
-    /// Where a query is in `queries`, and its result in `out`.
+    /// The same as an index.
     #[inline(always)]
     fn offset(&self, task: &Task, query: usize) -> usize {
-        let row = self.step.sequences[task.sequence].rows.start + query / self.sharing();
-        (row * self.group.heads + task.kv_head * self.sharing() + query % self.sharing())
-            * self.group.head_size
+        let (row, column) = self.locate(task, query);
+        row * self.group.heads * self.group.head_size + column
     }
 
     /// The blocks from the start of one of a task's spans.
@@ -245,8 +253,11 @@ impl<F: Format> Layer<'_, F> {
         mut scratch: &mut [Lanes],
     ) {
         let sequence = &self.step.sequences[task.sequence];
-        let (vectors, height) = (head_vectors(self.group), even_part(task.queries.len(), S::TILE_ROWS));
-        let queries = carve_left::<F>(&mut scratch, task.queries.len() * vectors);
+        let (vectors, height) =
+            (head_vectors(self.group), even_part(task.queries.len(), most_rows::<S, F::Left>()));
+        let query_len = F::Left::row_len(vectors);
+        let queries = carve_left::<F>(&mut scratch, task.queries.len() * query_len);
+        let gathered = carve(&mut scratch, if F::Left::AMX { vectors * SPAN_TOKENS / 2 } else { 0 });
         let weights = carve_left::<F>(&mut scratch, height * SPAN_BLOCKS);
         let scores = carve(&mut scratch, height * SPAN_BLOCKS);
         let values = carve(&mut scratch, height * (vectors + 1));
@@ -254,12 +265,14 @@ impl<F: Format> Layer<'_, F> {
         let squares = &mut cast_slice_mut(scratch)[..vectors];
 
         let scale = s.splat((self.group.head_size as f32).sqrt().recip());
-        for (tile, tiled) in parts(task.queries.clone(), height).zip(queries.chunks_mut(height * vectors)) {
+        for (tile, tiled) in parts(task.queries.clone(), height).zip(queries.chunks_mut(height * query_len)) {
             for (row, query) in tile.clone().enumerate() {
                 let query = &self.queries[self.offset(task, query)..][..self.group.head_size];
                 for (vector, query) in query.chunks(LANES).enumerate() {
-                    tiled[vector * tile.len() + row] = Left::new(s, s.mul(s.load_front(query, 0.0), scale));
+                    let place = F::Left::place(vector, (row, tile.len()));
+                    tiled[place] = Left::new(s, s.mul(s.load_front(query, 0.0), scale));
                 }
+                F::Left::pad(tiled, vectors, (row, tile.len()));
             }
         }
         results.fill([0.0; LANES]);
@@ -271,7 +284,7 @@ impl<F: Format> Layer<'_, F> {
                 false => self.pair(table, SPAN_BLOCKS, task.kv_head),
             };
             let visible = |query: usize| {
-                let all = seen(self.group, sequence.position as usize + query / self.sharing() + 1);
+                let all = seen(self.group, sequence.position as usize + query / self.sharing + 1);
                 let within = |position: usize| position.saturating_sub(span * SPAN_TOKENS).min(SPAN_TOKENS);
                 within(all.start)..within(all.end)
             };
@@ -281,7 +294,8 @@ impl<F: Format> Layer<'_, F> {
             for (scales, &block) in scales.iter_mut().zip(table) {
                 *scales = self.scales[self.layout.scales(block, task.kv_head)];
             }
-            let tiles = parts(task.queries.clone(), height).zip(queries.chunks(height * vectors));
+            let mut ungathered = F::Left::AMX;
+            let tiles = parts(task.queries.clone(), height).zip(queries.chunks(height * query_len));
             for ((tile, queries), results) in tiles.zip(results.chunks_mut(height * (1 + vectors))) {
                 let (rows, tokens) = (tile.len(), visible(tile.end - 1).end);
                 if tokens <= visible(tile.start).start {
@@ -292,7 +306,7 @@ impl<F: Format> Layer<'_, F> {
                 let then = (tile.start == task.queries.start).then_some(then);
                 self.score(s, task.kv_head, &table[..blocks], then, queries, squares, scores);
                 // Every row's largest comes first, so that no row waits for its own.
-                let mut totals = [(0.0, 0.0); LANES];
+                let mut totals = [(0.0, 0.0); MOST_ROWS];
                 for (row, query) in tile.clone().enumerate() {
                     let scores = &mut scores[..blocks * rows];
                     totals[row].0 = largest_score::<S, F>(s, scores, scales, (row, rows), visible(query));
@@ -304,14 +318,11 @@ impl<F: Format> Layer<'_, F> {
                     let (scores, (largest, total)) = (&scores[..blocks * rows], &mut totals[row]);
                     *total = exponentiate::<S, F>(s, scores, scales, weights, (row, rows), *largest);
                 }
-                self.weigh(
-                    s,
-                    task.kv_head,
-                    &table[..blocks],
-                    tokens,
-                    weights,
-                    &mut values[..rows * (vectors + 1)],
-                );
+                if std::mem::take(&mut ungathered) {
+                    self.gather(s, task.kv_head, table, visible(task.queries.end - 1).end, gathered);
+                }
+                let values = &mut values[..rows * (vectors + 1)];
+                self.weigh(s, task.kv_head, (&table[..blocks], gathered), tokens, weights, values);
                 for (row, result) in results.chunks_exact_mut(1 + vectors).enumerate() {
                     merge(s, result, totals[row].0, totals[row].1, &values[row..], rows);
                 }
@@ -323,11 +334,13 @@ impl<F: Format> Layer<'_, F> {
     #[inline(always)]
     fn prefetch_rows<S: Simd>(&self, s: S, task: &Task, next: &Task, query: usize) {
         let later = self.offset(next, next.queries.start + (query - task.queries.start));
-        let own = self.offset(task, query);
+        let ((row, column), own) = (self.locate(task, query), self.offset(task, query));
+        let tiled = self.tiling.map(|tiling| tiling.row(row));
         for element in (0..self.group.head_size).step_by(LANES) {
             s.prefetch(self.queries.as_ptr().wrapping_add(later + element).cast());
             if task.partial.is_none() {
-                s.prefetch_to_write(self.out.address(own + element));
+                let index = tiled.map_or(own + element, |tiled| tiled.index((column + element) / LANES));
+                s.prefetch_to_write(self.out.address(index));
             }
         }
     }
@@ -346,7 +359,7 @@ impl<F: Format> Layer<'_, F> {
         squares: &mut [[usize; 2]],
         scores: &mut [Lanes],
     ) {
-        let (vectors, rows) = (squares.len(), queries.len() / squares.len());
+        let (vectors, rows) = (squares.len(), queries.len() / F::Left::row_len(squares.len()));
         let half = vectors * size_of::<Square<F>>() / 2;
         for (first, sums) in (0..table.len()).step_by(2).zip(scores.chunks_exact_mut(2 * rows)) {
             let pair = self.pair(table, first, kv_head);
@@ -368,37 +381,71 @@ impl<F: Format> Layer<'_, F> {
         }
     }
 
-    /// Multiplies a tile of weights by the values of `table`'s first `tokens`, two vectors at a time.
-    /// It reads no later token, whose place may hold anything.
+    /// Copies the values of `table`'s first `tokens`, by vector and then by block, because AMX reads two blocks
+    /// at once.
+    #[inline(always)]
+    fn gather<S: Simd>(&self, s: S, kv_head: usize, table: &[BlockId], tokens: usize, out: &mut [Lanes]) {
+        const STEPS: usize = BLOCK_TOKENS / 2;
+        let (out, blocks) = (out.as_chunks_mut::<STEPS>().0, tokens.div_ceil(BLOCK_TOKENS));
+        for index in 0..F::Left::row_len(blocks) {
+            let squares = &self.cache[self.layout.values(table[index.min(blocks - 1)], kv_head)..];
+            for (vector, square) in squares[..head_vectors(self.group)].iter().enumerate() {
+                let out = &mut out[vector * SPAN_BLOCKS + index];
+                match tokens.saturating_sub(index * BLOCK_TOKENS) {
+                    BLOCK_TOKENS.. => copy_terms::<S, F>(s, square, BLOCK_TOKENS, out),
+                    terms => copy_terms::<S, F>(s, square, terms, out),
+                }
+            }
+        }
+    }
+
+    /// Multiplies a tile of weights by the values of `table`'s first `tokens`, two vectors at a time. The place of a
+    /// later token may hold anything, so it reads none unless it was `gathered`.
     #[inline(always)]
     fn weigh<S: Simd>(
         &self,
         s: S,
         kv_head: usize,
-        table: &[BlockId],
+        (table, gathered): (&[BlockId], &[Lanes]),
         tokens: usize,
         weights: &[F::Left],
         values: &mut [Lanes],
     ) {
         let vectors = head_vectors(self.group);
         let rows = values.len() / (vectors + 1);
+        let (cache, terms) = match F::Left::AMX {
+            true => (cast_slice(gathered), F::Left::row_len(table.len()) * BLOCK_TOKENS),
+            false => (self.cache, tokens),
+        };
         let mut squares = [[0; 2]; SPAN_BLOCKS];
         for (first, sums) in (0..vectors).step_by(2).zip(values.chunks_exact_mut(2 * rows)) {
-            for (squares, &block) in squares.iter_mut().zip(table) {
-                let start = self.layout.values(block, kv_head);
-                *squares = [start + first, start + (first + 1).min(vectors - 1)];
+            let sides = [first, (first + 1).min(vectors - 1)];
+            for (index, (squares, &block)) in squares.iter_mut().zip(table).enumerate() {
+                *squares = match F::Left::AMX {
+                    true => sides.map(|vector| vector * SPAN_BLOCKS + index),
+                    false => sides.map(|vector| self.layout.values(block, kv_head) + vector),
+                };
             }
-            let (right, ahead) = (Paged::<F> { cache: self.cache, squares: &squares }, Ahead::idle(weights));
-            Tile { rows, terms: tokens, left: weights, right, sums, resume: false, ahead }.multiply(s);
+            let (right, ahead) = (Paged::<F> { cache, squares: &squares }, Ahead::idle(weights));
+            Tile { rows, terms, left: weights, right, sums, resume: false, ahead }.multiply(s);
         }
     }
 
     #[inline(always)]
     fn finish<S: Simd>(&self, s: S, task: &Task, results: &[Lanes]) {
         for (query, result) in task.queries.clone().zip(results.chunks_exact(partial_vectors(self.group))) {
-            // SAFETY: each query is finished by one task.
-            let out = unsafe { self.out.part(self.offset(task, query), self.group.head_size) };
             let scale = s.splat(result[0][1].recip());
+            if let Some(tiling) = self.tiling {
+                let (row, column) = self.locate(task, query);
+                let tiled = tiling.row(row);
+                for (vector, values) in (column / LANES..).zip(&result[1..]) {
+                    // SAFETY: each query is finished by one task.
+                    unsafe { tiled.store(s, &self.out, vector, s.mul(s.load(values), scale)) };
+                }
+                continue;
+            }
+            // SAFETY: as above.
+            let out = unsafe { self.out.part(self.offset(task, query), self.group.head_size) };
             for (out, values) in out.chunks_mut(LANES).zip(&result[1..]) {
                 s.store_front(s.mul(s.load(values), scale), out);
             }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::handover::Tiling;
 use super::linear::{Linear, Panels};
 use crate::memory::Disjoint;
 use crate::simd::{LANES, Lanes, Simd};
@@ -34,10 +35,7 @@ impl<M: Panels> Linear<'_, M> {
         sums: &mut [Lanes],
         out: &Disjoint<'_, f32>,
     ) {
-        let packing = self.matrix.packing();
-        let first = panel * packing.outputs_per_panel();
-        let width = packing.outputs_per_panel().min(packing.outputs - first);
-        if packing.gated {
+        if self.matrix.packing().gated {
             let (fours, rest) = sums[..rows.len()].as_chunks_mut::<4>();
             for gates in fours {
                 activate(s, gates);
@@ -46,23 +44,83 @@ impl<M: Panels> Linear<'_, M> {
                 activate(s, std::array::from_mut(gate));
             }
         }
-        let (sides, outputs, gated) = (sums.split_at(rows.len()), packing.outputs, packing.gated);
-        // These stores miss the cache, and any others wait behind them. So the usual cases make no others.
+        let (sides, writer) = (sums.split_at(rows.len()), self.writer(panel, out));
         for (row, (one, other)) in rows.zip(sides.0.iter().zip(sides.1)) {
+            writer.write(s, row, [s.load(one), s.load(other)]);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn writer<'a>(&'a self, panel: usize, out: &'a Disjoint<'a, f32>) -> Writer<'a> {
+        let packing = self.matrix.packing();
+        let first = panel * packing.outputs_per_panel();
+        let width = packing.outputs_per_panel().min(packing.outputs - first);
+        Writer {
+            out,
+            first,
+            width,
+            outputs: packing.outputs,
+            gated: packing.gated,
+            bias: self.bias,
+            tiling: self.tiling,
+        }
+    }
+}
+
+/// Where one panel's results go.
+#[derive(Clone, Copy)]
+pub(super) struct Writer<'a> {
+    out: &'a Disjoint<'a, f32>,
+    first: usize,
+    width: usize,
+    outputs: usize,
+    gated: bool,
+    bias: Option<&'a [f32]>,
+    tiling: Option<Tiling>,
+}
+
+impl Writer<'_> {
+    /// Fetches the lines of one row's results.
+    #[inline(always)]
+    pub(super) fn prefetch<S: Simd>(&self, s: S, row: usize) {
+        if let Some(tiling) = self.tiling {
+            return s.prefetch_to_write(self.out.address(tiling.row(row).index(self.first / LANES)));
+        }
+        let first = row * self.outputs + self.first;
+        s.prefetch_to_write(self.out.address(first));
+        s.prefetch_to_write(self.out.address(first + self.width - 1));
+    }
+
+    /// Applies the whole epilogue to the sums of one row, and writes them out.
+    #[inline(always)]
+    pub(super) fn finish<S: Simd>(&self, s: S, row: usize, [one, other]: [S::Vector; 2]) {
+        let one = if self.gated { s.silu([one])[0] } else { one };
+        match self.tiling {
             // SAFETY: a row and a panel meet in exactly one task.
-            let out = unsafe { out.part(row * outputs + first, width) };
-            if gated {
-                s.store_front(s.mul(s.load(one), s.load(other)), out);
-            } else if let (None, [low, high]) = (self.bias, out.as_chunks_mut().0) {
-                (*low, *high) = (*one, *other);
-            } else {
-                for (side, (out, sums)) in out.chunks_mut(LANES).zip([one, other]).enumerate() {
-                    let sums = match self.bias {
-                        Some(bias) => s.add(s.load(sums), s.load_front(&bias[first + side * LANES..], 0.0)),
-                        None => s.load(sums),
-                    };
-                    s.store_front(sums, out);
-                }
+            Some(tiling) => unsafe {
+                tiling.row(row).store(s, self.out, self.first / LANES, s.mul(one, other))
+            },
+            None => self.write(s, row, [one, other]),
+        }
+    }
+
+    /// The same in f32, for a gate that has been activated. These stores miss the cache, and any others wait behind them.
+    /// So the usual cases make no others.
+    #[inline(always)]
+    fn write<S: Simd>(&self, s: S, row: usize, [one, other]: [S::Vector; 2]) {
+        // SAFETY: a row and a panel meet in exactly one task.
+        let out = unsafe { self.out.part(row * self.outputs + self.first, self.width) };
+        if self.gated {
+            s.store_front(s.mul(one, other), out);
+        } else if let (None, [low, high]) = (self.bias, out.as_chunks_mut().0) {
+            (*low, *high) = (s.lanes(one), s.lanes(other));
+        } else {
+            for (side, (out, sums)) in out.chunks_mut(LANES).zip([one, other]).enumerate() {
+                let sums = match self.bias {
+                    Some(bias) => s.add(sums, s.load_front(&bias[self.first + side * LANES..], 0.0)),
+                    None => sums,
+                };
+                s.store_front(sums, out);
             }
         }
     }

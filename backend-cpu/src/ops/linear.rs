@@ -11,8 +11,9 @@ use std::ops::Range;
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use everyarch_backend_api::{Form, Result};
 
+use super::handover::Tiling;
 use super::plain;
-use super::tile::{Ahead, LOW_ROWS, STREAMS, Tile, Woven};
+use super::tile::{Ahead, LOW_ROWS, MOST_ROWS, STREAMS, Tile, Woven};
 use crate::format::{Format, Left, Square};
 use crate::host::Reading;
 use crate::memory::Disjoint;
@@ -21,9 +22,13 @@ use crate::simd::{LANES, Lanes, Simd};
 use crate::weights::{Matrix, Packing};
 
 /// With [`SLAB_STEPS`], this keeps 256 KiB of the input in the cache.
-const BAND_ROWS: usize = 128;
+pub(super) const BAND_ROWS: usize = 128;
+/// AMX uses weights so fast that it needs more rows to wait for them.
+pub(super) const MOST_BAND_ROWS: usize = 256;
 /// Multiply-adds that each sum takes from a slab.
 const SLAB_STEPS: usize = 512;
+/// The columns in one of its slabs. Each takes a vector of scratch memory if the weights are quantised.
+pub(crate) const AMX_SLAB_COLUMNS: usize = 4096;
 const TASK_PANELS: usize = 8;
 /// How far ahead of one stream a low tile prefetches if it multiplies weights as they are stored. That leads the
 /// processor's own prefetcher.
@@ -33,9 +38,9 @@ const NEAR_BYTES: usize = 2048;
 pub(super) const FAR_BYTES: usize = 8192;
 
 /// Vectors of scratch memory on each thread, for inputs up to `columns` wide: a task's sums, and a
-/// tile of the input, which has fewer rows than a vector has lanes.
+/// tile of the input, whose column takes a vector at most.
 pub(crate) fn scratch(columns: usize) -> usize {
-    (TASK_PANELS * 2 * BAND_ROWS).saturating_add(columns.div_ceil(LANES).saturating_mul(LANES))
+    (TASK_PANELS * 2 * MOST_BAND_ROWS + MOST_ROWS).saturating_add(columns)
 }
 
 /// A matrix in panels, dense or quantised.
@@ -43,8 +48,8 @@ pub(crate) trait Panels: Sized + Sync {
     /// What a tile of the input is made of. A row of it is no larger than the row in f32.
     type Left: Pod + Send + Sync;
 
-    /// The most rows in a tile, where the instruction set has room for more.
-    const MOST_ROWS: usize = usize::MAX;
+    /// The most rows in a tile, and in a band.
+    fn most_rows<S: Simd>(&self) -> (usize, usize);
 
     fn packing(&self) -> &Packing;
 
@@ -71,6 +76,10 @@ pub(crate) trait Panels: Sized + Sync {
 
 impl<F: Format> Panels for Matrix<'_, F> {
     type Left = F::Left;
+
+    fn most_rows<S: Simd>(&self) -> (usize, usize) {
+        (S::TILE_ROWS, BAND_ROWS)
+    }
 
     #[inline(always)]
     fn packing(&self) -> &Packing {
@@ -113,14 +122,16 @@ pub(super) fn lay_out_terms<S: Simd, L: Left>(s: S, input: &[f32], columns: usiz
     let rows = input.len() / columns;
     for (row, values) in input.chunks_exact(columns).enumerate() {
         for (vector, values) in values.chunks(LANES).enumerate() {
-            tile[vector * rows + row] = L::new(s, s.load_front(values, 0.0));
+            tile[L::place(vector, (row, rows))] = L::new(s, s.load_front(values, 0.0));
         }
+        L::pad(tile, columns.div_ceil(LANES), (row, rows));
     }
 }
 
 /// Where and how a `Linear` runs.
 pub(crate) struct Workplace<'a> {
     pub(crate) form: Form,
+    pub(crate) batch_invariant: bool,
     pub(crate) pool: &'a mut Pool,
     /// Holds the input with its rows padded to whole vectors.
     pub(crate) workspace: &'a mut [Lanes],
@@ -133,6 +144,10 @@ pub(crate) struct Linear<'a, M> {
     pub(crate) matrix: M,
     pub(crate) bias: Option<&'a [f32]>,
     pub(crate) reading: Reading,
+    /// Whether the op before has [handed over](super::handover) `input` in tiles.
+    pub(crate) is_tiled: bool,
+    /// The tiles in which to hand the results to the next.
+    pub(crate) tiling: Option<Tiling>,
 }
 
 /// The input in tiles of `height` rows, or fewer in the last.
@@ -166,32 +181,46 @@ pub(super) fn parts(range: Range<usize>, len: usize) -> impl Iterator<Item = Ran
     range.step_by(len).map(move |start| start..end.min(start + len))
 }
 
+impl<'a, M> Linear<'a, M> {
+    /// The same product with another view of its matrix.
+    pub(crate) fn map<N>(self, view: impl FnOnce(M) -> N) -> Linear<'a, N> {
+        let Self { input, matrix, bias, reading, is_tiled, tiling } = self;
+        Linear { input, matrix: view(matrix), bias, reading, is_tiled, tiling }
+    }
+}
+
 impl<M: Panels> Linear<'_, M> {
     pub(crate) fn run<S: Simd>(&self, s: S, at: Workplace<'_>, out: &mut [f32]) -> Result<()> {
-        let Workplace { form, pool, workspace } = at;
+        let Workplace { form, pool, workspace, .. } = at;
         if form == Form::Plain {
             return plain::linear(pool, self, out);
         }
         let (rows, panels) =
             (self.input.len() / self.matrix.packing().columns, self.matrix.packing().panels());
         let out = Disjoint::new(out);
-        let height = even_part(rows, S::TILE_ROWS.min(M::MOST_ROWS));
-        if rows == height {
+        let (tile_rows, band_rows) = self.matrix.most_rows::<S>();
+        let height = even_part(rows, tile_rows);
+        if rows == height && !self.is_tiled {
             return self.run_one_tile(s, pool, rows, &out);
         }
 
         let row_len = self.matrix.row_len();
-        let workspace: &mut [M::Left] = cast_slice_mut(workspace);
-        let tiles = Disjoint::new(workspace);
-        pool.run(rows.div_ceil(height), |tile, _| {
-            let rows = tile * height..rows.min((tile + 1) * height);
-            // SAFETY: each task has the part of its own rows.
-            let tile = unsafe { tiles.part(rows.start * row_len, rows.len() * row_len) };
-            self.lay_out(s, rows, tile);
-        })?;
+        let values: &[M::Left] = if self.is_tiled {
+            cast_slice(&self.input[..self.input.len() / 2])
+        } else {
+            let workspace: &mut [M::Left] = cast_slice_mut(workspace);
+            let tiles = Disjoint::new(workspace);
+            pool.run(rows.div_ceil(height), |tile, _| {
+                let rows = tile * height..rows.min((tile + 1) * height);
+                // SAFETY: each task has the part of its own rows.
+                let tile = unsafe { tiles.part(rows.start * row_len, rows.len() * row_len) };
+                self.lay_out(s, rows, tile);
+            })?;
+            workspace
+        };
 
-        let input = Tiled { values: workspace, height, row_len };
-        let band_rows = height * even_part(rows.div_ceil(height), BAND_ROWS / height);
+        let input = Tiled { values, height, row_len };
+        let band_rows = height * even_part(rows.div_ceil(height), band_rows / height);
         let bands = rows.div_ceil(band_rows);
         let task_panels = task_panels(bands * panels, pool);
         let groups = panels.div_ceil(task_panels);

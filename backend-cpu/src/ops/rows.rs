@@ -2,6 +2,7 @@
 
 use everyarch_backend_api::{LAST_SAMPLED, Result, Step, TokenId};
 
+use super::handover::Tiling;
 use crate::format::Format;
 use crate::memory::Disjoint;
 use crate::pool::Pool;
@@ -66,11 +67,37 @@ pub(crate) fn add_rms_norm<S: Simd>(
     pool: &mut Pool,
     residual: &mut [f32],
     delta: Option<&[f32]>,
-    gain: &[f32],
-    epsilon: f32,
-    out: &mut [f32],
+    (gain, epsilon): (&[f32], f32),
+    (out, tiling): (&mut [f32], Option<Tiling>),
 ) -> Result<()> {
-    let (width, residual) = (gain.len(), Disjoint::new(residual));
+    let width = gain.len();
+    if let Some(tiling) = tiling {
+        let out = Disjoint::new(out);
+        return for_each_row(
+            s,
+            pool,
+            residual,
+            width,
+            #[inline(always)]
+            |row, residual, _| {
+                let tiled = tiling.row(row);
+                for vector in (0..width / LANES).step_by(2) {
+                    s.prefetch_to_write(out.address(tiled.index(vector)));
+                }
+                add_row(s, row, residual, delta, gain);
+                let scale = s.splat(inverse_rms(s, residual, epsilon));
+                for (vector, (values, gain)) in
+                    residual.as_chunks().0.iter().zip(gain.as_chunks().0).enumerate()
+                {
+                    // SAFETY: each row is visited once.
+                    unsafe {
+                        tiled.store(s, &out, vector, s.mul(s.mul(s.load(values), scale), s.load(gain)))
+                    };
+                }
+            },
+        );
+    }
+    let residual = Disjoint::new(residual);
     for_each_row(
         s,
         pool,
@@ -80,28 +107,40 @@ pub(crate) fn add_rms_norm<S: Simd>(
         |row, out, _| {
             // SAFETY: each row is visited once.
             let residual = unsafe { residual.part(row * width, width) };
-            if row == 0 {
-                s.prefetch_all(gain.as_ptr(), width);
-            }
-            if let Some(delta) = delta {
-                s.prefetch_all(delta[row * width..].as_ptr(), width);
-                for (value, delta) in residual.iter_mut().zip(&delta[row * width..]) {
-                    *value += delta;
-                }
-            }
+            add_row(s, row, residual, delta, gain);
             rms_norm(s, residual, gain, epsilon, out);
         },
     )
 }
 
+/// Adds one row of any `delta`, and fetches the `gain` for the first.
 #[inline(always)]
-pub(super) fn rms_norm<S: Simd>(s: S, values: &[f32], gain: &[f32], epsilon: f32, out: &mut [f32]) {
+fn add_row<S: Simd>(s: S, row: usize, residual: &mut [f32], delta: Option<&[f32]>, gain: &[f32]) {
+    let width = gain.len();
+    if row == 0 {
+        s.prefetch_all(gain.as_ptr(), width);
+    }
+    if let Some(delta) = delta {
+        s.prefetch_all(delta[row * width..].as_ptr(), width);
+        for (value, delta) in residual.iter_mut().zip(&delta[row * width..]) {
+            *value += delta;
+        }
+    }
+}
+
+#[inline(always)]
+fn inverse_rms<S: Simd>(s: S, values: &[f32], epsilon: f32) -> f32 {
     let mut squares = s.splat(0.0);
     for values in values.chunks(LANES) {
         let values = s.load_front(values, 0.0);
         squares = s.mul_add(values, values, squares);
     }
-    let scale = (s.sum(squares) / values.len() as f32 + epsilon).sqrt().recip();
+    (s.sum(squares) / values.len() as f32 + epsilon).sqrt().recip()
+}
+
+#[inline(always)]
+pub(super) fn rms_norm<S: Simd>(s: S, values: &[f32], gain: &[f32], epsilon: f32, out: &mut [f32]) {
+    let scale = inverse_rms(s, values, epsilon);
     for ((out, value), gain) in out.iter_mut().zip(values).zip(gain) {
         *out = value * scale * gain;
     }

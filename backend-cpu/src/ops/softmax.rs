@@ -21,6 +21,16 @@ pub(super) fn largest_score<S: Simd, F: Format>(
     let counts: Lanes = from_fn(|lane| (lane + 1) as f32);
     let hidden = s.splat(f32::NEG_INFINITY);
     let (mut largest, mut block) = (hidden, 0);
+    if !F::SCALED && visible.start == 0 {
+        // Two chains, in blocks that hide nothing.
+        let mut other = hidden;
+        while (block + 2) * BLOCK_TOKENS <= visible.end {
+            largest = s.max(largest, s.load(&scores[block * rows + row]));
+            other = s.max(other, s.load(&scores[(block + 1) * rows + row]));
+            block += 2;
+        }
+        largest = s.max(largest, other);
+    }
     while let Some(scores) = scores.get_mut(block * rows + row) {
         if F::SCALED {
             *scores = s.lanes(s.mul(s.load(scores), s.load(&scales[block][0])));
@@ -49,7 +59,7 @@ pub(super) fn exponentiate<S: Simd, F: Format>(
     (row, rows): (usize, usize),
     largest: f32,
 ) -> f32 {
-    let (weights, mut total, mut block) = (&mut weights[..scores.len()], s.splat(0.0), 0);
+    let (mut total, mut block) = (s.splat(0.0), 0);
     macro_rules! blocks_by {
         ($count:literal) => {
             while (block + $count - 1) * rows + row < scores.len() {
@@ -60,14 +70,16 @@ pub(super) fn exponentiate<S: Simd, F: Format>(
                 for shares in s.exp_each(shares) {
                     total = s.add(total, shares);
                     let scaled = if F::SCALED { s.mul(shares, s.load(&scales[block][1])) } else { shares };
-                    weights[block * rows + row] = Left::new(s, scaled);
+                    weights[F::Left::place(block, (row, rows))] = Left::new(s, scaled);
                     block += 1;
                 }
             }
         };
     }
     blocks_by!(4);
+    blocks_by!(2);
     blocks_by!(1);
+    F::Left::pad(weights, block, (row, rows));
     s.sum(total)
 }
 

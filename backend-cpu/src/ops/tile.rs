@@ -3,18 +3,27 @@
 //! A tile is up to [`Simd::TILE_ROWS`] rows by two vectors of outputs, with its sums in registers.
 //! For each step of one or two terms it loads two stored vectors, and multiplies them by one
 //! broadcast from each row. Every sum takes its terms in order, so its bits do not depend on the
-//! tile's height.
+//! tile's height. AMX does the same for up to 32 rows, 32 terms at a time.
 
 use std::array::from_fn;
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use crate::format::{Format, Left, Square, Stored};
+#[cfg(target_arch = "x86_64")]
+use crate::simd::Amx;
 use crate::simd::{LANES, Lanes, Simd};
 
 /// A tile this low has so little to compute that the processor's own prefetcher sets its speed.
 pub(super) const LOW_ROWS: usize = 2;
 /// Places that prefetches take turns at, a square at a time.
 pub(super) const STREAMS: usize = 4;
+/// The most rows in a tile on any processor.
+pub(super) const MOST_ROWS: usize = 32;
+
+/// The most rows in a tile of `L`.
+pub(super) const fn most_rows<S: Simd, L: Left>() -> usize {
+    if L::AMX { MOST_ROWS } else { S::TILE_ROWS }
+}
 
 /// Memory to prefetch while a tile runs, at an even pace so that it overlaps the arithmetic.
 #[derive(Clone, Copy)]
@@ -57,7 +66,7 @@ pub(super) trait Right: Copy {
     /// How many steps' room there is from one step of a square to the next.
     const STRIDE: usize;
 
-    /// The memory from the start of one side's square.
+    /// The memory from the start of one side's square. With AMX, an even group's is followed by the next group's.
     fn square(&self, group: usize, side: usize) -> &[Stored<Self::Format>];
 }
 
@@ -91,7 +100,7 @@ impl<F: Format> Right for Paged<'_, F> {
 
     #[inline(always)]
     fn square(&self, group: usize, side: usize) -> &[Stored<F>] {
-        &self.cache[self.squares[group][side]]
+        self.cache[self.squares[group][side]..].as_flattened()
     }
 }
 
@@ -99,7 +108,7 @@ impl<F: Format> Right for Paged<'_, F> {
 pub(super) struct Tile<'a, R: Right> {
     pub(super) rows: usize,
     pub(super) terms: usize,
-    /// For every 16 terms, those of each row. Any after the last must be zero.
+    /// Every 16 terms of each row, at their [`Left::place`]. Any after the last must be zero.
     pub(super) left: &'a [<R::Format as Format>::Left],
     pub(super) right: R,
     pub(super) sums: &'a mut [Lanes],
@@ -112,20 +121,18 @@ impl<F: Format, R: Right<Format = F>> Tile<'_, R> {
     #[inline(never)]
     pub(super) fn multiply<S: Simd>(&mut self, s: S) {
         #[cfg(target_arch = "x86_64")]
-        if const { F::Left::STEP == 2 }
-            && let Some(amx) = s.amx()
-        {
+        if const { F::Left::AMX } {
             return s.enter(
                 #[inline(always)]
-                || self.accumulate_with(s, amx),
+                || self.accumulate_on_amx(s),
             );
         }
         macro_rules! by_height {
             ($($rows:literal)*) => {
                 match self.rows {
-                    $($rows => if const { $rows <= S::PAIRED_ROWS } {
+                    $($rows => if const { !F::Left::AMX && $rows <= S::PAIRED_ROWS } {
                         return s.enter(#[inline(always)] || self.accumulate::<S, $rows, 2>(s));
-                    } else if const { $rows <= S::TILE_ROWS } {
+                    } else if const { !F::Left::AMX && $rows <= S::TILE_ROWS } {
                         return s.enter(#[inline(always)] || self.accumulate::<S, $rows, 1>(s));
                     })*
                     _ => {}
@@ -136,33 +143,34 @@ impl<F: Format, R: Right<Format = F>> Tile<'_, R> {
         unreachable!("a tile of {} rows", self.rows);
     }
 
-    /// A square is already the right operand of one of AMX's products, and its 16 terms of `left` the other.
+    /// Two consecutive squares are already the right operand of one of AMX's products, and a run of `left` the other.
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
-    fn accumulate_with<S: Simd>(&mut self, s: S, amx: crate::simd::Amx) {
-        let (whole, rest) = (self.terms / LANES, self.terms % LANES);
+    fn accumulate_on_amx<S: Simd>(&mut self, s: S) {
+        let Self { rows, terms, left, right, ahead, .. } = *self;
+        assert!(R::STRIDE == 1, "woven weights have a kernel of their own");
+        let (whole, rest) = (terms / Amx::TERMS, terms % Amx::TERMS);
         // SAFETY: a thread multiplies one tile at a time.
-        let mut sums = unsafe { amx.begin(&mut self.sums[..2 * self.rows], self.resume) };
-        for group in 0..whole {
-            for side in 0..2 {
-                s.prefetch_all(self.ahead.at::<F>(2 * group + side), LANES);
-            }
-            sums.add(&self.left[group * self.rows..], Self::squares(&self.right, group, 0), R::STRIDE);
-        }
-        if rest > 0 {
-            // What is stored after the last term may be NaN.
-            let mut squares = [[[0.0; LANES]; LANES / 2]; 2];
-            for (square, stored) in squares.iter_mut().zip(Self::squares::<2>(&self.right, whole, 0)) {
-                for (step, pairs) in square[..rest.div_ceil(2)].iter_mut().enumerate() {
-                    let stored = &stored[step * R::STRIDE * 2..][..2];
-                    *pairs = s.lanes(if 2 * step + 1 < rest {
-                        F::load(s, stored)
-                    } else {
-                        F::load_first(s, stored)
-                    });
+        let mut sums = unsafe { s.amx().begin(&mut self.sums[..2 * rows], self.resume) };
+        for run in 0..whole {
+            if ahead.pace > 0 {
+                for turn in 0..STREAMS {
+                    s.prefetch_all(ahead.at::<F>(run * STREAMS + turn), LANES);
                 }
             }
-            sums.add(&self.left[whole * self.rows..], [&squares[0], &squares[1]], 1);
+            sums.add(
+                &left[2 * run * rows..],
+                [right.square(2 * run, 0), right.square(2 * run, 1)],
+                1,
+                |_| Amx::pause(),
+            );
+        }
+        if rest > 0 {
+            let mut squares = [[[0.0; LANES]; Amx::TERMS / 2]; 2];
+            for (side, squares) in squares.iter_mut().enumerate() {
+                copy_terms::<S, F>(s, right.square(2 * whole, side), rest, squares);
+            }
+            sums.add(&left[2 * whole * rows..], [&squares[0], &squares[1]], 1, |_| Amx::pause());
         }
     }
 
@@ -250,5 +258,18 @@ impl<F: Format, R: Right<Format = F>> Tile<'_, R> {
                 sums[side][row] = F::Left::mul_add(s, value, loaded[side], sums[side][row]);
             }
         }
+    }
+}
+
+/// Copies the first `terms` of steps of pairs, and fills `out` with zeros. What is stored after the last term may
+/// be NaN.
+#[inline(always)]
+pub(super) fn copy_terms<S: Simd, F: Format>(s: S, stored: &[Stored<F>], terms: usize, out: &mut [Lanes]) {
+    for (step, out) in out.iter_mut().enumerate() {
+        *out = s.lanes(match terms.saturating_sub(2 * step) {
+            0 => s.splat(0.0),
+            1 => F::load_first(s, &stored[2 * step..][..2]),
+            _ => F::load(s, &stored[2 * step..][..2]),
+        });
     }
 }

@@ -63,8 +63,16 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn swap_halves(self, [low, high]: Pair) -> Pair {
-        [high, low]
+    fn swap<const DISTANCE: usize>(self, vector: Pair) -> Pair {
+        // SAFETY: `self` comes from `detect`.
+        unsafe {
+            match DISTANCE {
+                1 => both!(_mm256_permute_ps::<0b10_11_00_01>, vector),
+                2 => both!(_mm256_permute_ps::<0b01_00_11_10>, vector),
+                4 => both!(_mm256_permute2f128_ps::<1>, vector, vector),
+                _ => [vector[1], vector[0]],
+            }
+        }
     }
 
     instructions! {

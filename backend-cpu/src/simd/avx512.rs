@@ -52,6 +52,23 @@ unsafe fn vpdpwssd(a: __m512, b: __m512, mut c: __m512) -> __m512 {
     c
 }
 
+/// As an intrinsic, the compiler turns this shuffle into one that takes three times as long.
+#[target_feature(enable = "avx512f,avx512bw")]
+#[inline]
+fn upper_halves(first: __m512, mut second: __m512) -> __m512 {
+    let (lowered, low_halves) =
+        (_mm512_set4_epi32(0x0f0e, 0x0b0a, 0x0706, 0x0302), 0x3333_3333_3333_3333_u64);
+    // SAFETY: the function's features have the instruction, which touches only these registers.
+    unsafe {
+        std::arch::asm!(
+            "vpshufb {0} {{{3}}}, {1}, {2}",
+            inout(zmm_reg) second, in(zmm_reg) first, in(zmm_reg) lowered, in(kreg) low_halves,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    second
+}
+
 /// Defines methods whose bodies use the level's instructions.
 macro_rules! instructions {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
@@ -99,8 +116,21 @@ impl<const VNNI: bool, const BF16: bool> Simd for Extended<VNNI, BF16> {
     }
 
     #[inline(always)]
-    fn amx(self) -> Option<Amx> {
-        self.0
+    fn amx(self) -> Amx {
+        self.0.expect("the level has AMX")
+    }
+
+    #[inline(always)]
+    fn swap<const DISTANCE: usize>(self, vector: __m512) -> __m512 {
+        // SAFETY: `self` comes from `detect`.
+        unsafe {
+            match DISTANCE {
+                1 => _mm512_permute_ps::<0b10_11_00_01>(vector),
+                2 => _mm512_permute_ps::<0b01_00_11_10>(vector),
+                4 => _mm512_shuffle_f32x4::<0b10_11_00_01>(vector, vector),
+                _ => _mm512_shuffle_f32x4::<0b01_00_11_10>(vector, vector),
+            }
+        }
     }
 
     instructions! {
@@ -127,7 +157,10 @@ impl<const VNNI: bool, const BF16: bool> Simd for Extended<VNNI, BF16> {
             let kept = _mm512_and_si512(shifted, _mm512_set1_epi32(mask as i32));
             _mm512_castsi512_ps(_mm512_or_si512(kept, _mm512_set1_epi32(set as i32)))
         }
-        fn swap_halves(vector: __m512) -> __m512 { _mm512_shuffle_f32x4::<0b01_00_11_10>(vector, vector) }
+        fn rotate_up(words: __m512, bits: u32) -> __m512 {
+            _mm512_castsi512_ps(_mm512_rolv_epi32(_mm512_castps_si512(words), _mm512_set1_epi32(bits as i32)))
+        }
+        fn upper_halves(first: __m512, second: __m512) -> __m512 { upper_halves(first, second) }
         fn add_i32(a: __m512, b: __m512) -> __m512 { on_bits!(_mm512_add_epi32, a, b) }
         fn mul_i32(a: __m512, b: __m512) -> __m512 { on_bits!(_mm512_mullo_epi32, a, b) }
         fn max_i32(a: __m512, b: __m512) -> __m512 { on_bits!(_mm512_max_epi32, a, b) }

@@ -42,11 +42,10 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Calls `body` in a function that may use the level's instructions.
     fn enter<R>(self, body: impl FnOnce() -> R) -> R;
 
-    /// What multiplies paired bf16 in place of the vectors, if anything does.
+    /// What multiplies a format that is [for AMX](crate::format::Left::AMX), which no other level is given.
     #[cfg(target_arch = "x86_64")]
-    #[inline(always)]
-    fn amx(self) -> Option<Amx> {
-        None
+    fn amx(self) -> Amx {
+        unreachable!("{} has no AMX", Self::LEVEL)
     }
 
     fn splat(self, value: f32) -> Self::Vector;
@@ -81,8 +80,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// `words >> shift & mask | set`, on the bits of each lane.
     fn field(self, words: Self::Vector, shift: u32, mask: u32, set: u32) -> Self::Vector;
 
-    /// Exchanges the first eight lanes with the last.
-    fn swap_halves(self, vector: Self::Vector) -> Self::Vector;
+    /// Exchanges lanes that are 1, 2, 4 or 8 apart.
+    fn swap<const DISTANCE: usize>(self, vector: Self::Vector) -> Self::Vector;
 
     // These take the bits of a lane as an i32, or as two i16. They wrap around.
     fn add_i32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -122,6 +121,19 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
             self.load(&cast::<_, [[bf16; 2]; LANES]>(self.lanes(pairs)).map(|pair| pair[term].to_f32()))
         };
         self.mul_add(term(a, 0), term(b, 0), self.mul_add(term(a, 1), term(b, 1), c))
+    }
+
+    /// Rotates the bits of each lane towards the highest.
+    #[inline(always)]
+    fn rotate_up(self, words: Self::Vector, bits: u32) -> Self::Vector {
+        self.load(&cast(cast::<_, [u32; LANES]>(self.lanes(words)).map(|word| word.rotate_left(bits))))
+    }
+
+    /// Each lane of two vectors, truncated to a pair of bf16.
+    #[inline(always)]
+    fn upper_halves(self, first: Self::Vector, second: Self::Vector) -> Self::Vector {
+        let [first, second]: [[[u16; 2]; LANES]; 2] = cast([self.lanes(first), self.lanes(second)]);
+        self.load(&cast::<[_; LANES], _>(std::array::from_fn(|lane| [first[lane][1], second[lane][1]])))
     }
 
     /// Starts to bring a line into the second-level cache. Any address is allowed.
@@ -180,14 +192,21 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         }
     }
 
+    /// Adds the lanes as a tree, in the same order on every level.
     #[inline(always)]
-    fn sum(self, vector: Self::Vector) -> f32 {
-        fold(self.lanes(vector), |a, b| a + b)
+    fn sum(self, mut vector: Self::Vector) -> f32 {
+        vector = self.add(vector, self.swap::<8>(vector));
+        vector = self.add(vector, self.swap::<4>(vector));
+        vector = self.add(vector, self.swap::<2>(vector));
+        self.lanes(self.add(vector, self.swap::<1>(vector)))[0]
     }
 
     #[inline(always)]
-    fn largest(self, vector: Self::Vector) -> f32 {
-        fold(self.lanes(vector), |a, b| if a > b { a } else { b })
+    fn largest(self, mut vector: Self::Vector) -> f32 {
+        vector = self.max(vector, self.swap::<8>(vector));
+        vector = self.max(vector, self.swap::<4>(vector));
+        vector = self.max(vector, self.swap::<2>(vector));
+        self.lanes(self.max(vector, self.swap::<1>(vector)))[0]
     }
 
     /// `e^x` for `x <= 0`: exactly 1 at 0, and 0 from -64 down, which keeps subnormal numbers and
@@ -238,17 +257,6 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         }
         x
     }
-}
-
-/// Combines the lanes as a tree, in the same order on every level.
-#[inline(always)]
-fn fold(mut lanes: Lanes, combine: impl Fn(f32, f32) -> f32) -> f32 {
-    for half in [8, 4, 2, 1] {
-        for lane in 0..half {
-            lanes[lane] = combine(lanes[lane], lanes[lane + half]);
-        }
-    }
-    lanes[0]
 }
 
 /// The lanes that a mask names, lowest first.
@@ -315,7 +323,11 @@ mod tests {
             assert_eq!(got(s.mul_i32(x, y)), from_fn(|i| a[i].wrapping_mul(b[i])), "{}", S::LEVEL);
             assert_eq!(got(s.max_i32(x, y)), from_fn(|i| a[i].max(b[i])), "{}", S::LEVEL);
             assert_eq!(got(s.shift_down_i32(x, 4)), a.map(|word| word >> 4), "{}", S::LEVEL);
-            assert_eq!(got(s.swap_halves(x)), from_fn(|i| a[i ^ 8]), "{}", S::LEVEL);
+            let swaps = [s.swap::<1>(x), s.swap::<2>(x), s.swap::<4>(x), s.swap::<8>(x)];
+            assert_eq!(swaps.map(got), [1, 2, 4, 8].map(|bit| from_fn(|i| a[i ^ bit])), "{}", S::LEVEL);
+            assert_eq!(got(s.rotate_up(x, 15)), a.map(|word| word.rotate_left(15)), "{}", S::LEVEL);
+            let upper = |i: usize| cast([halves(a[i])[1], halves(b[i])[1]]);
+            assert_eq!(got(s.upper_halves(x, y)), from_fn(upper), "{}", S::LEVEL);
             assert_eq!(s.lanes(s.i32_to_f32(x)), a.map(|word| word as f32), "{}", S::LEVEL);
             let values: Lanes = from_fn(|i| (i as f32 - 7.0) * 4000.5);
             let rounded = s.narrow_to_i16(s.round_to_i32(s.load(&values)));

@@ -87,8 +87,8 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn swap_halves(self, vector: Lanes) -> Lanes {
-        each(|i| vector[i ^ (LANES / 2)])
+    fn swap<const DISTANCE: usize>(self, vector: Lanes) -> Lanes {
+        each(|i| vector[i ^ DISTANCE])
     }
 
     #[inline(always)]

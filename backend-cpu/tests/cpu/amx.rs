@@ -30,6 +30,7 @@ fn conforms(filter: &str) {
 #[test]
 fn modelled_amx_conforms_in_products() {
     conforms("linear/bf16");
+    conforms("linear-int4/bf16");
 }
 
 #[test]

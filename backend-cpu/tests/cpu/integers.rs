@@ -7,6 +7,7 @@ use everyarch_backend_api::{
     SlotId, Step, WeightId, WeightReader, Weights,
 };
 use everyarch_backend_cpu::Level;
+use half::bf16;
 
 use crate::{LIMITS, open, run};
 
@@ -36,7 +37,11 @@ fn for_all_products(bits: usize, rows: &[[f32; COLUMNS]], check: impl Fn(&[f32; 
     let weight = p.quantised(2, COLUMNS, Packing { bits, group: COLUMNS });
     let (input, out) = (input.buffer(), p.full_linear(input, weight).buffer());
     let (program, limits) = (p.finish().unwrap(), Limits { tokens: rows.len(), ..LIMITS });
-    for backend in Level::ALL.iter().filter_map(|&level| open(level, 1)) {
+    for (level, backend) in Level::ALL.iter().filter_map(|&level| Some((level, open(level, 1)?))) {
+        // AMX multiplies all the rows in bf16, which rounds them as they are read.
+        let rounded: Vec<_> =
+            rows.iter().map(|row| row.map(|value| bf16::from_f32(value).to_f32())).collect();
+        let all = if level == Level::Amx { &rounded } else { rows };
         let mut runner = backend
             .prepare(
                 &program,
@@ -45,7 +50,7 @@ fn for_all_products(bits: usize, rows: &[[f32; COLUMNS]], check: impl Fn(&[f32; 
                 Settings::default(),
             )
             .unwrap();
-        for rows in rows.chunks(1).chain(rows.chunks(3)).chain([rows]) {
+        for rows in rows.chunks(1).chain(rows.chunks(3)).chain([all]) {
             let mut step = Step::default();
             step.push_sequence(SlotId(0), 0, &vec![0; rows.len()], &[0, 1].map(BlockId));
             runner.write(input, rows.as_flattened()).unwrap();

@@ -6,9 +6,9 @@ use std::cell::Cell;
 use everyarch_backend_api::{
     Backend, DType, ErrorKind, Limits, Packing, ProgramBuilder, Rank, Settings, Shard, Weights,
 };
-use everyarch_backend_cpu::{Options, open_with, probe};
+use everyarch_backend_cpu::{Level, Options, open_with, probe};
 
-use crate::{LIMITS, PACKINGS, VOCABULARY, compressed_model, model, prepare, run, step};
+use crate::{LIMITS, PACKINGS, VOCABULARY, compressed_model, model, open, prepare, run, step};
 
 thread_local! {
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
@@ -111,10 +111,12 @@ fn shards_that_would_wait_for_ever_are_refused() {
 
 #[test]
 fn a_tied_table_is_stored_once() {
-    let program = model(DType::BF16);
-    let declared: usize = program.weights().map(|(_, weight)| 2 * weight.rows * weight.columns).sum();
+    let p = ProgramBuilder::new(DType::BF16);
+    let (table, declared) = (p.matrix(VOCABULARY, 96), 2 * VOCABULARY * 96);
+    p.sample(p.full_linear(p.rms_norm(p.gather_residual(p.embed(table)), p.gain(96), 1e-5), table));
+    let program = p.finish().unwrap();
     let stored = one_thread().footprint(&program, &LIMITS, Settings::default()).unwrap().weights.0 as usize;
-    assert!((declared..declared + 2 * VOCABULARY * 72).contains(&stored), "{stored} bytes for {declared}");
+    assert!((declared..declared + declared / 20).contains(&stored), "{stored} bytes for {declared}");
 }
 
 #[test]
@@ -170,4 +172,16 @@ fn the_probe_and_the_backend_describe_one_device() {
     assert_eq!((found.len(), &found[0].name, found[0].memory), (1, &backend.info().name, Some(memory.total)));
     assert!(memory.free.0 > 0 && memory.free <= memory.total, "{memory:?}");
     assert!(backend.info().detail.ends_with(", 1 thread"));
+}
+
+#[test]
+fn every_level_has_both_peaks_for_every_kind_of_product() {
+    for backend in Level::ALL.iter().filter_map(|&level| open(level, 1)) {
+        for (dtype, packing) in [(DType::BF16, 0), (DType::BF16, 1), (DType::F16, 1), (DType::F32, 0)] {
+            let peaks = backend.peaks_for(&compressed_model(dtype, PACKINGS[packing])).unwrap();
+            // A loop that the compiler had removed would seem faster than any core.
+            let is_a_rate = |rate: f64| rate > 0.0 && rate < 2e13;
+            assert!(is_a_rate(peaks.bandwidth) && peaks.arithmetic.is_some_and(is_a_rate), "{peaks:?}");
+        }
+    }
 }

@@ -1,13 +1,19 @@
 //! What must not change a result.
 
-use everyarch_backend_api::{DType, Masks, Program, Sampled, Settings, Weights};
+use everyarch_backend_api::{
+    DType, KvGroup, Masks, Program, ProgramBuilder, Rope, Sampled, Settings, WeightKind, Weights,
+};
 use everyarch_backend_cpu::Level;
 
 use crate::{LIMITS, PACKINGS, VOCABULARY, compressed_model, open, prepare, run, step};
 
 /// The answer at position 700, reached in steps that end at `cuts`.
 fn answer(level: Level, threads: usize, program: &Program, cuts: &[u32]) -> Option<Sampled> {
-    let runner = open(level, threads)?.prepare(program, Weights::Random, &LIMITS, Settings::default());
+    // Only AMX's quantised products depend on this setting.
+    let mut settings = Settings::default();
+    settings.batch_invariant = level == Level::Amx
+        && program.weights().any(|(_, weight)| matches!(weight.kind, WeightKind::Quantised(_)));
+    let runner = open(level, threads)?.prepare(program, Weights::Random, &LIMITS, settings);
     let (mut runner, mut results) = (runner.unwrap(), Vec::new());
     let mut start = 0;
     for &end in cuts.iter().chain(&[700]) {
@@ -19,7 +25,7 @@ fn answer(level: Level, threads: usize, program: &Program, cuts: &[u32]) -> Opti
 }
 
 #[test]
-fn neither_threads_nor_chunks_change_a_bit_with_default_settings() {
+fn neither_threads_nor_chunks_change_a_bit() {
     for (&level, packing) in Level::ALL.iter().flat_map(|level| PACKINGS.map(|packing| (level, packing))) {
         let program = compressed_model(DType::BF16, packing);
         let whole = answer(level, 1, &program, &[]);
@@ -30,6 +36,34 @@ fn neither_threads_nor_chunks_change_a_bit_with_default_settings() {
                 whole,
                 "{level}, {packing:?}, {threads} threads, {cuts:?}"
             );
+        }
+    }
+}
+
+/// Steps of under nine rows, and the last layer, keep their activations in f32.
+#[test]
+fn amx_gives_the_same_bits_whether_or_not_ops_hand_over_tiles() {
+    for packing in PACKINGS {
+        let (p, hidden, inner) = (ProgramBuilder::new(DType::BF16), 96, 4192);
+        let cache =
+            p.kv_group(KvGroup::new(2, 2, 1, Rope::new((0..24).map(|pair| 0.7f32.powi(pair)).collect())));
+        let (table, norm) = (p.matrix(VOCABULARY, hidden), |x| p.rms_norm(x, p.gain(hidden), 1e-5));
+        let matrix = |rows, columns| match packing {
+            Some(packing) => p.quantised(rows, columns, packing),
+            None => p.matrix(rows, columns),
+        };
+        let mut x = p.embed(table);
+        for layer in 0..2 {
+            let queries = p.rope_and_cache(p.linear(norm(x), matrix(2 * hidden, hidden)), cache.layer(layer));
+            x = p.add(x, p.full_linear(p.attention(queries), matrix(hidden, hidden)));
+            let gated = p.gated_linear(norm(x), matrix(2 * inner, hidden));
+            x = p.add(x, p.full_linear(gated, matrix(hidden, inner)));
+        }
+        p.sample(p.full_linear(norm(p.gather_residual(x)), table));
+        let (program, few): (_, Vec<_>) = (p.finish().unwrap(), (8..700).step_by(8).collect());
+        let wanted = answer(Level::Amx, 1, &program, &few);
+        for cuts in [&[][..], &[9, 26, 58, 91, 156]] {
+            assert_eq!(answer(Level::Amx, 3, &program, cuts), wanted, "{packing:?}, {cuts:?}");
         }
     }
 }

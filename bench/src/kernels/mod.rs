@@ -148,7 +148,7 @@ pub fn run(
     sizes.check(usize::MAX)?;
     let mut sizes = sizes.clone();
     let batches_left_out = fit(backend, programs, settings, model, &mut sizes)?;
-    let rates = Rates::of(backend.info(), || backend.peaks())?;
+    let rates = Rates::of(backend.info(), || backend.peaks_for(program))?;
     let limits = sizes.limits();
     let shards: Vec<_> = programs.iter().map(|program| Shard { program, weights: Weights::Random }).collect();
     let mut runner = backend.prepare_shards(&shards, &limits, settings)?;

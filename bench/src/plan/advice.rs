@@ -48,7 +48,8 @@ fn judge(rig: &Rig<'_>) -> Option<(Speeds, f64)> {
 pub(super) fn weigh(rig: &Rig<'_>, backend: &dyn Backend, absent: Option<&Card>) -> Vec<Advice> {
     let before = judge(rig).map(|(speeds, _)| speeds);
     let try_out = |change, flags: String, backend: &dyn Backend, options: &EngineOptions, link| {
-        let changed = Rig::new(rig.question, rig.arrivals, backend, options, rig.floors.rates, link).ok()?;
+        let changed =
+            Rig::new(rig.question, rig.arrivals, backend, options, |_| Ok(rig.floors.rates), link).ok()?;
         changed.limits().ok()?;
         let (predicted, merit) = judge(&changed).unzip();
         let gains = before.zip(predicted).map(|(before, after)| Gains {

@@ -8,7 +8,7 @@ mod report;
 mod rig;
 mod roofline;
 
-use everyarch_backend_api::{Backend, Error, ErrorKind, Result};
+use everyarch_backend_api::{Backend, Error, ErrorKind, Program, Result};
 use everyarch_engine::{Checkpoint, Cost, EngineOptions};
 
 use self::absent::AbsentCards;
@@ -86,9 +86,9 @@ pub fn run(question: &Question<'_>, hardware: Hardware) -> Result<Report> {
         Hardware::Absent { card, ranks } => (Box::new(AbsentCards::new(&card, ranks)), Some(card)),
         Hardware::Present(backend) => (backend, None),
     };
-    let rates = match &absent {
-        Some(card) => Rates::of_card(card),
-        None => Rates::of(backend.info(), || backend.peaks())?,
+    let rates = |program: &Program| match &absent {
+        Some(card) => Ok(Rates::of_card(card)),
+        None => Rates::of(backend.info(), || backend.peaks_for(program)),
     };
     let card = absent.as_ref().or_else(|| Card::installed(&backend.info().name));
     let link = card.map(|card| card.link(question.link, backend.ranks())).transpose()?.flatten();

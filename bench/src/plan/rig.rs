@@ -1,6 +1,6 @@
 //! One way to serve the model: a device, a split and the formats.
 
-use everyarch_backend_api::{BLOCK_TOKENS, Backend, Error, ErrorKind, Limits, Result};
+use everyarch_backend_api::{BLOCK_TOKENS, Backend, Error, ErrorKind, Limits, Program, Result};
 use everyarch_engine::{EngineOptions, Sizing};
 use serde::Serialize;
 
@@ -37,11 +37,11 @@ impl<'a> Rig<'a> {
         arrivals: &'a [Arrival],
         backend: &dyn Backend,
         options: &'a EngineOptions,
-        rates: Rates,
+        rates: impl FnOnce(&Program) -> Result<Rates>,
         link: Option<Link>,
     ) -> Result<Self> {
         let sizing = Sizing::new(backend, question.checkpoint, options)?;
-        let floors = Floors::new(&sizing.programs, rates);
+        let floors = Floors::new(&sizing.programs, rates(&sizing.programs[0])?);
         let roofline = Roofline::new(&floors, &sizing.programs[0], link.clone(), question.efficiencies);
         Ok(Self { question, arrivals, options, sizing, floors, link, roofline })
     }

@@ -82,7 +82,7 @@ impl Engine {
             inbox,
             runner,
             backend,
-            dtype: layout.dtype,
+            program: models[0].program.clone(),
             scheduler: Scheduler::new(limits, options.itl_target, idle_blocks(&info, &limits)),
             cost,
             guides: Guides::new(vocabulary, commands.clone()),

@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use everyarch_backend_api::{
-    Backend, DType, Error, ErrorKind, Masks, Peaks, Result, Runner, STEPS_IN_FLIGHT, Sampled, Step,
+    Backend, DType, Error, ErrorKind, Masks, Peaks, Program, Result, Runner, STEPS_IN_FLIGHT, Sampled, Step,
 };
 use tokio::sync::watch;
 
@@ -52,7 +52,8 @@ pub(super) struct Parts {
     pub(super) inbox: mpsc::Receiver<Command>,
     pub(super) runner: Box<dyn Runner>,
     pub(super) backend: Box<dyn Backend>,
-    pub(super) dtype: DType,
+    /// The first rank's.
+    pub(super) program: Program,
     pub(super) scheduler: Scheduler,
     pub(super) cost: CostModel,
     pub(super) guides: Guides,
@@ -129,7 +130,8 @@ impl StepLoop {
             self.recorders.retain(Recorder::is_recording);
             let is_traced = !self.recorders.is_empty();
             if self.flights.is_empty() {
-                self.peaks_wanted.drain(..).for_each(|reply| drop(reply.send(self.parts.backend.peaks())));
+                let Parts { backend, program, .. } = &self.parts;
+                self.peaks_wanted.drain(..).for_each(|reply| drop(reply.send(backend.peaks_for(program))));
             }
             let must_drain =
                 is_traced || !self.peaks_wanted.is_empty() || self.expected_seconds() > LONE_STEP;
@@ -261,7 +263,7 @@ impl StepLoop {
 
     /// The counts go out first, so that a caller who has an update finds it counted.
     fn publish(&mut self) {
-        let Parts { scheduler, guides, callers, stats, dtype, .. } = &mut self.parts;
+        let Parts { scheduler, guides, callers, stats, program, .. } = &mut self.parts;
         stats.send_replace(Stats { busy: self.busy, host: self.busy - self.waited, ..scheduler.stats() });
         if self.events.is_empty() {
             return;
@@ -275,7 +277,9 @@ impl StepLoop {
             }
         }
         let events = self.events.drain(..);
-        callers.deliver(events.map(|(id, outcome)| (id, outcome.map_err(|NotFinite| not_finite(*dtype)))));
+        callers.deliver(
+            events.map(|(id, outcome)| (id, outcome.map_err(|NotFinite| not_finite(program.dtype())))),
+        );
     }
 }
 

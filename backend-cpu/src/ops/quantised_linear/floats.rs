@@ -2,9 +2,10 @@
 
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::{Products, ScaledTile};
+use super::{Products, ScaledTile, prefetch_pair};
 use crate::memory::carve;
-use crate::ops::linear::{FAR_BYTES, lay_out_terms};
+use crate::ops::linear::lay_out_terms;
+use crate::peaks::dense_burst;
 use crate::quantised::{Layout, ZERO_MASK, code_place};
 use crate::simd::{LANES, Lanes, Simd};
 
@@ -35,6 +36,10 @@ impl Products for Floats {
     const STEP: usize = 1;
     const SUMMARY: usize = 0;
     const MOST_ROWS: usize = 8;
+
+    fn burst<S: Simd>(s: S) -> usize {
+        dense_burst::<S, Lanes>(s)
+    }
 
     #[inline(always)]
     fn lay_out<S: Simd>(s: S, layout: &Layout, input: &[f32], tile: &mut [Lanes]) {
@@ -68,7 +73,7 @@ impl Products for Floats {
         for (right, left) in tile.right.chunks(header + segment / LANES * BITS).zip(lefts) {
             let (zeros, scales, words) = (&right[..2], &right[header - 2..][..2], &right[header..]);
             if BITS <= 8 {
-                s.prefetch_all(zeros.as_ptr().wrapping_byte_add(FAR_BYTES), 2);
+                prefetch_pair(s, tile.reading, zeros.as_ptr());
             }
             for first in 0..2 / SIDES {
                 let mut sums = [[s.splat(0.0); ROWS]; SIDES];
@@ -85,7 +90,7 @@ impl Products for Floats {
                         if first == 0 && BITS <= 8 {
                             // Loads and prefetches stay in the order of their addresses.
                             compiler_fence(Ordering::Acquire);
-                            s.prefetch_all(words[2 * index..].as_ptr().wrapping_byte_add(FAR_BYTES), 2);
+                            prefetch_pair(s, tile.reading, words[2 * index..].as_ptr());
                         }
                         let mut word = [s.splat(0.0); SIDES];
                         for side in 0..SIDES {

@@ -10,9 +10,10 @@ use std::sync::atomic::{Ordering, compiler_fence};
 
 use bytemuck::{Pod, Zeroable, cast, cast_mut, cast_slice};
 
-use super::{Products, ScaledTile};
+use super::{Products, ScaledTile, prefetch_pair};
+use crate::host::Reading;
 use crate::memory::carve;
-use crate::ops::linear::FAR_BYTES;
+use crate::peaks::vector_burst;
 use crate::quantised::{Layout, MAX_SEGMENT_COLUMNS, ZERO_MASK};
 use crate::simd::{LANES, Lanes, Simd};
 
@@ -81,6 +82,16 @@ impl<const WINOGRAD: bool> Products for Integers<WINOGRAD> {
     const SUMMARY: usize = 1;
     const MOST_ROWS: usize = 12;
 
+    fn burst<S: Simd>(s: S) -> usize {
+        // A product of constants would be worked out once.
+        vector_burst(
+            s,
+            Self::STEP,
+            #[inline(always)]
+            |factors, sum| s.dot_i16(sum, factors, sum),
+        )
+    }
+
     #[inline(always)]
     fn lay_out<S: Simd>(s: S, layout: &Layout, input: &[f32], tile: &mut [Terms]) {
         let (columns, rows) = (layout.packing.columns, input.len() / layout.packing.columns);
@@ -100,7 +111,7 @@ impl<const WINOGRAD: bool> Products for Integers<WINOGRAD> {
                     tile[at] = cast(s.narrow_to_i16(terms));
                     sums = s.add_i32(sums, terms);
                     if WINOGRAD {
-                        crosses = s.add_i32(crosses, s.mul_i32(terms, s.swap_halves(terms)));
+                        crosses = s.add_i32(crosses, s.mul_i32(terms, s.swap::<8>(terms)));
                     }
                 }
                 let [sums, crosses]: [[i32; LANES]; 2] = cast([s.lanes(sums), s.lanes(crosses)]);
@@ -164,7 +175,7 @@ impl<const WINOGRAD: bool> Products for Integers<WINOGRAD> {
             let segment = Segment { header, words, summaries, left: &left[1..] };
             for first in 0..2 / SIDES {
                 let sums = match BITS {
-                    ..=8 => segment.packed_sums::<S, SIDES, BITS>(s, first),
+                    ..=8 => segment.packed_sums::<S, SIDES, BITS>(s, first, tile.reading),
                     _ => segment.unpacked_sums::<S, SIDES, WINOGRAD>(s, first, &mut ahead),
                 };
                 let mut scales = [s.splat(0.0); SIDES];
@@ -200,9 +211,10 @@ impl<const ROWS: usize> Segment<'_, ROWS> {
         &self,
         s: S,
         first: usize,
+        reading: Reading,
     ) -> [[S::Vector; ROWS]; SIDES] {
         if first == 0 {
-            s.prefetch_all(self.header.as_ptr().wrapping_byte_add(FAR_BYTES), 2);
+            prefetch_pair(s, reading, self.header.as_ptr());
         }
         // Few rows would wait for each sum before they could add to it, so odd steps have sums of their own.
         // Those count the upper 4-bit code of a byte 16 times, which saves the shift. They must not wrap
@@ -221,7 +233,7 @@ impl<const ROWS: usize> Segment<'_, ROWS> {
                 if first == 0 {
                     // Loads and prefetches stay in the order of their addresses.
                     compiler_fence(Ordering::Acquire);
-                    s.prefetch_all(words[2 * index..].as_ptr().wrapping_byte_add(FAR_BYTES), 2);
+                    prefetch_pair(s, reading, words[2 * index..].as_ptr());
                 }
                 let mut word = [s.splat(0.0); SIDES];
                 for side in 0..SIDES {

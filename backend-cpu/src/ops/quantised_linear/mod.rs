@@ -7,20 +7,6 @@
 //! unpacking. More rows unpack a slab of a panel once for all their tiles, and are bound by the
 //! multiply-add rate. Both give the same bits.
 
-/// Repeats a block for each index below a constant. As a loop it might be kept, with its shifts as
-/// variables and its sums in memory.
-macro_rules! unrolled {
-    ($step:ident in $steps:expr, $body:block) => {
-        unrolled!($step in $steps, $body, 0 1 2 3 4 5 6 7 8 9 10 11)
-    };
-    ($step:ident in $steps:expr, $body:block, $($index:literal)*) => {
-        $(if const { $index < $steps } {
-            let $step: usize = $index;
-            $body
-        })*
-    };
-}
-
 mod floats;
 mod integers;
 mod multiplier;
@@ -34,7 +20,8 @@ use floats::Floats;
 use integers::Integers;
 pub(crate) use multiplier::{Multiplier, in_floats, in_integers};
 
-use super::linear::{Linear, Panels, Tiled, parts};
+use super::linear::{BAND_ROWS, FAR_BYTES, Linear, Panels, Tiled, parts};
+use crate::host::{PAGE_STREAMS, Reading};
 use crate::memory::{Disjoint, carve};
 use crate::quantised::{Layout, MAX_SEGMENT_COLUMNS, QuantisedMatrix};
 use crate::simd::{LANES, Lanes, Simd};
@@ -56,6 +43,9 @@ trait Products: Sync {
     /// How many [`Self::Left`] come before a row's terms in each segment.
     const SUMMARY: usize;
     const MOST_ROWS: usize;
+
+    /// See [`Multiplier::burst`].
+    fn burst<S: Simd>(s: S) -> usize;
 
     /// See [`Panels::lay_out`].
     fn lay_out<S: Simd>(s: S, layout: &Layout, input: &[f32], tile: &mut [Self::Left]);
@@ -84,7 +74,9 @@ impl<P: Products> Quantised<'_, P> {
 impl<P: Products> Panels for Quantised<'_, P> {
     type Left = P::Left;
 
-    const MOST_ROWS: usize = P::MOST_ROWS;
+    fn most_rows<S: Simd>(&self) -> (usize, usize) {
+        (S::TILE_ROWS.min(P::MOST_ROWS), BAND_ROWS)
+    }
 
     #[inline(always)]
     fn packing(&self) -> &Packing {
@@ -139,13 +131,13 @@ impl<P: Products> Linear<'_, Quantised<'_, P>> {
     ) {
         let QuantisedMatrix { layout, vectors } = self.matrix.0;
         let left = &input.values[rows.start * input.row_len..rows.end * input.row_len];
-        let (panel_len, bits) = (layout.panel_len(), layout.bits);
+        let (panel_len, bits, reading) = (layout.panel_len(), layout.bits, self.reading);
         for (index, panel) in panels.clone().enumerate() {
             self.prefetch_results(s, rows.clone(), panel, out);
             let right = &vectors[panel * panel_len..][..panel_len];
             let totals = &mut totals[index * 2 * rows.len()..][..2 * rows.len()];
             let ahead = (right.as_ptr(), 0);
-            ScaledTile { layout, left, right, bits, totals, ahead }.multiply::<S, P>(s);
+            ScaledTile { layout, left, right, bits, totals, ahead, reading }.multiply::<S, P>(s);
         }
         for (index, panel) in panels.clone().enumerate() {
             self.store(s, rows.clone(), panel, &mut totals[index * 2 * rows.len()..], out);
@@ -165,7 +157,7 @@ impl<P: Products> Linear<'_, Quantised<'_, P>> {
         let QuantisedMatrix { layout, vectors } = self.matrix.0;
         let (panel_len, tiles) = (layout.panel_len(), band.len().div_ceil(input.height));
         let lines = layout.segment_len().div_ceil(tiles * layout.segment / LANES);
-        let row_vectors = layout.packing.columns.div_ceil(LANES);
+        let (row_vectors, reading) = (layout.packing.columns.div_ceil(LANES), self.reading);
         for slab in parts(0..row_vectors, SLAB_COLUMNS / layout.segment * layout.segment / LANES) {
             let last = slab.end == row_vectors;
             let (start, end) = (layout.len_of(slab.start * LANES), layout.len_of(slab.end * LANES));
@@ -186,7 +178,8 @@ impl<P: Products> Linear<'_, Quantised<'_, P>> {
                     let left = &input.values[rows.start * input.row_len..];
                     let left = &left[lefts.start * rows.len()..lefts.end * rows.len()];
                     let ahead = (vectors.as_ptr().wrapping_add(next + tile * share), lines);
-                    ScaledTile { layout, left, right, bits: 32 / P::STEP, totals, ahead }.multiply::<S, P>(s);
+                    ScaledTile { layout, left, right, bits: 32 / P::STEP, totals, ahead, reading }
+                        .multiply::<S, P>(s);
                     if last {
                         self.store(s, rows, panel, totals, out);
                     }
@@ -199,6 +192,23 @@ impl<P: Products> Linear<'_, Quantised<'_, P>> {
 /// The most rows whose sums leave registers to unpack in.
 const fn direct_rows<S: Simd>() -> usize {
     S::TILE_ROWS / 2 + 1
+}
+
+/// Prefetches two vectors for the two that are read `at`, so that reading a run of memory fetches all of a later one.
+#[inline(always)]
+fn prefetch_pair<S: Simd>(s: S, reading: Reading, at: *const Lanes) {
+    const PAIR: usize = 2 * size_of::<Lanes>();
+    const PAGE: usize = 4096;
+    const BLOCK: usize = PAGE_STREAMS * PAGE;
+    let ahead = match reading {
+        Reading::OneStream => at.wrapping_byte_add(FAR_BYTES),
+        // Each page of the next block in turn.
+        Reading::ManyStreams => at.map_addr(|at| {
+            let pair = at % BLOCK / PAIR;
+            (at / BLOCK + 1) * BLOCK + pair % PAGE_STREAMS * PAGE + pair / PAGE_STREAMS * PAIR
+        }),
+    };
+    s.prefetch_all(ahead, 2);
 }
 
 /// Unpacks some segments to the front of `out`.
@@ -233,6 +243,8 @@ struct ScaledTile<'a, L> {
     totals: &'a mut [Lanes],
     /// What to prefetch while `right` is unpacked: where, and how many lines for every 16 terms.
     ahead: (*const Lanes, usize),
+    /// How to prefetch while it is packed.
+    reading: Reading,
 }
 
 impl<L> ScaledTile<'_, L> {

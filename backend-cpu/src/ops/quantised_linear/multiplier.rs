@@ -15,6 +15,9 @@ use crate::simd::Simd;
 pub(crate) trait Multiplier: Send + Sync {
     fn multiply(&self, at: Workplace<'_>, op: Linear<'_, QuantisedMatrix<'_>>, out: &mut [f32])
     -> Result<()>;
+
+    /// A burst of its fastest products, for [`crate::peaks::measure`].
+    fn burst(&self) -> usize;
 }
 
 struct With<S, P>(S, PhantomData<fn() -> P>);
@@ -26,8 +29,11 @@ impl<S: Simd, P: Products> Multiplier for With<S, P> {
         op: Linear<'_, QuantisedMatrix<'_>>,
         out: &mut [f32],
     ) -> Result<()> {
-        let Linear { input, matrix, bias, reading } = op;
-        Linear { input, matrix: Quantised::<P>(matrix, PhantomData), bias, reading }.run(self.0, at, out)
+        op.map(|matrix| Quantised::<P>(matrix, PhantomData)).run(self.0, at, out)
+    }
+
+    fn burst(&self) -> usize {
+        P::burst(self.0)
     }
 }
 

@@ -1,0 +1,290 @@
+//! One task of a `Linear` on AMX.
+//!
+//! A tile goes through a panel's slab in runs of 32 columns. The matrix unit works beside the vector pipes, so all
+//! else is spread over those runs: prefetching the next slab, expanding quantised weights, and the epilogue of the
+//! tile before.
+
+mod expansion;
+
+use std::ops::Range;
+
+use bytemuck::cast_slice;
+pub(crate) use expansion::on_amx;
+
+use super::epilogue::Writer;
+use super::linear::{
+    AMX_SLAB_COLUMNS, BAND_ROWS, Linear, MOST_BAND_ROWS, Panels, Tiled, even_part, lay_out_terms, parts,
+};
+use crate::format::{Format, Left, Pairs};
+use crate::host::PAGE_STREAMS;
+use crate::memory::{Disjoint, carve};
+use crate::simd::{Amx, LANES, Lanes, Simd};
+use crate::weights::{Matrix, Packing};
+
+/// What a band of the input may take of the second-level cache, which has 2 MiB wherever there is AMX.
+const BAND_BYTES: usize = 512 << 10;
+/// How many runs before its use a run is expanded or brought into the first-level cache.
+const LEAD: usize = 2;
+
+/// 32 columns of a panel in bf16, with the steps of its sides woven together.
+type Run = [Lanes; Amx::TERMS];
+
+/// Weights that come in runs.
+pub(crate) trait Runs: Sync {
+    /// Whether [`Self::expansion`] makes them.
+    const EXPANDS: bool;
+
+    fn packing(&self) -> &Packing;
+
+    /// See [`Panels::values`].
+    fn values(&self, row: usize) -> impl Iterator<Item = f32>;
+
+    /// What is stored from one run of a panel on. It is empty after the last panel.
+    fn stored(&self, panel: usize, run: usize) -> &[Lanes];
+
+    /// What makes each of the [`Amx::GAPS`] parts of a run of the `panel` that is stored there.
+    #[inline(always)]
+    fn expansion<S: Simd>(&self, _: S, _panel: &[Lanes], _run: usize) -> impl Fn(usize, &mut Run) {
+        |_, _| {}
+    }
+}
+
+impl<F: Format> Runs for Matrix<'_, F> {
+    const EXPANDS: bool = false;
+
+    #[inline(always)]
+    fn packing(&self) -> &Packing {
+        &self.packing
+    }
+
+    fn values(&self, row: usize) -> impl Iterator<Item = f32> {
+        self.row(row)
+    }
+
+    #[inline(always)]
+    fn stored(&self, panel: usize, run: usize) -> &[Lanes] {
+        cast_slice(&self.squares[panel * self.packing.squares_per_panel() + 4 * run..])
+    }
+}
+
+/// A matrix that AMX multiplies.
+pub(crate) struct OnAmx<M>(pub(crate) M);
+
+impl<M: Runs> Panels for OnAmx<M> {
+    type Left = Pairs<true>;
+
+    fn most_rows<S: Simd>(&self) -> (usize, usize) {
+        let row_bytes = self.row_len() * size_of::<Self::Left>();
+        (Amx::ROWS, (BAND_BYTES / row_bytes).clamp(BAND_ROWS, MOST_BAND_ROWS))
+    }
+
+    #[inline(always)]
+    fn packing(&self) -> &Packing {
+        self.0.packing()
+    }
+
+    fn values(&self, row: usize) -> impl Iterator<Item = f32> {
+        self.0.values(row)
+    }
+
+    #[inline(always)]
+    fn row_len(&self) -> usize {
+        Self::Left::row_len(self.packing().columns.div_ceil(LANES))
+    }
+
+    #[inline(always)]
+    fn lay_out<S: Simd>(&self, s: S, input: &[f32], tile: &mut [Self::Left]) {
+        lay_out_terms(s, input, self.packing().columns, tile);
+    }
+
+    #[inline(always)]
+    fn task<S: Simd>(
+        op: &Linear<'_, Self>,
+        s: S,
+        input: &Tiled<'_, Self::Left>,
+        band: &Range<usize>,
+        panels: &Range<usize>,
+        mut scratch: &mut [Lanes],
+        out: &Disjoint<'_, f32>,
+    ) {
+        let (matrix, runs, tiles) = (&op.matrix.0, input.row_len / 2, band.len().div_ceil(input.height));
+        let room = carve(&mut scratch, if M::EXPANDS { AMX_SLAB_COLUMNS } else { 0 }).as_chunks_mut().0;
+        // One tile reads each panel to its end, and needs a run that it has expanded only once.
+        let (slab_runs, expanded) = match tiles {
+            1 => (runs, room.get_mut(..2 * LEAD).unwrap_or_default()),
+            _ => (even_part(runs, AMX_SLAB_COLUMNS / Amx::TERMS), room),
+        };
+        let (places, mut turn) = (Disjoint::new(scratch), 0);
+        let mut finishing = Finishing { writer: op.writer(panels.start, out), rows: 0..0, sums: &[] };
+        for slab in parts(0..runs, slab_runs) {
+            let last = slab.end == runs;
+            for (index, panel) in panels.clone().enumerate() {
+                let next = match (panel + 1 < panels.end, last) {
+                    (true, _) => matrix.stored(panel + 1, slab.start),
+                    (false, false) => matrix.stored(panels.start, slab.end),
+                    (false, true) => matrix.stored(panels.end, 0),
+                };
+                let after = if last { matrix.stored(panel + 1, 0) } else { matrix.stored(panel, slab.end) };
+                let len = matrix.stored(panel, slab.start).len() - after.len();
+                let mut ahead = Ahead::new(next, len, tiles * slab.len());
+                let (writer, share) = (op.writer(panel, out), Amx::ROWS.div_ceil(slab.len()));
+                for rows in parts(band.clone(), input.height) {
+                    // Sums that need not wait for another slab take turns at two places, which stay in the cache.
+                    turn ^= Amx::ROWS;
+                    let place =
+                        if slab.len() == runs { turn } else { index * band.len() + rows.start - band.start };
+                    // SAFETY: only the sums of the tile before are still read, and they have another place.
+                    let sums = unsafe { places.part(2 * place, 2 * rows.len()) };
+                    let left =
+                        cast_slice(&input.values[rows.start * input.row_len..rows.end * input.row_len]);
+                    let mut unfetched = if last { rows.clone() } else { 0..0 };
+                    Sweep {
+                        matrix,
+                        panel,
+                        slab: slab.clone(),
+                        left,
+                        expanded,
+                        is_first: rows.start == band.start,
+                    }
+                    .multiply(
+                        s,
+                        sums,
+                        #[inline(always)]
+                        || {
+                            ahead.advance(s);
+                            for _ in 0..share {
+                                if let Some(row) = unfetched.next() {
+                                    writer.prefetch(s, row);
+                                }
+                                finishing.advance(s);
+                            }
+                        },
+                    );
+                    if last {
+                        finishing = Finishing { writer, rows, sums };
+                    }
+                }
+            }
+        }
+        while !finishing.rows.is_empty() {
+            finishing.advance(s);
+        }
+    }
+}
+
+/// One tile's way through the slab of a panel.
+struct Sweep<'a, M> {
+    matrix: &'a M,
+    panel: usize,
+    slab: Range<usize>,
+    /// For each of the matrix's runs, a vector of each row.
+    left: &'a [Lanes],
+    /// The slab, if it is expanded: a ring of a power of two runs.
+    expanded: &'a mut [Run],
+    /// Whether it falls to this tile to expand it.
+    is_first: bool,
+}
+
+impl<M: Runs> Sweep<'_, M> {
+    /// Adds to the `sums` of any earlier slabs, and calls `meanwhile` after each run.
+    #[inline(always)]
+    fn multiply<S: Simd>(self, s: S, sums: &mut [Lanes], mut meanwhile: impl FnMut()) {
+        let Self { matrix, panel, slab, left, expanded, is_first } = self;
+        let (rows, stored, mask) = (sums.len() / 2, matrix.stored(panel, 0), expanded.len().wrapping_sub(1));
+        let unexpanded = if M::EXPANDS && is_first { slab.len() } else { 0 };
+        for (run, out) in expanded[..LEAD.min(unexpanded)].iter_mut().enumerate() {
+            let expand = matrix.expansion(s, stored, slab.start + run);
+            unrolled!(part in Amx::GAPS, { expand(part, out) });
+        }
+        // SAFETY: a thread multiplies one tile at a time.
+        let mut sums = unsafe { s.amx().begin(sums, slab.start > 0) };
+        for (run, left) in left[slab.start * rows..slab.end * rows].chunks_exact(rows).enumerate() {
+            if run + LEAD < unexpanded {
+                let expand = matrix.expansion(s, stored, slab.start + run + LEAD);
+                let [right, later] = expanded
+                    .get_disjoint_mut([run & mask, (run + LEAD) & mask])
+                    .expect("the ring is longer than the lead");
+                sums.add(
+                    left,
+                    [&right[..], &right[1..]],
+                    2,
+                    #[inline(always)]
+                    |part| expand(part, later),
+                );
+            } else {
+                let right = match M::EXPANDS {
+                    true => &expanded[run & mask],
+                    false => &stored.as_chunks().0[slab.start + run],
+                };
+                if rows > Amx::ROWS / 2 {
+                    sums.add(
+                        left,
+                        [right, &right[1..]],
+                        2,
+                        #[inline(always)]
+                        |gap| {
+                            const LINES: usize = Amx::TERMS / Amx::GAPS;
+                            for line in gap * LINES..(gap + 1) * LINES {
+                                Amx::prefetch(left.as_ptr().wrapping_add(LEAD * rows + line));
+                                Amx::prefetch(right.as_ptr().wrapping_add(LEAD * Amx::TERMS + line));
+                            }
+                        },
+                    );
+                } else {
+                    sums.add(left, [right, &right[1..]], 2, |_| Amx::pause());
+                }
+            }
+            meanwhile();
+        }
+    }
+}
+
+/// Prefetches a slab evenly over some runs, at several places in turn.
+struct Ahead {
+    next: *const Lanes,
+    /// Vectors from each place to the next.
+    stream: usize,
+    /// Vectors that each place is behind, times `runs`.
+    owed: usize,
+    runs: usize,
+}
+
+impl Ahead {
+    #[inline(always)]
+    fn new(start: &[Lanes], len: usize, runs: usize) -> Self {
+        Self { next: start.as_ptr(), stream: len.div_ceil(PAGE_STREAMS), owed: 0, runs }
+    }
+
+    #[inline(always)]
+    fn advance<S: Simd>(&mut self, s: S) {
+        self.owed += self.stream;
+        while self.owed >= self.runs {
+            for stream in 0..PAGE_STREAMS {
+                s.prefetch(self.next.wrapping_add(stream * self.stream).cast());
+            }
+            (self.next, self.owed) = (self.next.wrapping_add(1), self.owed - self.runs);
+        }
+    }
+}
+
+/// The rows of a tile that are yet to be stored.
+struct Finishing<'a> {
+    writer: Writer<'a>,
+    rows: Range<usize>,
+    /// Those of the whole tile, by side and then by row.
+    sums: &'a [Lanes],
+}
+
+impl Finishing<'_> {
+    #[inline(always)]
+    fn advance<S: Simd>(&mut self, s: S) {
+        let (height, left) = (self.sums.len() / 2, self.rows.len());
+        if let Some(row) = self.rows.next() {
+            self.writer.finish(
+                s,
+                row,
+                [s.load(&self.sums[height - left]), s.load(&self.sums[2 * height - left])],
+            );
+        }
+    }
+}

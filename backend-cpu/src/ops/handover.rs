@@ -1,0 +1,96 @@
+//! Lets an op write its results as the tiles of bf16 that the next `Linear` multiplies on AMX. That saves a pass over
+//! them and half of their bytes, and changes no bit of the product.
+
+use bytemuck::cast;
+use everyarch_backend_api::{Epilogue, Op, Program};
+
+use super::linear::even_part;
+use super::tile::MOST_ROWS;
+use crate::format::{Left, Pairs};
+use crate::memory::Disjoint;
+use crate::simd::{LANES, Simd};
+
+type Terms = Pairs<true>;
+
+/// Fewer rows of a quantised product may not go to AMX.
+pub(super) const FEWEST_ROWS: usize = 9;
+
+/// For each op, whether it can hand tiles to the next. A buffer's last value stays in f32, for whoever reads it.
+pub(crate) fn plan(program: &Program) -> Vec<bool> {
+    let (ops, input) =
+        (program.ops(), |op: &Op| if let Op::Linear { input, .. } = *op { Some(input) } else { None });
+    let hands_over = |(index, op): (usize, &Op)| {
+        let out = match *op {
+            Op::AddRmsNorm { out, .. } | Op::Linear { epilogue: Epilogue::Gated, out, .. } => out,
+            Op::Attention { kv, out, .. } if program.kv_group(kv).head_size.is_multiple_of(LANES) => out,
+            _ => return false,
+        };
+        let mut reads = ops[index + 1..].iter().map(|op| input(op) == Some(out));
+        program.buffer(out).width.is_multiple_of(Terms::RUN * LANES)
+            && reads.next() == Some(true)
+            && reads.any(|reads| reads)
+    };
+    ops.iter().enumerate().map(hands_over).collect()
+}
+
+/// The tiles of a buffer's rows.
+#[derive(Clone, Copy)]
+pub(crate) struct Tiling {
+    rows: usize,
+    height: usize,
+    row_len: usize,
+}
+
+impl Tiling {
+    /// Those of `len` values in rows of `width`, unless there are too few.
+    pub(crate) fn new(len: usize, width: usize) -> Option<Self> {
+        let rows = len / width;
+        (rows >= FEWEST_ROWS).then(|| Self {
+            rows,
+            height: even_part(rows, MOST_ROWS),
+            row_len: width / LANES,
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn row(self, row: usize) -> TiledRow {
+        let within = (row as u32 % self.height as u32) as usize;
+        TiledRow {
+            tile: (row - within) * self.row_len,
+            place: (within, self.height.min(self.rows + within - row)),
+        }
+    }
+}
+
+/// Where one row is among tiles.
+#[derive(Clone, Copy)]
+pub(super) struct TiledRow {
+    tile: usize,
+    place: (usize, usize),
+}
+
+impl TiledRow {
+    const WORDS: usize = size_of::<Terms>() / size_of::<f32>();
+
+    /// Where one of its vectors is in the buffer.
+    #[inline(always)]
+    pub(super) fn index(self, vector: usize) -> usize {
+        (self.tile + Terms::place(vector, self.place)) * Self::WORDS
+    }
+
+    /// # Safety
+    ///
+    /// No other thread may use this vector of this row.
+    #[inline(always)]
+    pub(super) unsafe fn store<S: Simd>(
+        self,
+        s: S,
+        out: &Disjoint<'_, f32>,
+        vector: usize,
+        values: S::Vector,
+    ) {
+        let words: [f32; Self::WORDS] = cast(Terms::new(s, values));
+        // SAFETY: each vector of each row has a place of its own.
+        unsafe { out.part(self.index(vector), Self::WORDS) }.copy_from_slice(&words);
+    }
+}
