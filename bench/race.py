@@ -28,7 +28,6 @@ TURNS = [GENERATION, PROMPT, GENERATION, CONCURRENT, GENERATION]
 TIMES_THE_PEER = 1.5
 # The share of its limit at which a work meets the target whatever the peers do.
 OF_THE_LIMIT = {GENERATION: 0.85, PROMPT: 0.80}
-READ = Path(__file__).parent / "peers/read.py"
 
 
 @dataclass
@@ -71,11 +70,11 @@ def race(args: argparse.Namespace, peers: Peers, bits: int) -> Width:
         contenders = peers_at(bits, peers, args.threads, stack)
         width = Width(bits, [contender.name for contender in contenders])
         for _ in range(args.rounds):
-            add_round(args, width, contenders, peers.python)
+            add_round(args, width, contenders, peers.reader)
     return width
 
 
-def add_round(args: argparse.Namespace, width: Width, peers: list[Contender], python: Path) -> None:
+def add_round(args: argparse.Namespace, width: Width, peers: list[Contender], reader: Path) -> None:
     flags = ["--device", "cpu", *FLAGS[width.bits]]
     sizes = ["--batch-sizes", 1, "--kv-len", GENERATION.output_len // 2, "--prompt-lens", PROMPT.prompt_len]
     kernels = run(args.everyarch, "bench", "kernels", args.model, *flags, *sizes, "--num-iters", 1, "--json")
@@ -85,7 +84,7 @@ def add_round(args: argparse.Namespace, width: Width, peers: list[Contender], py
         server.ask("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1})
         width.starts.append(time.perf_counter() - start)
         ours = Everyarch(args.everyarch, args.model, server)
-        read = [python, READ, int(width.per_token("decode", "bytes")), args.threads]
+        read = [reader, int(width.per_token("decode", "bytes")), args.threads]
         # A shared machine's speed drifts within seconds, so the engines take turns at each kind of work.
         for work in TURNS:
             for contender in [ours, *peers]:

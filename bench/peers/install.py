@@ -110,6 +110,13 @@ class Peers:
 
         return made(self.cache / name, unpack) / "vendor/llama.cpp"
 
+    @cached_property
+    def reader(self) -> Path:
+        """The program that measures the memory's bandwidth."""
+        options = ["-std=c++17", "-O3", "-pthread", "-Wall", "-Werror"]
+        run("c++", *options, Path(__file__).with_name("read.cpp"), "-o", self.cache / "read")
+        return self.cache / "read"
+
     def llama(self, program: str) -> Path:
         build = self.tree / "build"
         if not (build / "bin" / program).exists():

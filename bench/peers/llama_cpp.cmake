@@ -17,3 +17,18 @@ function(optimise_timed_code)
 endfunction()
 
 cmake_language(DEFER CALL optimise_timed_code)
+
+# GCC 12's _tile_loadconfig claims to read only 8 of its 64 bytes, so the compiler drops the rest and AMX faults.
+function(mend_amx)
+    set(header "${CMAKE_BINARY_DIR}/whole_tile_config.h")
+    file(CONFIGURE OUTPUT "${header}" CONTENT [[
+#ifdef __AMX_TILE__
+#include <immintrin.h>
+#define _tile_loadconfig(config) __asm__ volatile("ldtilecfg %0" ::"m"(*(config)))
+#endif
+]])
+    set_source_files_properties("${CMAKE_SOURCE_DIR}/ggml/src/ggml-cpu/amx/mmq.cpp" TARGET_DIRECTORY ggml-cpu
+        PROPERTIES COMPILE_OPTIONS "-include;${header}")
+endfunction()
+
+cmake_language(DEFER CALL mend_amx)
