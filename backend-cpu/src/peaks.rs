@@ -1,7 +1,7 @@
 //! Measures the two rates that bound every kernel here, on all threads at once.
 
 use std::hint::black_box;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::time::{Duration, Instant};
 
 use everyarch_backend_api::{Peaks, Result};
@@ -79,11 +79,21 @@ fn repeat(mut round: impl FnMut() -> Result<()>) -> Result<()> {
 
 /// Drops `memory` from every cache, so that a small region can stand for one that no cache holds.
 fn evict(memory: &[Lanes]) {
+    // On Intel's processors `clflush` waits for each line in turn, which would hold up a start by 0.2 s.
+    #[cfg(target_arch = "x86_64")]
+    static HAS_CLFLUSHOPT: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+        // A processor with AVX2 has leaf 7.
+        is_x86_feature_detected!("avx2") && std::arch::x86_64::__cpuid_count(7, 0).ebx & 1 << 23 != 0
+    });
     for line in memory {
-        // SAFETY: the address is mapped, every x86-64 has the instruction, and it changes no value.
+        // SAFETY: the address is mapped, the processor has the instruction, and it changes no value.
         #[cfg(target_arch = "x86_64")]
         unsafe {
-            std::arch::x86_64::_mm_clflush(line.as_ptr().cast());
+            if *HAS_CLFLUSHOPT {
+                std::arch::asm!("clflushopt [{}]", in(reg) line.as_ptr(), options(nostack, preserves_flags));
+            } else {
+                std::arch::x86_64::_mm_clflush(line.as_ptr().cast());
+            }
         }
         // SAFETY: the address is mapped, user code may clean a line, and that changes no value.
         #[cfg(target_arch = "aarch64")]
@@ -92,6 +102,7 @@ fn evict(memory: &[Lanes]) {
         }
         black_box(line);
     }
+    fence(Ordering::SeqCst);
 }
 
 fn bandwidth<S: Simd>(s: S, pool: &mut Pool) -> Result<f64> {

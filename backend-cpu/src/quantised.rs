@@ -229,16 +229,24 @@ fn load_panel<S: Simd>(
 
 /// Writes one row's codes in a segment, `CODES` to a word.
 fn pack<const CODES: usize>(codes: &[u8], words: &mut [[[u32; LANES]; 2]], side: usize, lane: usize) {
-    let word = |codes: &[u8]| {
-        let placed = codes.iter().enumerate().map(|(i, &code)| u32::from(code) << code_place(32 / CODES, i));
-        placed.fold(0, |word, code| word | code)
+    // One multiplication moves every other code to its place in a half of the word.
+    let word = |codes: [u8; CODES]| {
+        let mut bytes = [0; 8];
+        bytes[..CODES].copy_from_slice(&codes);
+        let bytes = u64::from_le_bytes(bytes);
+        let half = |first: u32| {
+            let spread = bytes >> (8 * first) & 0x00ff_00ff_00ff_00ff;
+            let gather = if CODES == 8 { 1 << 48 | 1 << 36 | 1 << 24 | 1 << 12 } else { 1 << 48 | 1 << 40 };
+            (spread.wrapping_mul(gather) >> 48) as u32
+        };
+        half(0) | half(1) << 16
     };
     let (whole, rest) = codes.as_chunks::<CODES>();
-    for (codes, words) in whole.iter().zip(&mut *words) {
+    for (&codes, words) in whole.iter().zip(&mut *words) {
         words[side][lane] = word(codes);
     }
     if !rest.is_empty() {
-        words[whole.len()][side][lane] = word(rest);
+        words[whole.len()][side][lane] = word(std::array::from_fn(|i| rest.get(i).copied().unwrap_or(0)));
     }
 }
 

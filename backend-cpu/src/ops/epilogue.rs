@@ -104,8 +104,8 @@ impl Writer<'_> {
         }
     }
 
-    /// The same in f32, for a gate that has been activated. These stores miss the cache, and any others wait behind them.
-    /// So the usual cases make no others.
+    /// The same in f32, for a gate that has been activated. These stores miss the cache, and any others wait
+    /// behind them. So the usual cases make no others.
     #[inline(always)]
     fn write<S: Simd>(&self, s: S, row: usize, [one, other]: [S::Vector; 2]) {
         // SAFETY: a row and a panel meet in exactly one task.

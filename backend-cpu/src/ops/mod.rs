@@ -26,5 +26,4 @@ pub(crate) mod plain;
 pub(crate) mod quantised_linear;
 pub(crate) mod rows;
 pub(crate) mod sample;
-mod softmax;
 mod tile;

@@ -5,11 +5,13 @@
 //! tile before.
 
 mod expansion;
+mod sweep;
 
 use std::ops::Range;
 
 use bytemuck::cast_slice;
 pub(crate) use expansion::on_amx;
+use sweep::{LEAD, Sweep};
 
 use super::epilogue::Writer;
 use super::linear::{
@@ -23,8 +25,6 @@ use crate::weights::{Matrix, Packing};
 
 /// What a band of the input may take of the second-level cache, which has 2 MiB wherever there is AMX.
 const BAND_BYTES: usize = 512 << 10;
-/// How many runs before its use a run is expanded or brought into the first-level cache.
-const LEAD: usize = 2;
 
 /// 32 columns of a panel in bf16, with the steps of its sides woven together.
 type Run = [Lanes; Amx::TERMS];
@@ -109,14 +109,11 @@ impl<M: Runs> Panels for OnAmx<M> {
     ) {
         let (matrix, runs, tiles) = (&op.matrix.0, input.row_len / 2, band.len().div_ceil(input.height));
         let room = carve(&mut scratch, if M::EXPANDS { AMX_SLAB_COLUMNS } else { 0 }).as_chunks_mut().0;
-        // One tile reads each panel to its end, and needs a run that it has expanded only once.
-        let (slab_runs, expanded) = match tiles {
-            1 => (runs, room.get_mut(..2 * LEAD).unwrap_or_default()),
-            _ => (even_part(runs, AMX_SLAB_COLUMNS / Amx::TERMS), room),
-        };
+        // One tile needs each run only once, and a short ring stays in the first-level cache.
+        let expanded = if M::EXPANDS && tiles == 1 { &mut room[..2 * LEAD] } else { room };
         let (places, mut turn) = (Disjoint::new(scratch), 0);
         let mut finishing = Finishing { writer: op.writer(panels.start, out), rows: 0..0, sums: &[] };
-        for slab in parts(0..runs, slab_runs) {
+        for slab in parts(0..runs, even_part(runs, AMX_SLAB_COLUMNS / Amx::TERMS)) {
             let last = slab.end == runs;
             for (index, panel) in panels.clone().enumerate() {
                 let next = match (panel + 1 < panels.end, last) {
@@ -168,73 +165,6 @@ impl<M: Runs> Panels for OnAmx<M> {
         }
         while !finishing.rows.is_empty() {
             finishing.advance(s);
-        }
-    }
-}
-
-/// One tile's way through the slab of a panel.
-struct Sweep<'a, M> {
-    matrix: &'a M,
-    panel: usize,
-    slab: Range<usize>,
-    /// For each of the matrix's runs, a vector of each row.
-    left: &'a [Lanes],
-    /// The slab, if it is expanded: a ring of a power of two runs.
-    expanded: &'a mut [Run],
-    /// Whether it falls to this tile to expand it.
-    is_first: bool,
-}
-
-impl<M: Runs> Sweep<'_, M> {
-    /// Adds to the `sums` of any earlier slabs, and calls `meanwhile` after each run.
-    #[inline(always)]
-    fn multiply<S: Simd>(self, s: S, sums: &mut [Lanes], mut meanwhile: impl FnMut()) {
-        let Self { matrix, panel, slab, left, expanded, is_first } = self;
-        let (rows, stored, mask) = (sums.len() / 2, matrix.stored(panel, 0), expanded.len().wrapping_sub(1));
-        let unexpanded = if M::EXPANDS && is_first { slab.len() } else { 0 };
-        for (run, out) in expanded[..LEAD.min(unexpanded)].iter_mut().enumerate() {
-            let expand = matrix.expansion(s, stored, slab.start + run);
-            unrolled!(part in Amx::GAPS, { expand(part, out) });
-        }
-        // SAFETY: a thread multiplies one tile at a time.
-        let mut sums = unsafe { s.amx().begin(sums, slab.start > 0) };
-        for (run, left) in left[slab.start * rows..slab.end * rows].chunks_exact(rows).enumerate() {
-            if run + LEAD < unexpanded {
-                let expand = matrix.expansion(s, stored, slab.start + run + LEAD);
-                let [right, later] = expanded
-                    .get_disjoint_mut([run & mask, (run + LEAD) & mask])
-                    .expect("the ring is longer than the lead");
-                sums.add(
-                    left,
-                    [&right[..], &right[1..]],
-                    2,
-                    #[inline(always)]
-                    |part| expand(part, later),
-                );
-            } else {
-                let right = match M::EXPANDS {
-                    true => &expanded[run & mask],
-                    false => &stored.as_chunks().0[slab.start + run],
-                };
-                if rows > Amx::ROWS / 2 {
-                    sums.add(
-                        left,
-                        [right, &right[1..]],
-                        2,
-                        #[inline(always)]
-                        |gap| {
-                            const LINES: usize = Amx::TERMS / Amx::GAPS;
-                            for line in gap * LINES..(gap + 1) * LINES {
-                                Amx::prefetch(left.as_ptr().wrapping_add(LEAD * rows + line));
-                                Amx::prefetch(right.as_ptr().wrapping_add(LEAD * Amx::TERMS + line));
-                            }
-                        },
-                    );
-                } else {
-                    sums.add(left, [right, &right[1..]], 2, |_| Amx::pause());
-                }
-            }
-            meanwhile();
         }
     }
 }

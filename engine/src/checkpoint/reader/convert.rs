@@ -22,6 +22,13 @@ pub(super) fn convert(from: DType, raw: &[u8], to: DType, out: &mut [u8]) -> boo
         out.copy_from_slice(raw);
         return true;
     }
+    if (from, to) == (DType::BF16, DType::F32) {
+        // Rounding at load starts with this, so it takes no detour.
+        for (out, &bits) in out.as_chunks_mut().0.iter_mut().zip(raw.as_chunks().0) {
+            *out = (u32::from(u16::from_ne_bytes(bits)) << 16).to_ne_bytes();
+        }
+        return true;
+    }
     let (mut wide, mut narrow) = ([0f32; LANE], [0u16; LANE]);
     let mut overflow = false;
     for (raw, out) in raw.chunks(LANE * from.size()).zip(out.chunks_mut(LANE * to.size())) {

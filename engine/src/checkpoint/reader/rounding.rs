@@ -1,25 +1,27 @@
 //! Rounds weights to the nearest point of a grid that each group of them gets for itself.
 
 use everyarch_backend_api::{DType, Packing, QuantisedRows};
+use multiversion::multiversion;
 
-/// Separate running results, so that the loops become vector code.
-const LANES: usize = 8;
+const SIGN: u32 = 1 << 31;
 /// Adding this to a small number rounds it to a whole one, and leaves that in the lowest bits.
 const ROUNDER: f32 = (1 << 23) as f32;
 
 /// Fills one row, and says whether `dtype` holds all its values.
+#[multiversion(targets("x86_64+avx2"))]
 pub(super) fn round_row(values: &[f32], packing: Packing, dtype: DType, out: QuantisedRows<'_>) -> bool {
     let top = ((1 << packing.bits) - 1) as f32;
-    let mut largest = 0f32;
+    let mut largest = 0;
     let groups = values.chunks(packing.group).zip(out.codes.chunks_mut(packing.group));
     for ((values, codes), (zero, scale)) in groups.zip(out.zeros.iter_mut().zip(out.scales)) {
-        // Both start at 0, because the zero point must be one of the codes.
-        let low =
-            fold(values, |low, value| if value < low { value } else { low }).into_iter().fold(0.0, f32::min);
-        let high = fold(values, |high, value| if value > high { value } else { high })
-            .into_iter()
-            .fold(0.0, f32::max);
-        largest = largest.max(high).max(-low);
+        // Both start at 0, because the zero point must be one of the codes. As integers, positive floats are in order
+        // of size. So are negative ones without a sign, and they come after the rest.
+        let high = f32::from_bits(
+            values.iter().fold(0, |high, value| value.to_bits().cast_signed().max(high)) as u32,
+        );
+        let low = f32::from_bits(values.iter().fold(SIGN, |low, value| value.to_bits().max(low)));
+        // A NaN is then larger than any number.
+        largest = largest.max(high.to_bits()).max(low.to_bits() & !SIGN);
 
         // The whole range is covered: clipping it to the least squared error helps some models and hurts others.
         let grid = Grid::new(low, high, top, dtype);
@@ -28,17 +30,7 @@ pub(super) fn round_row(values: &[f32], packing: Packing, dtype: DType, out: Qua
         }
         (*zero, *scale) = (grid.zero as u8, grid.scale);
     }
-    dtype.round(largest).is_finite() && values.iter().fold(true, |all, value| all & !value.is_nan())
-}
-
-fn fold(values: &[f32], step: impl Fn(f32, f32) -> f32) -> [f32; LANES] {
-    let mut lanes = [0.0; LANES];
-    let (whole, rest) = values.as_chunks::<LANES>();
-    for values in whole {
-        lanes = std::array::from_fn(|lane| step(lanes[lane], values[lane]));
-    }
-    lanes[0] = rest.iter().fold(lanes[0], |lane, &value| step(lane, value));
-    lanes
+    dtype.round(f32::from_bits(largest)).is_finite()
 }
 
 /// The values `(code - zero) * scale`, for codes from 0 to `top`.
@@ -51,6 +43,7 @@ struct Grid {
 }
 
 impl Grid {
+    #[inline(always)]
     fn new(low: f32, high: f32, top: f32, dtype: DType) -> Self {
         // Rounded first, so that the codes suit the scale that the device will use.
         let scale = dtype.round(high / top - low / top);
@@ -58,6 +51,7 @@ impl Grid {
         Self { scale, inverse, zero: ((-low * inverse).min(top) + ROUNDER) - ROUNDER, top }
     }
 
+    #[inline(always)]
     fn code(self, value: f32) -> u8 {
         let code = value * self.inverse + self.zero;
         let code = if code > 0.0 { code } else { 0.0 };
