@@ -4,9 +4,10 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::thread;
 
+use everyarch_backend_api::conformance::SelfTests;
 use everyarch_backend_api::{
-    Backend, Bytes, DType, DeviceInfo, Error, ErrorKind, Footprint, Limits, Memory, Peaks, Program, Result,
-    Runner, Settings, Shard, WeightKind, Weights, join_ranks,
+    Backend, Bytes, DType, DeviceInfo, Error, ErrorKind, Footprint, Form, Limits, Memory, Peaks, Program,
+    Result, Runner, Settings, Shard, WeightKind, Weights, join_ranks,
 };
 
 use crate::format::{Bf16, F16, F32, Format};
@@ -27,6 +28,8 @@ struct Cpu<S, B, F> {
     threads: usize,
     ranks: usize,
     info: DeviceInfo,
+    /// `None` if every program may trust the tuned kernels.
+    self_tests: Option<SelfTests>,
 }
 
 pub(crate) fn open(options: Options) -> Result<Box<dyn Backend>> {
@@ -37,7 +40,7 @@ pub(crate) fn open(options: Options) -> Result<Box<dyn Backend>> {
             Error::new(ErrorKind::Unsupported, message).help(Level::advice())
         })
     };
-    if options.level == Level::Amx && !self_test::passes(&*open(options.threads(1).ranks(1))?)? {
+    if options.level == Level::Amx && !self_test::amx_passes(&*open(options.threads(1).ranks(1))?)? {
         return open(options.level(Level::Avx512Vnni));
     }
     open(options)
@@ -111,6 +114,7 @@ fn boxed<F: Format, S: Simd, B: Simd>(
         threads,
         ranks,
         info,
+        self_tests: (level == Level::Portable).then(SelfTests::default),
     })
 }
 
@@ -156,11 +160,14 @@ impl<S: Simd, B: Simd, F: Format> Backend for Cpu<S, B, F> {
         &self,
         shards: &[Shard<'_>],
         limits: &Limits,
-        settings: Settings,
+        mut settings: Settings,
     ) -> Result<Box<dyn Runner>> {
         if shards.len() != 1 && shards.len() != self.ranks {
             let message = format!("the {BACKEND} device was not opened for {} ranks", shards.len());
             return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        if let (Some(tests), Form::Tuned) = (&self.self_tests, settings.form) {
+            settings.form = self_test::trusted_form(tests, &self.untested(), shards[0].program)?;
         }
         self.require_memory(shards, limits, settings)?;
         let threads = Threads::shared(self.threads, shards.len());
@@ -189,6 +196,20 @@ impl<S: Simd, B: Simd, F: Format> Backend for Cpu<S, B, F> {
 }
 
 impl<S: Simd, B: Simd, F: Format> Cpu<S, B, F> {
+    /// The same kernels on one thread, for the self-test to try.
+    fn untested(&self) -> Self {
+        Self {
+            f16: self.f16.clone(),
+            f32: self.f32.clone(),
+            bf16: self.bf16.clone(),
+            layout: PhantomData,
+            threads: 1,
+            ranks: 1,
+            info: self.info.clone(),
+            self_tests: None,
+        }
+    }
+
     /// One rank's share of the rates that all the threads reach together.
     fn measure(&self, dtype: DType, quantised: bool) -> Result<Peaks> {
         let Self { f16, bf16, f32, .. } = self;

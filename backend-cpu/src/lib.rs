@@ -2,8 +2,8 @@
 //! a request.
 //!
 //! Each algorithm is written once over a vector of 16 floats, which AVX-512, AVX2 or portable code
-//! supplies. No sum's order depends on the batch or on the threads. So results are batch invariant
-//! in any setting, except that AMX multiplies quantised weights in two ways unless the setting forbids it.
+//! supplies. No sum's order depends on the batch or on the threads, so results are batch invariant.
+//! The exception is quantised weights on AMX, where that takes the batch-invariant setting.
 
 #![cfg_attr(
     not(target_arch = "x86_64"),

@@ -82,6 +82,7 @@ pub(crate) fn footprint(program: &Program, limits: &Limits, form: Form, threads:
 }
 
 /// What a program of some format runs on.
+#[derive(Clone)]
 pub(crate) struct Instructions<S> {
     pub(crate) level: Level,
     pub(crate) simd: S,

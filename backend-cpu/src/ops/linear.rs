@@ -27,7 +27,7 @@ pub(super) const BAND_ROWS: usize = 128;
 pub(super) const MOST_BAND_ROWS: usize = 256;
 /// Multiply-adds that each sum takes from a slab.
 const SLAB_STEPS: usize = 512;
-/// The columns in one of its slabs. Each takes a vector of scratch memory if the weights are quantised.
+/// The columns in a slab on AMX. Each takes a vector of scratch memory if the weights are quantised.
 pub(crate) const AMX_SLAB_COLUMNS: usize = 4096;
 const TASK_PANELS: usize = 8;
 /// How far ahead of one stream a low tile prefetches if it multiplies weights as they are stored. That leads the

@@ -3,7 +3,8 @@
 //! A tile is up to [`Simd::TILE_ROWS`] rows by two vectors of outputs, with its sums in registers.
 //! For each step of one or two terms it loads two stored vectors, and multiplies them by one
 //! broadcast from each row. Every sum takes its terms in order, so its bits do not depend on the
-//! tile's height. AMX does the same for up to 32 rows, 32 terms at a time.
+//! tile's height. On AMX it takes up to 32 rows and 32 terms at a time, and serves `Attention`
+//! alone, since `Linear` has `amx_linear` there.
 
 use std::array::from_fn;
 use std::sync::atomic::{Ordering, compiler_fence};
@@ -19,6 +20,8 @@ pub(super) const LOW_ROWS: usize = 2;
 pub(super) const STREAMS: usize = 4;
 /// The most rows in a tile on any processor.
 pub(super) const MOST_ROWS: usize = 32;
+#[cfg(target_arch = "x86_64")]
+const _: () = assert!(MOST_ROWS == Amx::ROWS);
 
 /// The most rows in a tile of `L`.
 pub(super) const fn most_rows<S: Simd, L: Left>() -> usize {

@@ -23,7 +23,8 @@ use crate::memory::{Disjoint, carve};
 use crate::simd::{Amx, LANES, Lanes, Simd};
 use crate::weights::{Matrix, Packing};
 
-/// What a band of the input may take of the second-level cache, which has 2 MiB wherever there is AMX.
+/// What a band of the input may take of the second-level cache, which has 2 MiB wherever there is AMX. A band of
+/// long rows takes more, since it has at least [`BAND_ROWS`].
 const BAND_BYTES: usize = 512 << 10;
 
 /// 32 columns of a panel in bf16, with the steps of its sides woven together.
