@@ -33,6 +33,18 @@ impl Rates {
         Ok(best)
     }
 
+    /// The same bandwidth, and the arithmetic rate of weights in another format. Only a CPU's depends on that.
+    pub(crate) fn for_other_products(
+        self,
+        device: &DeviceInfo,
+        measure: impl Fn() -> Result<Peaks>,
+    ) -> Result<Self> {
+        match device.backend == "cpu" {
+            true => Ok(Self { bytes_per_second: self.bytes_per_second, ..Self::of(device, measure)? }),
+            false => Ok(self),
+        }
+    }
+
     /// The datasheet's, or else the better of `earlier` and a measurement, which holds the engine up for some
     /// tens of milliseconds. `None` where that would take longer.
     pub fn in_service(engine: &Engine, earlier: Option<Self>) -> Option<Self> {

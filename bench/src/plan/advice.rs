@@ -1,6 +1,6 @@
 //! The changes that could help, each planned like the rig itself, and best first.
 
-use everyarch_backend_api::{Backend, KvFormat};
+use everyarch_backend_api::{Backend, KvFormat, Program};
 use everyarch_engine::{EngineOptions, Quantization};
 use serde::Serialize;
 
@@ -48,8 +48,11 @@ fn judge(rig: &Rig<'_>) -> Option<(Speeds, f64)> {
 pub(super) fn weigh(rig: &Rig<'_>, backend: &dyn Backend, absent: Option<&Card>) -> Vec<Advice> {
     let before = judge(rig).map(|(speeds, _)| speeds);
     let try_out = |change, flags: String, backend: &dyn Backend, options: &EngineOptions, link| {
-        let changed =
-            Rig::new(rig.question, rig.arrivals, backend, options, |_| Ok(rig.floors.rates), link).ok()?;
+        let rates = |program: &Program| match options.quantization == rig.options.quantization {
+            true => Ok(rig.floors.rates),
+            false => rig.floors.rates.for_other_products(backend.info(), || backend.peaks_for(program)),
+        };
+        let changed = Rig::new(rig.question, rig.arrivals, backend, options, rates, link).ok()?;
         changed.limits().ok()?;
         let (predicted, merit) = judge(&changed).unzip();
         let gains = before.zip(predicted).map(|(before, after)| Gains {
