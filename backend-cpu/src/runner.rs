@@ -153,7 +153,7 @@ impl<S: Simd, F: Format> CpuRunner<S, F> {
             quantised: QuantisedWeights::load(simd, &mut pool, program, weights)?,
             pool,
             link,
-            handovers: if F::Left::AMX && form == Form::Tuned { handover::plan(program) } else { Vec::new() },
+            handovers: if form == Form::Tuned { handover::plan::<F::Left>(program) } else { Vec::new() },
             launches: Default::default(),
         };
         let queue = Queue::new(limits, program.vocabulary().unwrap_or(0));
@@ -301,8 +301,8 @@ impl<S: Simd, F: Format> State<S, F> {
         let (s, pool, buffers, weights) = (self.simd, &mut self.pool, &mut self.buffers, &self.weights);
         // The tiles of the buffer that the op at `writer` writes, if it hands them over.
         let tiling = |writer: usize, id: BufferId, values: &[f32]| {
-            let hands_over = const { F::Left::AMX } && self.handovers.get(writer) == Some(&true);
-            hands_over.then(|| Tiling::new(values.len(), program.buffer(id).width)).flatten()
+            let hands_over = self.handovers.get(writer) == Some(&true);
+            hands_over.then(|| Tiling::new::<S, F::Left>(values.len(), program.buffer(id).width)).flatten()
         };
         match op {
             Op::Embed { table, out } => {

@@ -17,11 +17,9 @@ impl<M: Panels> Linear<'_, M> {
         panel: usize,
         out: &Disjoint<'_, f32>,
     ) {
-        let packing = self.matrix.packing();
+        let writer = self.writer(panel, out);
         for row in rows {
-            let first = row * packing.outputs + panel * packing.outputs_per_panel();
-            s.prefetch(out.address(first));
-            s.prefetch(out.address(first + packing.outputs_per_panel() - 1));
+            writer.prefetch(s, row);
         }
     }
 
@@ -95,19 +93,17 @@ impl Writer<'_> {
     #[inline(always)]
     pub(super) fn finish<S: Simd>(&self, s: S, row: usize, [one, other]: [S::Vector; 2]) {
         let one = if self.gated { s.silu([one])[0] } else { one };
-        match self.tiling {
-            // SAFETY: a row and a panel meet in exactly one task.
-            Some(tiling) => unsafe {
-                tiling.row(row).store(s, self.out, self.first / LANES, s.mul(one, other))
-            },
-            None => self.write(s, row, [one, other]),
-        }
+        self.write(s, row, [one, other]);
     }
 
-    /// The same in f32, for a gate that has been activated. These stores miss the cache, and any others wait
+    /// The same for a gate that has been activated. These stores miss the cache, and any others wait
     /// behind them. So the usual cases make no others.
     #[inline(always)]
     fn write<S: Simd>(&self, s: S, row: usize, [one, other]: [S::Vector; 2]) {
+        if let Some(tiling) = self.tiling {
+            // SAFETY: a row and a panel meet in exactly one task.
+            return unsafe { tiling.row(row).store(s, self.out, self.first / LANES, s.mul(one, other)) };
+        }
         // SAFETY: a row and a panel meet in exactly one task.
         let out = unsafe { self.out.part(row * self.outputs + self.first, self.width) };
         if self.gated {

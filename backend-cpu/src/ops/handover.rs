@@ -1,24 +1,33 @@
-//! Lets an op write its results as the tiles of bf16 that the next `Linear` multiplies on AMX. That saves a pass over
+//! Lets an op write its results as the tiles of bf16 that the next `Linear` multiplies. That saves a pass over
 //! them and half of their bytes, and changes no bit of the product.
 
 use bytemuck::cast;
-use everyarch_backend_api::{Epilogue, Op, Program};
+use everyarch_backend_api::{Epilogue, Op, Program, WeightKind};
 
 use super::linear::even_part;
-use super::tile::MOST_ROWS;
+use super::tile::most_rows;
 use crate::format::{Left, Pairs};
 use crate::memory::Disjoint;
 use crate::simd::{LANES, Simd};
 
-type Terms = Pairs<true>;
+/// Sixteen terms are the same with AMX and without. Only their places differ.
+type Terms = Pairs<false>;
 
 /// Fewer rows of a quantised product may not go to AMX.
 pub(super) const FEWEST_ROWS: usize = 9;
 
 /// For each op, whether it can hand tiles to the next. A buffer's last value stays in f32, for whoever reads it.
-pub(crate) fn plan(program: &Program) -> Vec<bool> {
-    let (ops, input) =
-        (program.ops(), |op: &Op| if let Op::Linear { input, .. } = *op { Some(input) } else { None });
+pub(crate) fn plan<L: Left>(program: &Program) -> Vec<bool> {
+    if size_of::<L>() != size_of::<Terms>() {
+        return Vec::new();
+    }
+    // Only AMX multiplies quantised weights in bf16.
+    let takes_tiles = |weight| L::AMX || !matches!(program.weight(weight).kind, WeightKind::Quantised(_));
+    let input = |op: &Op| match *op {
+        Op::Linear { input, weight, .. } if takes_tiles(weight) => Some(input),
+        _ => None,
+    };
+    let ops = program.ops();
     let hands_over = |(index, op): (usize, &Op)| {
         let out = match *op {
             Op::AddRmsNorm { out, .. } | Op::Linear { epilogue: Epilogue::Gated, out, .. } => out,
@@ -26,7 +35,7 @@ pub(crate) fn plan(program: &Program) -> Vec<bool> {
             _ => return false,
         };
         let mut reads = ops[index + 1..].iter().map(|op| input(op) == Some(out));
-        program.buffer(out).width.is_multiple_of(Terms::RUN * LANES)
+        program.buffer(out).width.is_multiple_of(L::RUN * LANES)
             && reads.next() == Some(true)
             && reads.any(|reads| reads)
     };
@@ -39,16 +48,18 @@ pub(crate) struct Tiling {
     rows: usize,
     height: usize,
     row_len: usize,
+    amx: bool,
 }
 
 impl Tiling {
     /// Those of `len` values in rows of `width`, unless there are too few.
-    pub(crate) fn new(len: usize, width: usize) -> Option<Self> {
+    pub(crate) fn new<S: Simd, L: Left>(len: usize, width: usize) -> Option<Self> {
         let rows = len / width;
         (rows >= FEWEST_ROWS).then(|| Self {
             rows,
-            height: even_part(rows, MOST_ROWS),
+            height: even_part(rows, most_rows::<S, L>()),
             row_len: width / LANES,
+            amx: L::AMX,
         })
     }
 
@@ -58,6 +69,7 @@ impl Tiling {
         TiledRow {
             tile: (row - within) * self.row_len,
             place: (within, self.height.min(self.rows + within - row)),
+            amx: self.amx,
         }
     }
 }
@@ -67,6 +79,7 @@ impl Tiling {
 pub(super) struct TiledRow {
     tile: usize,
     place: (usize, usize),
+    amx: bool,
 }
 
 impl TiledRow {
@@ -75,7 +88,19 @@ impl TiledRow {
     /// Where one of its vectors is in the buffer.
     #[inline(always)]
     pub(super) fn index(self, vector: usize) -> usize {
-        (self.tile + Terms::place(vector, self.place)) * Self::WORDS
+        let place = match self.amx {
+            true => Pairs::<true>::place(vector, self.place),
+            false => Pairs::<false>::place(vector, self.place),
+        };
+        (self.tile + place) * Self::WORDS
+    }
+
+    /// Starts to take the lines of its first `vectors` from other cores.
+    #[inline(always)]
+    pub(super) fn prefetch<S: Simd>(self, s: S, out: &Disjoint<'_, f32>, vectors: usize) {
+        for vector in (0..vectors).step_by(if self.amx { Pairs::<true>::RUN } else { 1 }) {
+            s.prefetch_to_write(out.address(self.index(vector)));
+        }
     }
 
     /// # Safety

@@ -23,7 +23,7 @@ use crate::weights::{Matrix, Packing};
 
 /// With [`SLAB_STEPS`], this keeps 256 KiB of the input in the cache.
 pub(super) const BAND_ROWS: usize = 128;
-/// AMX uses weights so fast that it needs more rows to wait for them.
+/// Products of bf16 use weights so fast that they need more rows to wait for them.
 pub(super) const MOST_BAND_ROWS: usize = 256;
 /// Multiply-adds that each sum takes from a slab.
 const SLAB_STEPS: usize = 512;
@@ -78,7 +78,8 @@ impl<F: Format> Panels for Matrix<'_, F> {
     type Left = F::Left;
 
     fn most_rows<S: Simd>(&self) -> (usize, usize) {
-        (S::TILE_ROWS, BAND_ROWS)
+        // A processor that multiplies pairs has at least 1 MiB of second-level cache.
+        (S::TILE_ROWS, BAND_ROWS * F::Left::STEP)
     }
 
     #[inline(always)]
@@ -121,9 +122,11 @@ impl<F: Format> Panels for Matrix<'_, F> {
 pub(super) fn lay_out_terms<S: Simd, L: Left>(s: S, input: &[f32], columns: usize, tile: &mut [L]) {
     let rows = input.len() / columns;
     for (row, values) in input.chunks_exact(columns).enumerate() {
-        for (vector, values) in values.chunks(LANES).enumerate() {
-            tile[L::place(vector, (row, rows))] = L::new(s, s.load_front(values, 0.0));
-        }
+        s.each_vector(
+            values,
+            #[inline(always)]
+            |vector, values| tile[L::place(vector, (row, rows))] = L::new(s, values),
+        );
         L::pad(tile, columns.div_ceil(LANES), (row, rows));
     }
 }

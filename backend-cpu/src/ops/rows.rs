@@ -81,9 +81,7 @@ pub(crate) fn add_rms_norm<S: Simd>(
             #[inline(always)]
             |row, residual, _| {
                 let tiled = tiling.row(row);
-                for vector in (0..width / LANES).step_by(2) {
-                    s.prefetch_to_write(out.address(tiled.index(vector)));
-                }
+                tiled.prefetch(s, &out, width / LANES);
                 add_row(s, row, residual, delta, gain);
                 let scale = s.splat(inverse_rms(s, residual, epsilon));
                 for (vector, (values, gain)) in

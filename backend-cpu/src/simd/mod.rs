@@ -183,6 +183,19 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         self.load(&lanes)
     }
 
+    /// Calls `body` with the number and the lanes of each vector of `values`. The last is filled with zeros.
+    #[inline(always)]
+    fn each_vector(self, values: &[f32], mut body: impl FnMut(usize, Self::Vector)) {
+        let (whole, rest) = values.as_chunks();
+        for (vector, lanes) in whole.iter().enumerate() {
+            body(vector, self.load(lanes));
+        }
+        if !rest.is_empty() {
+            std::hint::cold_path();
+            body(whole.len(), self.load_front(rest, 0.0));
+        }
+    }
+
     /// Writes as many lanes as fit at the front of `out`.
     #[inline(always)]
     fn store_front(self, vector: Self::Vector, out: &mut [f32]) {

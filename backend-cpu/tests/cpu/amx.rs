@@ -7,6 +7,7 @@ use everyarch_backend_api::conformance::{Scale, failures};
 use everyarch_backend_cpu::{Level, Options, open_with};
 
 use crate::amx_model::{self, FAULTY, PRODUCTS};
+use crate::results::compare_handovers;
 
 fn open_modelled(threads: usize) -> Option<Box<dyn Backend>> {
     const AMX_TILE: u32 = 1 << 24;
@@ -37,6 +38,13 @@ fn modelled_amx_conforms_in_products() {
 #[ignore = "slow: run by ci/full"]
 fn modelled_amx_conforms_in_every_case_of_bf16() {
     conforms("/bf16/");
+}
+
+#[test]
+#[ignore = "slow: run by ci/full"]
+fn handing_over_tiles_changes_no_bit_on_modelled_amx() {
+    let Some(backend) = open_modelled(2) else { return };
+    compare_handovers(&*backend, Level::Amx);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! What must not change a result.
 
 use everyarch_backend_api::{
-    DType, KvGroup, Masks, Program, ProgramBuilder, Rope, Sampled, Settings, WeightKind, Weights,
+    Backend, DType, KvGroup, Masks, Program, ProgramBuilder, Rope, Sampled, Settings, WeightKind, Weights,
 };
 use everyarch_backend_cpu::Level;
 
@@ -9,11 +9,15 @@ use crate::{LIMITS, PACKINGS, VOCABULARY, compressed_model, open, prepare, run, 
 
 /// The answer at position 700, reached in steps that end at `cuts`.
 fn answer(level: Level, threads: usize, program: &Program, cuts: &[u32]) -> Option<Sampled> {
+    open(level, threads).map(|backend| answer_of(&*backend, level, program, cuts))
+}
+
+fn answer_of(backend: &dyn Backend, level: Level, program: &Program, cuts: &[u32]) -> Sampled {
     // Only AMX's quantised products depend on this setting.
     let mut settings = Settings::default();
     settings.batch_invariant = level == Level::Amx
         && program.weights().any(|(_, weight)| matches!(weight.kind, WeightKind::Quantised(_)));
-    let runner = open(level, threads)?.prepare(program, Weights::Random, &LIMITS, settings);
+    let runner = backend.prepare(program, Weights::Random, &LIMITS, settings);
     let (mut runner, mut results) = (runner.unwrap(), Vec::new());
     let mut start = 0;
     for &end in cuts.iter().chain(&[700]) {
@@ -21,7 +25,7 @@ fn answer(level: Level, threads: usize, program: &Program, cuts: &[u32]) -> Opti
         start = end;
     }
     assert!(results[0].token.is_some() && results[0].logprob < 0.0, "{results:?}");
-    Some(results[0])
+    results[0]
 }
 
 #[test]
@@ -40,30 +44,41 @@ fn neither_threads_nor_chunks_change_a_bit() {
     }
 }
 
-/// Steps of under nine rows, and the last layer, keep their activations in f32.
 #[test]
-fn amx_gives_the_same_bits_whether_or_not_ops_hand_over_tiles() {
-    for packing in PACKINGS {
+fn handing_over_tiles_changes_no_bit() {
+    for level in [Level::Amx, Level::Avx512Bf16] {
+        if let Some(backend) = open(level, 3) {
+            compare_handovers(&*backend, level);
+        }
+    }
+}
+
+/// Steps of under nine rows, and the last layer, keep their activations in f32.
+pub(crate) fn compare_handovers(backend: &dyn Backend, level: Level) {
+    let mixed = [[PACKINGS[1], None], [None, PACKINGS[1]]];
+    for [packing, last_packing] in PACKINGS.map(|packing| [packing; 2]).into_iter().chain(mixed) {
         let (p, hidden, inner) = (ProgramBuilder::new(DType::BF16), 96, 4192);
         let cache =
             p.kv_group(KvGroup::new(2, 2, 1, Rope::new((0..24).map(|pair| 0.7f32.powi(pair)).collect())));
         let (table, norm) = (p.matrix(VOCABULARY, hidden), |x| p.rms_norm(x, p.gain(hidden), 1e-5));
-        let matrix = |rows, columns| match packing {
+        let matrix = |packing, rows, columns| match packing {
             Some(packing) => p.quantised(rows, columns, packing),
             None => p.matrix(rows, columns),
         };
         let mut x = p.embed(table);
         for layer in 0..2 {
-            let queries = p.rope_and_cache(p.linear(norm(x), matrix(2 * hidden, hidden)), cache.layer(layer));
-            x = p.add(x, p.full_linear(p.attention(queries), matrix(hidden, hidden)));
-            let gated = p.gated_linear(norm(x), matrix(2 * inner, hidden));
-            x = p.add(x, p.full_linear(gated, matrix(hidden, inner)));
+            let queries =
+                p.rope_and_cache(p.linear(norm(x), matrix(packing, 2 * hidden, hidden)), cache.layer(layer));
+            x = p.add(x, p.full_linear(p.attention(queries), matrix(packing, hidden, hidden)));
+            let gated = p.gated_linear(norm(x), matrix(packing, 2 * inner, hidden));
+            x = p.add(x, p.full_linear(gated, matrix(last_packing, hidden, inner)));
         }
         p.sample(p.full_linear(norm(p.gather_residual(x)), table));
         let (program, few): (_, Vec<_>) = (p.finish().unwrap(), (8..700).step_by(8).collect());
-        let wanted = answer(Level::Amx, 1, &program, &few);
+        let wanted = answer_of(backend, level, &program, &few);
         for cuts in [&[][..], &[9, 26, 58, 91, 156]] {
-            assert_eq!(answer(Level::Amx, 3, &program, cuts), wanted, "{packing:?}, {cuts:?}");
+            let answer = answer_of(backend, level, &program, cuts);
+            assert_eq!(answer, wanted, "{level}, {packing:?}, {last_packing:?}, {cuts:?}");
         }
     }
 }

@@ -129,6 +129,10 @@ impl<F: Format> Layer<'_, F> {
                 }
                 for (row, query) in tile.enumerate() {
                     if last {
+                        // The memory would idle, and a short task has no time to fetch its own values.
+                        for keys in then.iter().flatten().skip(row).step_by(rows) {
+                            s.prefetch_all(&self.cache[keys + vectors], vectors);
+                        }
                         self.prefetch_rows(s, task, next, query);
                     }
                     let (scores, (largest, total)) = (&scores[..blocks * rows], &mut totals[row]);

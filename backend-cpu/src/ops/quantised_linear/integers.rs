@@ -99,21 +99,27 @@ impl<const WINOGRAD: bool> Products for Integers<WINOGRAD> {
             let mut at = row;
             for values in values.chunks(layout.segment) {
                 let mut largest = s.splat(0.0);
-                for values in values.chunks(LANES) {
-                    largest = s.max_i32(largest, s.field(s.load_front(values, 0.0), 0, u32::MAX >> 1, 0));
-                }
+                s.each_vector(
+                    values,
+                    #[inline(always)]
+                    |_, values| largest = s.max_i32(largest, s.field(values, 0, u32::MAX >> 1, 0)),
+                );
                 let largest = cast::<_, [u32; LANES]>(s.lanes(largest)).into_iter().fold(0, u32::max);
                 let ((unit, inverse), summary) = (unit_for(largest), at);
                 let (mut sums, mut crosses) = (s.splat(0.0), s.splat(0.0));
-                for values in values.chunks(LANES) {
-                    let terms = s.round_to_i32(s.mul(s.load_front(values, 0.0), s.splat(inverse)));
-                    at += rows;
-                    tile[at] = cast(s.narrow_to_i16(terms));
-                    sums = s.add_i32(sums, terms);
-                    if WINOGRAD {
-                        crosses = s.add_i32(crosses, s.mul_i32(terms, s.swap::<8>(terms)));
-                    }
-                }
+                s.each_vector(
+                    values,
+                    #[inline(always)]
+                    |_, values| {
+                        let terms = s.round_to_i32(s.mul(values, s.splat(inverse)));
+                        at += rows;
+                        tile[at] = cast(s.narrow_to_i16(terms));
+                        sums = s.add_i32(sums, terms);
+                        if WINOGRAD {
+                            crosses = s.add_i32(crosses, s.mul_i32(terms, s.swap::<8>(terms)));
+                        }
+                    },
+                );
                 let [sums, crosses]: [[i32; LANES]; 2] = cast([s.lanes(sums), s.lanes(crosses)]);
                 *cast_mut(&mut tile[summary]) = Summary {
                     unit,
@@ -168,8 +174,10 @@ impl<const WINOGRAD: bool> Products for Integers<WINOGRAD> {
         let (header, vectors) = (if BITS > 8 { 4 } else { 2 }, tile.layout.segment / LANES);
         let mut ahead = tile.ahead;
         let totals = tile.totals[..2 * ROWS].as_chunks_mut::<ROWS>().0;
-        let lefts = tile.left.as_chunks::<ROWS>().0.chunks(1 + vectors);
-        for (right, left) in tile.right.chunks(header + vectors * BITS).zip(lefts) {
+        let mut lefts = tile.left.as_chunks::<ROWS>().0.chunks(1 + vectors);
+        for right in tile.right.chunks(header + vectors * BITS) {
+            // `zip` would divide to learn both lengths.
+            let Some(left) = lefts.next() else { break };
             let (header, words) = right.split_at(header);
             let summaries: &[Summary] = cast_slice(&left[0]);
             let segment = Segment { header, words, summaries, left: &left[1..] };
@@ -274,6 +282,7 @@ impl<const ROWS: usize> Segment<'_, ROWS> {
         first: usize,
         (ahead, lines): &mut (*const Lanes, usize),
     ) -> [[S::Vector; ROWS]; SIDES] {
+        const FEW_LINES: usize = 3;
         let halved = |row: usize| WINOGRAD && row % 3 != 1;
         let mut sums = [[s.splat(0.0); ROWS]; SIDES];
         for row in 0..ROWS {
@@ -286,7 +295,11 @@ impl<const ROWS: usize> Segment<'_, ROWS> {
         }
         for (words, left) in self.words.as_chunks::<{ 2 * STEPS }>().0.iter().zip(self.left) {
             if first == 0 {
-                s.prefetch_all(*ahead, *lines);
+                // Fetching a few lines twice costs less than a loop.
+                match *lines {
+                    ..=FEW_LINES => s.prefetch_all(*ahead, FEW_LINES),
+                    lines => s.prefetch_all(*ahead, lines),
+                }
                 *ahead = ahead.wrapping_add(*lines);
             }
             if !WINOGRAD {
