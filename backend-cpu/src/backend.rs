@@ -52,7 +52,7 @@ fn at_level(options: Options) -> Option<Box<dyn Backend>> {
     use crate::{
         format::PairedBf16,
         ops::{amx_linear::on_amx, quantised_linear::in_integers},
-        simd::{Amx, Avx2, Avx512, Avx512Bf16, Vnni},
+        simd::{Amx, Avx2, Avx512, Avx512Bf16, Vnni, Zen},
     };
 
     #[cfg(target_arch = "x86_64")]
@@ -70,8 +70,13 @@ fn at_level(options: Options) -> Option<Box<dyn Backend>> {
         }
         #[cfg(target_arch = "x86_64")]
         Level::Avx512Bf16 => {
-            let narrow = both(in_integers::<true>(Vnni::detect()?));
-            Some(boxed::<PairedBf16<false>, _, _>(options, Avx512::detect()?, Avx512Bf16::detect()?, narrow))
+            let s = Zen::detect()?;
+            Some(boxed::<PairedBf16<false>, _, _>(
+                options,
+                Avx512::detect()?,
+                s,
+                both(in_integers::<true>(s)),
+            ))
         }
         #[cfg(target_arch = "x86_64")]
         Level::Avx512Vnni => {

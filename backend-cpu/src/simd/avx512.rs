@@ -8,15 +8,16 @@ use bytemuck::cast;
 use super::{Amx, LANES, Lanes, Portable, Simd};
 use crate::Level;
 
-/// AVX-512 with some of its extensions.
+/// AVX-512 with some of its extensions, and whether it is tuned for AMD's cores.
 #[derive(Clone, Copy)]
-pub(crate) struct Extended<const VNNI: bool, const BF16: bool>(Option<Amx>);
+pub(crate) struct Extended<const VNNI: bool, const BF16: bool, const AMD: bool = false>(Option<Amx>);
 
 pub(crate) type Avx512 = Extended<false, false>;
 pub(crate) type Vnni = Extended<true, false>;
 pub(crate) type Avx512Bf16 = Extended<true, true>;
+pub(crate) type Zen = Extended<true, true, true>;
 
-impl<const VNNI: bool, const BF16: bool> Extended<VNNI, BF16> {
+impl<const VNNI: bool, const BF16: bool, const AMD: bool> Extended<VNNI, BF16, AMD> {
     pub(crate) fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
@@ -88,7 +89,7 @@ macro_rules! on_bits {
     };
 }
 
-impl<const VNNI: bool, const BF16: bool> Simd for Extended<VNNI, BF16> {
+impl<const VNNI: bool, const BF16: bool, const AMD: bool> Simd for Extended<VNNI, BF16, AMD> {
     const LEVEL: Level = match (VNNI, BF16) {
         (_, true) => Level::Avx512Bf16,
         (true, _) => Level::Avx512Vnni,
@@ -96,6 +97,7 @@ impl<const VNNI: bool, const BF16: bool> Simd for Extended<VNNI, BF16> {
     };
     const TILE_ROWS: usize = 14;
     const PAIRED_ROWS: usize = 14;
+    const PREFETCHES_TO_FIRST_LEVEL: bool = AMD;
 
     type Vector = __m512;
 

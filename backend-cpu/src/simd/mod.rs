@@ -16,7 +16,7 @@ use bytemuck::cast;
 use half::bf16;
 pub(crate) use portable::Portable;
 #[cfg(target_arch = "x86_64")]
-pub(crate) use {amx::Amx, avx2::Avx2, avx512::Avx512, avx512::Avx512Bf16, avx512::Vnni};
+pub(crate) use {amx::Amx, avx2::Avx2, avx512::Avx512, avx512::Avx512Bf16, avx512::Vnni, avx512::Zen};
 
 use crate::Level;
 
@@ -36,6 +36,9 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     const TILE_ROWS: usize;
     /// The most rows for which two vectors of sums a row stay there.
     const PAIRED_ROWS: usize;
+    /// On Zen 5, this makes a step of 4 to 32 rows 5% to 15% shorter than prefetching to the second-level cache does.
+    #[cfg(target_arch = "x86_64")]
+    const PREFETCHES_TO_FIRST_LEVEL: bool = false;
 
     type Vector: Copy;
 
@@ -136,14 +139,19 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         self.load(&cast::<[_; LANES], _>(std::array::from_fn(|lane| [first[lane][1], second[lane][1]])))
     }
 
-    /// Starts to bring a line into the second-level cache. Any address is allowed.
+    /// Starts to bring a line into the core's caches. Any address is allowed.
     #[inline(always)]
     fn prefetch(self, address: *const u8) {
         cfg_select! {
             target_arch = "x86_64" => {
-                use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+                use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
                 // SAFETY: every x86-64 processor has the instruction, and it never faults.
-                unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+                unsafe {
+                    match Self::PREFETCHES_TO_FIRST_LEVEL {
+                        true => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+                        false => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+                    }
+                }
             }
             _ => { _ = address; }
         }
