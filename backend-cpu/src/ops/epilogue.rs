@@ -17,9 +17,12 @@ impl<M: Panels> Linear<'_, M> {
         panel: usize,
         out: &Disjoint<'_, f32>,
     ) {
-        let writer = self.writer(panel, out);
-        for row in rows {
-            writer.prefetch(s, row);
+        // In tiles they are consecutive, and the processor fetches them by itself.
+        if self.tiling.is_none() {
+            let writer = self.writer(panel, out);
+            for row in rows {
+                writer.prefetch(s, row);
+            }
         }
     }
 

@@ -23,7 +23,7 @@ use crate::weights::{Matrix, Packing};
 
 /// With [`SLAB_STEPS`], this keeps 256 KiB of the input in the cache.
 pub(super) const BAND_ROWS: usize = 128;
-/// Products of bf16 use weights so fast that they need more rows to wait for them.
+/// AMX uses weights so fast that it needs more rows to wait for them.
 pub(super) const MOST_BAND_ROWS: usize = 256;
 /// Multiply-adds that each sum takes from a slab.
 const SLAB_STEPS: usize = 512;
@@ -78,8 +78,7 @@ impl<F: Format> Panels for Matrix<'_, F> {
     type Left = F::Left;
 
     fn most_rows<S: Simd>(&self) -> (usize, usize) {
-        // A processor that multiplies pairs has at least 1 MiB of second-level cache.
-        (S::TILE_ROWS, BAND_ROWS * F::Left::STEP)
+        (S::TILE_ROWS, BAND_ROWS)
     }
 
     #[inline(always)]
