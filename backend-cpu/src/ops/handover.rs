@@ -13,7 +13,7 @@ use crate::simd::{LANES, Simd};
 /// Sixteen terms are the same with AMX and without. Only their places differ.
 type Terms = Pairs<false>;
 
-/// Fewer rows of a quantised product may not go to AMX.
+/// Fewer rows stay in f32 at every level, since a quantised product of them may not go to AMX.
 pub(super) const FEWEST_ROWS: usize = 9;
 
 /// For each op, whether it can hand tiles to the next. A buffer's last value stays in f32, for whoever reads it.

@@ -1,5 +1,6 @@
 //! The ops. Activations are dense, row-major f32 at every precision; a product may round
-//! them to 16 bits as it reads them, in a 16-bit program. On AMX, an op may [hand them over](handover) so rounded.
+//! them to 16 bits as it reads them, in a 16-bit program. Where products are in bf16, an op may
+//! [hand them over](handover) so rounded.
 
 /// Repeats a block for each index below a constant. As a loop it might be kept, with its shifts as
 /// variables and its sums in memory.
