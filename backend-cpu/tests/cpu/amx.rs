@@ -43,8 +43,7 @@ fn modelled_amx_conforms_in_every_case_of_bf16() {
 #[test]
 #[ignore = "slow: run by ci/full"]
 fn handing_over_tiles_changes_no_bit_on_modelled_amx() {
-    let Some(backend) = open_modelled(2) else { return };
-    compare_handovers(&*backend, Level::Amx);
+    compare_handovers(Level::Amx, open_modelled);
 }
 
 #[test]

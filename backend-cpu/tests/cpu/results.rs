@@ -47,14 +47,13 @@ fn neither_threads_nor_chunks_change_a_bit() {
 #[test]
 fn handing_over_tiles_changes_no_bit() {
     for level in [Level::Amx, Level::Avx512Bf16] {
-        if let Some(backend) = open(level, 3) {
-            compare_handovers(&*backend, level);
-        }
+        compare_handovers(level, |threads| open(level, threads));
     }
 }
 
 /// Steps of under nine rows, and the last layer, keep their activations in f32.
-pub(crate) fn compare_handovers(backend: &dyn Backend, level: Level) {
+pub(crate) fn compare_handovers(level: Level, open: impl Fn(usize) -> Option<Box<dyn Backend>>) {
+    let (Some(one_thread), Some(three_threads)) = (open(1), open(3)) else { return };
     let mixed = [[PACKINGS[1], None], [None, PACKINGS[1]]];
     for [packing, last_packing] in PACKINGS.map(|packing| [packing; 2]).into_iter().chain(mixed) {
         let (p, hidden, inner) = (ProgramBuilder::new(DType::BF16), 96, 4192);
@@ -75,9 +74,9 @@ pub(crate) fn compare_handovers(backend: &dyn Backend, level: Level) {
         }
         p.sample(p.full_linear(norm(p.gather_residual(x)), table));
         let (program, few): (_, Vec<_>) = (p.finish().unwrap(), (8..700).step_by(8).collect());
-        let wanted = answer_of(backend, level, &program, &few);
+        let wanted = answer_of(&*one_thread, level, &program, &few);
         for cuts in [&[][..], &[9, 26, 58, 91, 156]] {
-            let answer = answer_of(backend, level, &program, cuts);
+            let answer = answer_of(&*three_threads, level, &program, cuts);
             assert_eq!(answer, wanted, "{level}, {packing:?}, {last_packing:?}, {cuts:?}");
         }
     }
