@@ -14,18 +14,22 @@ pub(super) const QUANTIZE_CONFIG: &str = "quantize_config.json";
 pub(super) const AWQ_CONFIG: &str = "quant_config.json";
 const TOKENIZER: &str = "tokenizer.json";
 const SENTENCEPIECE: &str = "tokenizer.model";
+const TEKKEN: &str = "tekken.json";
+const MERGES: &str = "merges.txt";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 /// All that is read apart from the config, the weights and the tokenizer. A model may lack any of them.
 const SETTINGS_FILES: [&str; 3] = [GENERATION_CONFIG, QUANTIZE_CONFIG, AWQ_CONFIG];
-const TOKENIZER_FILES: [&str; 5] = [
+/// The vocabulary comes last here and below, so a download that was cut short leaves no tokenizer that loads.
+const TOKENIZER_FILES: [&str; 6] = [
     TOKENIZER_CONFIG,
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
     TOKENIZER,
 ];
 /// Read only by a model that lacks [`TOKENIZER`].
-const SENTENCEPIECE_FILES: [&str; 2] = ["added_tokens.json", SENTENCEPIECE];
+const OLDER_TOKENIZER_FILES: [&str; 4] = [SENTENCEPIECE, TEKKEN, "vocab.json", MERGES];
 
 /// A folder that has `config.json`.
 #[derive(Debug)]
@@ -69,7 +73,7 @@ impl Source {
     /// A file's path, downloading it if need be, or `None` if the model has no such file.
     pub(super) fn file(&self, name: &str) -> Result<Option<PathBuf>> {
         let path = self.folder.join(name);
-        if let (false, Some(hub)) = (path.exists(), &self.hub) {
+        if let Some(hub) = &self.hub {
             hub.fetch(name)?;
         }
         Ok(path.exists().then_some(path))
@@ -89,11 +93,8 @@ impl Source {
     /// Brings the tokenizer and the other small files into the folder.
     pub(super) fn fetch_small_files(&self, load_format: LoadFormat) -> Result<()> {
         let Some(hub) = &self.hub else { return Ok(()) };
-        // Weights are fetched last, so once they are here, a small file that is not does not exist.
-        if hub::is_offline() || (has_tokenizer(&self.folder) && shards::are_present(self)) {
-            return Ok(());
-        }
-        match fetch_with_tokenizer(hub, &SETTINGS_FILES) {
+        // Weights are fetched last.
+        match fetch_with_tokenizer(hub, &SETTINGS_FILES, shards::are_present(self)) {
             Err(error) if load_format == LoadFormat::Dummy => {
                 tracing::warn!("going on with the files that are cached: {}", error.message);
                 Ok(())
@@ -104,10 +105,7 @@ impl Source {
 
     /// Brings the small files into the folder, but for the tokenizer's.
     pub(super) fn fetch_settings(&self) -> Result<()> {
-        if hub::is_offline() || shards::are_present(self) {
-            return Ok(());
-        }
-        SETTINGS_FILES.into_iter().try_for_each(|name| self.file(name).map(drop))
+        self.hub.as_ref().map_or(Ok(()), |hub| hub.fetch_optional(SETTINGS_FILES, shards::are_present(self)))
     }
 
     /// Whether the folder is the user's own, rather than the hub cache's.
@@ -126,24 +124,15 @@ pub(super) fn tokenizer_folder(name: &str, options: &CheckpointOptions) -> Resul
             .help("give the folder that holds tokenizer.json or tokenizer.model, or a hub name"));
     }
     let hub = Repository::open(name, TOKENIZER_CONFIG, options)?;
-    if !hub::is_offline() && !has_tokenizer(&hub.snapshot()) {
-        fetch_with_tokenizer(&hub, &[])?;
-    }
+    // The config's `model_type` says which class of tokenizer it is, where nothing else does.
+    fetch_with_tokenizer(&hub, &[CONFIG], true)?;
     Ok(hub.snapshot())
 }
 
-fn has_tokenizer(folder: &Path) -> bool {
-    [TOKENIZER, SENTENCEPIECE].iter().any(|name| folder.join(name).exists())
-}
-
 /// Fetches what is missing of `files`, and then of the tokenizer's.
-fn fetch_with_tokenizer(hub: &Repository, files: &[&str]) -> Result<()> {
+fn fetch_with_tokenizer(hub: &Repository, files: &[&str], has_the_rest: bool) -> Result<()> {
     let has = |name: &str| hub.snapshot().join(name).exists();
-    let older = SENTENCEPIECE_FILES.iter().filter(|_| !has(TOKENIZER));
-    files
-        .iter()
-        .chain(&TOKENIZER_FILES)
-        .chain(older)
-        .filter(|name| !has(name))
-        .try_for_each(|name| hub.fetch(name))
+    let looks_whole = has_the_rest && [TOKENIZER, SENTENCEPIECE, TEKKEN, MERGES].into_iter().any(has);
+    let older = OLDER_TOKENIZER_FILES.iter().filter(|_| !has(TOKENIZER));
+    hub.fetch_optional(files.iter().chain(&TOKENIZER_FILES).chain(older).copied(), looks_whole)
 }
