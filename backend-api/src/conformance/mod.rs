@@ -47,8 +47,10 @@ pub enum Outcome {
     Mismatch(String),
     /// The backend returned an error.
     Failed(Error),
-    /// The device lacks the case's format or the memory for it, or it is wgpu and refused a feature.
+    /// The device lacks the memory for the case, so what it covers could serve unchecked.
     Skipped(String),
+    /// The device lacks the case's format, or it is wgpu and refused a feature. It refuses such a model too.
+    Unsupported(String),
 }
 
 impl Outcome {
@@ -64,7 +66,7 @@ impl fmt::Display for Outcome {
             Self::Passed { error, .. } => write!(f, "passed at {:.0}% of the tolerance", error * 100.0),
             Self::Mismatch(difference) => write!(f, "mismatch: {difference}"),
             Self::Failed(error) => write!(f, "error: {error}"),
-            Self::Skipped(reason) => write!(f, "skipped: {reason}"),
+            Self::Skipped(reason) | Self::Unsupported(reason) => write!(f, "skipped: {reason}"),
         }
     }
 }
@@ -111,8 +113,8 @@ pub fn cases_for(backend: &dyn Backend, scale: Scale) -> Vec<Case> {
 }
 
 /// Runs a scale in each of the backend's formats, for a test. Prints a line for each case to
-/// standard error, and returns one for each that failed. A filter that [matches](Case::matches)
-/// nothing is a failure, and an empty one is no filter.
+/// standard error, and returns one for each that did not pass, skipped ones too. A filter that
+/// [matches](Case::matches) nothing is a failure, and an empty one is no filter.
 pub fn failures(backend: &dyn Backend, scale: Scale, filter: Option<&str>) -> Vec<String> {
     let mut cases = cases_for(backend, scale);
     if let Some(filter) = filter.filter(|filter| !filter.is_empty()) {
@@ -126,7 +128,7 @@ pub fn failures(backend: &dyn Backend, scale: Scale, filter: Option<&str>) -> Ve
         let outcome = case.run(backend, Settings::default());
         let line = format!("{}: {outcome}", case.name);
         eprintln!("{line} ({:.2} s)", start.elapsed().as_secs_f32());
-        outcome.is_failure().then_some(line)
+        (!matches!(outcome, Outcome::Passed { .. })).then_some(line)
     };
     cases.iter().filter_map(run).collect()
 }

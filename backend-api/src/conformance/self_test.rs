@@ -46,23 +46,35 @@ impl Family {
         }
     }
 
-    /// What is wrong with the tuned form, if anything. It is an error if the plain form is no way out.
+    /// What is wrong with the tuned form, if anything. It is an error if the plain form is no way out, or
+    /// if a case cannot be tried.
     fn failure(self, op: &str, backend: &dyn Backend, dtype: DType) -> Result<Option<String>> {
         let device = &backend.info().name;
-        let run =
-            |case: &Case, form| case.run(backend, Settings { graphs: false, form, ..Settings::default() });
-        let cases = cases::self_test(dtype, self);
-        let failed = |case| match run(case, Form::Tuned) {
-            Outcome::Mismatch(how) => Some((case, "disagrees with the CPU", how)),
-            Outcome::Failed(error) => Some((case, "cannot run", error.message)),
-            Outcome::Passed { .. } | Outcome::Skipped(_) => None,
+        let run = |case: &Case, form| {
+            let untried = |kind, reason| {
+                let name = &case.name;
+                Error::new(kind, format!("the {op} kernel cannot be tested on {device} ({name}: {reason})"))
+            };
+            match case.run(backend, Settings { graphs: false, form, ..Settings::default() }) {
+                Outcome::Passed { .. } => Ok(None),
+                Outcome::Mismatch(how) => {
+                    Ok(Some(("disagrees with the CPU", Error::new(ErrorKind::Device, how))))
+                }
+                Outcome::Failed(error) => Ok(Some(("cannot run", error))),
+                Outcome::Skipped(reason) => Err(untried(ErrorKind::OutOfMemory, reason)
+                    .help("free some of its memory, or use another --device")),
+                Outcome::Unsupported(reason) => {
+                    Err(untried(ErrorKind::Unsupported, reason).help("use another --device"))
+                }
+            }
         };
-        let Some((case, verb, how)) = cases.iter().find_map(failed) else { return Ok(None) };
-        let detail = format!("the tuned {op} kernel {verb} on {device} ({}: {how})", case.name);
-        let (kind, how, help) = match run(case, Form::Plain) {
-            Outcome::Passed { .. } | Outcome::Skipped(_) => return Ok(Some(detail)),
-            Outcome::Mismatch(how) => (ErrorKind::Device, how, None),
-            Outcome::Failed(error) => (error.kind, error.message, error.help),
+        let cases = cases::self_test(dtype, self);
+        let failed = |case| Some((case, run(case, Form::Tuned).transpose()?));
+        let Some((case, failure)) = cases.iter().find_map(failed) else { return Ok(None) };
+        let (verb, tuned) = failure?;
+        let detail = format!("the tuned {op} kernel {verb} on {device} ({}: {})", case.name, tuned.message);
+        let Some((_, Error { kind, message: how, help })) = run(case, Form::Plain)? else {
+            return Ok(Some(detail));
         };
         let help =
             help.unwrap_or("run `everyarch check` and report its output, or use another --device".into());
@@ -77,7 +89,7 @@ pub struct SelfTests(Mutex<HashMap<(DType, Family), Option<String>>>);
 impl SelfTests {
     /// The ops of `program` whose tuned form is wrong, each at most once, in the batch-invariant setting
     /// or out of it. `untested` is the device, and must not itself call this to prepare. It is an error if
-    /// an op is wrong in both forms.
+    /// an op is wrong in both forms, or cannot be tested.
     pub fn faults(&self, untested: &dyn Backend, program: &Program, invariant: bool) -> Result<Vec<Fault>> {
         let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let (dtype, mut faults) = (program.dtype(), Vec::<Fault>::new());

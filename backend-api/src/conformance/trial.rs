@@ -13,6 +13,7 @@ pub(super) enum Stop {
     Mismatch(String),
     Failed(Error),
     Skipped(String),
+    Unsupported(String),
 }
 
 impl Stop {
@@ -77,7 +78,7 @@ impl<'a> Trial<'a> {
         body: impl Fn(&mut Self) -> Check,
     ) -> Outcome {
         if !backend.info().dtypes.contains(&dtype) {
-            return Outcome::Skipped(format!("the device has no {dtype}"));
+            return Outcome::Unsupported(format!("the device has no {dtype}"));
         }
         let mut trial =
             Self { backend, dtype, settings, loaded: None, worst: 0.0, kernels: vec![], collectives: None };
@@ -86,6 +87,7 @@ impl<'a> Trial<'a> {
                 Outcome::Passed { error: trial.worst, kernels: trial.kernels, collectives: trial.collectives }
             }
             Err(Stop::Skipped(reason)) => Outcome::Skipped(reason),
+            Err(Stop::Unsupported(reason)) => Outcome::Unsupported(reason),
             Err(Stop::Failed(error)) => Outcome::Failed(error),
             Err(Stop::Mismatch(difference)) => {
                 let ran = trial.loaded.map(|loaded| loaded.runner.kernels()).unwrap_or_default();
@@ -114,7 +116,7 @@ impl<'a> Trial<'a> {
         for Shard { program, .. } in shards {
             let footprint = match self.backend.footprint(program, limits, self.settings) {
                 Err(error) if error.kind == ErrorKind::Unsupported && may_refuse(self.backend, program) => {
-                    return Err(Stop::Skipped(error.message));
+                    return Err(Stop::Unsupported(error.message));
                 }
                 footprint => footprint?,
             };
@@ -239,6 +241,7 @@ impl<'a> Trial<'a> {
     ) -> Check<Vec<f32>> {
         let width = self.loaded().program.buffer(buffer).width;
         let got = self.read(buffer, rows)?;
+        require(rows == 0 || !wanted.is_empty(), || format!("{what}: the case compares nothing"))?;
         let place = |index: usize| format!("{what}: row {}, column {}", index / width, index % width);
         let typical = typical(wanted.iter().map(|element| element.1));
         let (mut first_wrong, mut wrong) = (None, 0);

@@ -21,7 +21,9 @@ fn check(dtypes: &[DType], scale: Scale, run: impl Fn(&Case) -> Outcome) {
         let is_packed = ["int4", "int8", "columns/"].iter().any(|part| case.matches(part));
         let is_right = match outcome {
             Outcome::Passed { .. } => !is_packed,
-            Outcome::Skipped(reason) => is_packed && reason.starts_with("the wgpu backend does not support"),
+            Outcome::Unsupported(reason) => {
+                is_packed && reason.starts_with("the wgpu backend does not support")
+            }
             _ => false,
         };
         (!is_right).then_some(line)

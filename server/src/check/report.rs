@@ -33,7 +33,7 @@ impl Entry<'_> {
             Outcome::Passed { .. } => "passed",
             Outcome::Mismatch(_) => "mismatch",
             Outcome::Failed(_) => "error",
-            Outcome::Skipped(_) => "skipped",
+            Outcome::Skipped(_) | Outcome::Unsupported(_) => "skipped",
         }
     }
 
@@ -47,9 +47,20 @@ impl Report<'_> {
         self.entries.iter().filter(|entry| entry.status() == status).count()
     }
 
-    /// A run in which every case was skipped has shown nothing.
+    /// Only what the device refuses to serve may go unchecked, and a run with no pass has shown nothing.
+    fn verdict(&self) -> &'static str {
+        let any = |is: fn(&Outcome) -> bool| self.entries.iter().any(|entry| is(&entry.outcome));
+        if any(Outcome::is_failure) {
+            "FAILED"
+        } else if self.count("passed") == 0 || any(|outcome| matches!(outcome, Outcome::Skipped(_))) {
+            "INCOMPLETE"
+        } else {
+            "ok"
+        }
+    }
+
     pub(super) fn passed(&self) -> bool {
-        self.count("passed") > 0 && !self.entries.iter().any(|entry| entry.outcome.is_failure())
+        self.verdict() == "ok"
     }
 
     /// Launches in the cases that passed, by op, form and kernel.
@@ -112,7 +123,7 @@ impl Report<'_> {
                 Outcome::Passed { .. } => TestCaseStatus::success(),
                 Outcome::Mismatch(_) => TestCaseStatus::non_success(NonSuccessKind::Failure),
                 Outcome::Failed(_) => TestCaseStatus::non_success(NonSuccessKind::Error),
-                Outcome::Skipped(_) => TestCaseStatus::skipped(),
+                Outcome::Skipped(_) | Outcome::Unsupported(_) => TestCaseStatus::skipped(),
             };
             status.set_message(outcome.to_string());
             let mut case = TestCase::new(*name, status);
@@ -138,7 +149,9 @@ impl fmt::Display for Report<'_> {
         for Entry { name, outcome, .. } in &self.entries {
             match outcome {
                 Outcome::Passed { .. } => {}
-                Outcome::Skipped(_) => skips.entry(outcome.to_string()).or_default().push(name),
+                Outcome::Skipped(_) | Outcome::Unsupported(_) => {
+                    skips.entry(outcome.to_string()).or_default().push(name)
+                }
                 _ => writeln!(f, "{name}: {outcome}")?,
             }
         }
@@ -150,7 +163,7 @@ impl fmt::Display for Report<'_> {
         }
         let [passed, mismatches, errors, skipped] =
             ["passed", "mismatch", "error", "skipped"].map(|s| self.count(s));
-        let verdict = if self.passed() { "ok" } else { "FAILED" };
+        let verdict = self.verdict();
         write!(
             f,
             "{verdict}: {passed} passed, {mismatches} mismatched, {errors} in error, {skipped} skipped"
@@ -180,12 +193,16 @@ mod tests {
     }
 
     #[test]
-    fn a_run_passes_only_with_a_pass_and_no_failure() {
+    fn a_run_passes_only_if_it_checked_all_that_the_device_would_serve() {
         let pass = || Outcome::Passed { error: 0.5, kernels: vec![], collectives: None };
         let skip = || Outcome::Skipped("no room".into());
         let passes = |outcomes| with_report(outcomes, |report| report.passed());
-        assert!(passes(vec![pass(), skip()]));
-        assert!(!passes(vec![skip()]));
+        let refusal = || Outcome::Unsupported("no int4".into());
+        assert!(passes(vec![pass(), refusal()]));
+        assert!(!passes(vec![refusal()]));
+        assert!(!passes(vec![pass(), skip()]));
+        let summary = with_report(vec![pass(), skip()], |report| report.to_string());
+        assert!(summary.contains("INCOMPLETE: 1 passed, 0 mismatched, 0 in error, 1 skipped"), "{summary}");
         assert!(!passes(vec![pass(), Outcome::Mismatch("wrong".into())]));
         assert!(!passes(vec![pass(), Outcome::Failed(Error::new(ErrorKind::Device, "lost"))]));
     }

@@ -149,6 +149,7 @@ fn add_causal(list: &mut List) {
     for heads in [[2, 2, 128], [6, 2, 64], [4, 1, 128], [8, 1, 64], [2, 1, 80], [2, 1, 40]] {
         add_case(list, Tiny, AsGiven, "mixed", heads, Setup::mixed());
     }
+    add_case(list, Full, AsGiven, "mixed", [6, 2, 128], Setup::mixed());
     add_case(list, Tiny, AsGiven, "layers", [2, 1, 64], layered());
     add_case(list, Tiny, AsGiven, "steep", [1, 1, 64], steep());
     add_case(list, Tiny, AsGiven, "long", [3, 1, 64], Setup::long(300, 170));
@@ -158,7 +159,7 @@ fn add_causal(list: &mut List) {
     add_case(list, Tiny, Invariant, "past-1024", [1, 1, 64], Setup::twins(&[512, 1024]));
 
     for size in [64, 128] {
-        for [heads, kv_heads] in [[3, 3], [6, 2], [8, 2], [7, 1], [16, 2], [16, 1], [20, 1]] {
+        for [heads, kv_heads] in [[3, 3], [8, 2], [7, 1], [16, 2], [16, 1], [20, 1]] {
             add_case(list, Full, AsGiven, "mixed", [heads, kv_heads, size], Setup::mixed());
         }
         add_case(list, Full, AsGiven, "layers", [4, 2, size], layered());

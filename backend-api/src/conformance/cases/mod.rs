@@ -10,6 +10,8 @@ mod rows;
 mod runner;
 mod sampling;
 
+use std::collections::HashSet;
+
 use super::self_test::Family;
 use super::trial::{Check, Trial};
 use super::{Case, Scale};
@@ -20,6 +22,8 @@ struct List {
     dtype: DType,
     scale: Scale,
     cases: Vec<Case>,
+    /// Those of every scale.
+    names: HashSet<String>,
 }
 
 /// The setting that a case turns on.
@@ -34,12 +38,12 @@ enum Mode {
 
 impl List {
     fn collect(dtype: DType, scale: Scale, add: impl FnOnce(&mut Self)) -> Vec<Case> {
-        let mut list = Self { dtype, scale, cases: vec![] };
+        let mut list = Self { dtype, scale, cases: vec![], names: HashSet::new() };
         add(&mut list);
         list.cases
     }
 
-    /// Adds a case to `scale` and those above it, unless one of its name is there already.
+    /// Adds a case to `scale` and those above it. Filters and reports know it only by its name.
     fn add(
         &mut self,
         scale: Scale,
@@ -61,7 +65,8 @@ impl List {
             Mode::NoCustomSums => "no-custom-",
         };
         let name = format!("{topic}/{format}/{prefix}{detail}");
-        if scale > self.scale || self.cases.iter().any(|case| case.name == name) {
+        assert!(self.names.insert(name.clone()), "two conformance cases are named {name}");
+        if scale > self.scale {
             return;
         }
         let body = Box::new(move |trial: &mut Trial<'_>| {
@@ -118,4 +123,19 @@ pub(super) fn self_test(dtype: DType, family: Family) -> Vec<Case> {
             attention::add_self_test(list, mode, head_size, format, windowed);
         }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[should_panic(expected = "two conformance cases are named norm/f16/twin")]
+    fn a_second_case_of_one_name_is_refused_at_any_scale() {
+        List::collect(DType::F16, Scale::Tiny, |list| {
+            for scale in [Scale::Tiny, Scale::Card] {
+                list.add(scale, "norm", Mode::AsGiven, "twin", |_| Ok(()));
+            }
+        });
+    }
 }

@@ -35,13 +35,14 @@ pub(super) fn add(list: &mut List) {
     ];
     for (scale, vocabulary) in [(Tiny, 263), (Full, 7), (Full, 4099), (Card, 152_064)] {
         for (name, body) in topics {
+            // More alternatives are asked for than so small a vocabulary has.
+            let scale = if (name, vocabulary) == ("logprobs", 7) { Tiny } else { scale };
             let name = format!("{name}-{vocabulary}");
             list.add(scale, "sample", Mode::AsGiven, &name, move |trial| {
                 body(&mut Bench::new(trial, vocabulary)?)
             });
         }
     }
-    list.add(Tiny, "sample", Mode::AsGiven, "logprobs-7", |trial| logprobs(&mut Bench::new(trial, 7)?));
     list.add(Tiny, "sample", Mode::AsGiven, "biases-2051", |trial| biases(&mut Bench::new(trial, 2051)?));
 }
 

@@ -58,6 +58,7 @@ pub(super) enum Bug {
 pub(super) struct Device {
     pub(super) info: DeviceInfo,
     pub(super) ranks: usize,
+    pub(super) free: Bytes,
     /// The fault is only in the tuned form.
     pub(super) spares_plain: bool,
     bug: Option<Bug>,
@@ -68,6 +69,7 @@ impl Device {
         Self {
             info: DeviceInfo { backend: "test", name: "reference".into(), detail: String::new(), dtypes },
             ranks: 1,
+            free: Bytes(1 << 30),
             spares_plain: false,
             bug,
         }
@@ -198,7 +200,7 @@ impl Backend for Device {
     }
 
     fn memory(&self) -> Result<Memory> {
-        Ok(Memory { total: Bytes(1 << 30), free: Bytes(1 << 30) })
+        Ok(Memory { total: Bytes(1 << 30), free: self.free })
     }
 
     fn peaks(&self) -> Result<Peaks> {
@@ -211,7 +213,7 @@ impl Backend for Device {
         if is_quantised && self.bug == Some(Bug::RefusesQuantisedWeights) {
             return Err(Error::new(ErrorKind::Unsupported, "no quantised weights"));
         }
-        Ok(Footprint { weights: Bytes(0), scratch: Bytes(0), block: Bytes(0) })
+        Ok(Footprint { weights: Bytes(0), scratch: Bytes(1000), block: Bytes(0) })
     }
 
     fn prepare(

@@ -5,7 +5,10 @@ mod reference;
 
 use self::device::{Bug, Device};
 use super::{Outcome, Scale, SelfTests, cases, cases_for, failures};
-use crate::{DType, KvFormat, KvGroup, Packing, Precision, Program, ProgramBuilder, Rope, Rows, Settings};
+use crate::{
+    Bytes, DType, ErrorKind, KvFormat, KvGroup, Packing, Precision, Program, ProgramBuilder, Rope, Rows,
+    Settings,
+};
 
 const ALL: &[DType] = &[DType::F16, DType::BF16, DType::F32];
 const NONE: [&str; 0] = [];
@@ -196,6 +199,19 @@ fn a_missing_format_is_skipped_and_a_lost_device_is_an_error() {
     let outcome = |dtypes, bug| case.run(&Device::new(dtypes, bug), Settings::default()).to_string();
     assert_eq!(outcome(&[DType::F16], None), "skipped: the device has no bfloat16");
     assert_eq!(outcome(ALL, Some(Bug::LosesTheDevice)), "error: the device is lost");
+}
+
+#[test]
+fn a_case_that_is_skipped_for_lack_of_memory_is_no_success() {
+    let mut device = Device::new(&[DType::F16], None);
+    device.free = Bytes(999);
+    let lines = failures(&device, Scale::Tiny, Some("embed/f16/1-"));
+    assert!(matches!(&lines[..], [line] if line.contains("skipped: it needs")), "{lines:?}");
+
+    let program = layer(None, None, KvFormat::Model);
+    let error = SelfTests::default().faults(&device, &program, false).unwrap_err();
+    assert_eq!(error.kind, ErrorKind::OutOfMemory);
+    assert!(error.message.contains("the Linear kernel cannot be tested"), "{error}");
 }
 
 #[test]
