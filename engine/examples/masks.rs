@@ -23,7 +23,8 @@ fn cases() -> [(&'static str, Constraint, String); 4] {
         "age": {"type": "integer", "minimum": 0, "maximum": 150},
         "notes": {"type": "array", "items": {"type": "string"}},
     }});
-    let tools = (0..32).map(|n| Tool { name: format!("tool_{n}"), parameters: Some(schema.clone()) });
+    let tools =
+        (0..32).map(|n| Tool { name: format!("tool_{n}"), parameters: Some(schema.clone()), strict: true });
     let calls = Constraint::ToolCalls { format: ToolFormat::Llama3, tools: tools.collect(), parallel: false };
     [
         ("any JSON object", Constraint::JsonObject, format!("{person:#}")),

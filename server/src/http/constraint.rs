@@ -2,7 +2,7 @@
 
 use everyarch_engine::text::Constraint;
 use serde::Deserialize;
-use serde_json::Value;
+use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
@@ -140,10 +140,9 @@ impl ResponseFormat {
 
 fn schema(param: &str, json: &RawValue) -> Result<Constraint, ApiError> {
     at_most(param, json.get().len(), MAX_SCHEMA_BYTES, "bytes")?;
-    let parsed = serde_json::from_str(json.get()).and_then(|value| match value {
-        Value::String(text) => serde_json::from_str(text.trim_start_matches('\u{feff}')),
-        value => Ok(value),
-    });
+    let text: String = serde_json::from_str(json.get()).unwrap_or_else(|_| json.get().into());
+    let text = text.trim_start_matches('\u{feff}');
     let unreadable = |error| ApiError::invalid(param, format!("{param} cannot be read as JSON: {error}"));
-    parsed.map(Constraint::JsonSchema).map_err(unreadable)
+    serde_json::from_str::<IgnoredAny>(text).map_err(unreadable)?;
+    Ok(Constraint::JsonSchemaText(text.into()))
 }

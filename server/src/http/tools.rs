@@ -38,6 +38,8 @@ struct Function {
     /// The JSON schema of the arguments.
     #[schema(value_type = Option<Object>)]
     parameters: Option<Map<String, Value>>,
+    /// If true, a keyword of `parameters` that cannot be enforced is refused instead of passed over.
+    strict: Option<bool>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -124,6 +126,7 @@ impl Fields {
 
 impl From<FunctionTool> for Tool {
     fn from(FunctionTool { function }: FunctionTool) -> Self {
-        Self { name: function.name, parameters: function.parameters.map(Value::Object) }
+        let Function { name, parameters, strict } = function;
+        Self { name, parameters: parameters.map(Value::Object), strict: strict == Some(true) }
     }
 }

@@ -1,10 +1,10 @@
 //! What a caller can ask of a reply, written as llguidance's grammars.
 
 use llguidance::api::GrammarWithLexer;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::tokens::Tokens;
-use super::{forced_calls, gbnf, schema};
+use super::{forced_calls, schema};
 use crate::text::reply::{THINK, THINK_END};
 use crate::text::{Thinking, ToolFormat};
 
@@ -19,6 +19,9 @@ pub struct Tool {
     pub name: String,
     /// The JSON schema of its arguments. Without one it takes none.
     pub parameters: Option<Value>,
+    /// Whether a keyword that cannot be enforced is an error. Otherwise it is passed over, because
+    /// tools are written for every server, and rarely by the caller.
+    pub strict: bool,
 }
 
 /// What a reply must look like.
@@ -29,6 +32,8 @@ pub enum Constraint {
     JsonObject,
     /// JSON that this schema accepts.
     JsonSchema(Value),
+    /// The same, from the schema's text, which takes far less memory while it waits to be compiled.
+    JsonSchemaText(String),
     /// Text that this regular expression matches as a whole.
     Regex(String),
     /// One of these texts.
@@ -60,7 +65,7 @@ impl Constraint {
     /// What an error calls it.
     pub(super) fn noun(&self) -> &'static str {
         match self {
-            Self::JsonObject | Self::JsonSchema(_) => "the JSON schema",
+            Self::JsonObject | Self::JsonSchema(_) | Self::JsonSchemaText(_) => "the JSON schema",
             Self::Regex(_) => "the regular expression",
             Self::Choice(_) => "the choices",
             Self::Grammar(_) | Self::AnyOf(_) => "the grammar",
@@ -76,8 +81,9 @@ impl Constraint {
     ) -> Result<Vec<GrammarWithLexer>, String> {
         let lark = |text| vec![GrammarWithLexer::from_lark(text)];
         let mut grammars = match self {
-            Self::JsonObject => vec![schema::of_reply(&json!({"type": "object"}))?],
-            Self::JsonSchema(schema) => vec![schema::of_reply(schema)?],
+            Self::JsonObject => vec![schema::of_reply(r#"{"type": "object"}"#)],
+            Self::JsonSchema(schema) => vec![schema::of_reply(&schema.to_string())],
+            Self::JsonSchemaText(schema) => vec![schema::of_reply(schema)],
             // Python and Rust take `\d` to mean any script's digits, which no caller does.
             Self::Regex(regex) => {
                 lark(format!("start: /{}/", llguidance::regex_to_lark(bounded(regex)?, "d")))
@@ -87,10 +93,7 @@ impl Constraint {
                 let choices: Vec<_> = choices.iter().map(|choice| literal(choice)).collect();
                 lark(format!("start: CHOICE\nCHOICE: {}", bounded(&choices.join("|"))?))
             }
-            Self::Grammar(text) => match bounded(text)?.trim_start_matches('\u{feff}') {
-                text if gbnf::is_gbnf(text) => lark(gbnf::to_lark(text)?),
-                text => lark(text.into()),
-            },
+            Self::Grammar(text) => lark(bounded(text)?.trim_start_matches('\u{feff}').into()),
             Self::ToolCalls { format, tools, parallel } => {
                 forced_calls::grammars(*format, tools, *parallel, tokens)?
             }

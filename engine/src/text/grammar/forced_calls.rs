@@ -37,11 +37,10 @@ pub(super) fn grammars(
 
     let mut grammars = Vec::new();
     let mut calls = Vec::new();
-    for (index, Tool { name, parameters }) in tools.iter().enumerate() {
-        let arguments =
-            schema::of_arguments(parameters.as_ref()).map_err(|reason| format!("{name:?}: {reason}"))?;
+    for (index, tool) in tools.iter().enumerate() {
+        let arguments = schema::of_arguments(tool);
         grammars.push(GrammarWithLexer { name: Some(format!("tool-{index}")), ..arguments });
-        calls.push(call(format, name, &format!("@tool-{index}"), tokens)?);
+        calls.push(call(format, &tool.name, &format!("@tool-{index}"), tokens)?);
     }
     grammars.insert(0, GrammarWithLexer::from_lark(format!("start: {start}\ncall: {}", calls.join(" | "))));
     Ok(grammars)

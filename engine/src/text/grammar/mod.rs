@@ -98,7 +98,14 @@ impl GrammarCompiler {
     }
 }
 
-fn start(grammars: Vec<GrammarWithLexer>, tokens: &Tokens) -> Result<llguidance::Matcher, String> {
+fn start(mut grammars: Vec<GrammarWithLexer>, tokens: &Tokens) -> Result<llguidance::Matcher, String> {
+    for grammar in &mut grammars {
+        if let Some(source) = &grammar.json_schema {
+            grammar.json_schema = schema::lower(source)?.json_schema;
+        } else if let Some(text) = grammar.lark_grammar.as_mut().filter(|text| gbnf::is_gbnf(text)) {
+            *text = gbnf::to_lark(text)?;
+        }
+    }
     let grammar = TopLevelGrammar { grammars, max_tokens: None };
     trial::run(&grammar)?;
     let mut matcher = llguidance::Matcher::new(tokens.factory.create_parser(grammar));

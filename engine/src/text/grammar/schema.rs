@@ -13,13 +13,28 @@ const MAPS: [&str; 4] = ["properties", "patternProperties", "$defs", "definition
 const LISTS: [&str; 6] = ["items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf"];
 
 /// For a whole reply. A keyword that cannot be enforced is an error.
-pub(super) fn of_reply(schema: &Value) -> Result<GrammarWithLexer, String> {
+pub(super) fn of_reply(schema: &str) -> GrammarWithLexer {
+    GrammarWithLexer::from_json_schema(json!({"text": schema}))
+}
+
+pub(super) fn of_arguments(tool: &super::Tool) -> GrammarWithLexer {
+    GrammarWithLexer::from_json_schema(json!({"parameters": tool.parameters, "strict": tool.strict}))
+}
+
+pub(super) fn lower(source: &Value) -> Result<GrammarWithLexer, String> {
+    match source["text"].as_str() {
+        Some(text) => reply(&serde_json::from_str(text).map_err(|error| error.to_string())?),
+        None => arguments(source.get("parameters"), source["strict"] == true),
+    }
+}
+
+fn reply(schema: &Value) -> Result<GrammarWithLexer, String> {
     Ok(grammar(closed(schema)?, false))
 }
 
 /// For a tool's arguments. A keyword that cannot be enforced is passed over, because tools are
 /// written for every server, and rarely by the caller.
-pub(super) fn of_arguments(schema: Option<&Value>) -> Result<GrammarWithLexer, String> {
+fn arguments(schema: Option<&Value>, strict: bool) -> Result<GrammarWithLexer, String> {
     let mut schema = match schema {
         None | Some(Value::Null) => Map::from_iter([("properties".into(), json!({}))]),
         Some(schema) => closed(schema)?,
@@ -28,7 +43,7 @@ pub(super) fn of_arguments(schema: Option<&Value>) -> Result<GrammarWithLexer, S
     if schema.get("properties") == Some(&json!({})) && !is_combined(&schema) {
         close(&mut schema);
     }
-    Ok(grammar(schema, true))
+    Ok(grammar(schema, !strict))
 }
 
 fn grammar(mut schema: Map<String, Value>, lenient: bool) -> GrammarWithLexer {

@@ -9,8 +9,8 @@ fn calls(format: ToolFormat, parallel: bool) -> Constraint {
     let city = json!({"$defs": {"City": {"type": "string", "maxLength": 4, "format": "not-a-known-one"}},
                       "properties": {"city": {"$ref": "#/$defs/City"}}, "required": ["city"]});
     let tools = vec![
-        Tool { name: "get".into(), parameters: None },
-        Tool { name: "get_sky".into(), parameters: Some(city) },
+        Tool { name: "get".into(), parameters: None, strict: false },
+        Tool { name: "get_sky".into(), parameters: Some(city), strict: false },
     ];
     Constraint::ToolCalls { format, tools, parallel }
 }
@@ -80,6 +80,7 @@ fn hundreds_of_tools_fit() {
     let tools = (0..512).map(|n| Tool {
         name: format!("t{n}"),
         parameters: Some(json!({"properties": {"n": {"const": n}}})),
+        strict: true,
     });
     let grammar = model.grammar(&Constraint::ToolCalls {
         format: MistralArgs,
