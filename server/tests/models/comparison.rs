@@ -1,11 +1,11 @@
 //! How far an engine's logprobs are from the reference's.
 
+use std::collections::HashSet;
+
 use everyarch_engine::{Engine, Form, Logprobs, Request, Update};
 
+use crate::agreement::{Errors, Spread};
 use crate::reference::{Mistake, Reference};
-
-/// The most that the mean error may be.
-pub(crate) const BOUND: f32 = 0.05;
 
 /// A request that reports all that can be compared, and draws a fixed number of tokens.
 pub(crate) fn request(prompt: Vec<u32>, max_tokens: usize, scores: bool) -> Request {
@@ -18,45 +18,42 @@ pub(crate) fn request(prompt: Vec<u32>, max_tokens: usize, scores: bool) -> Requ
     request
 }
 
-/// Mean absolute errors, over each position's token and its alternatives.
-#[derive(Clone, Copy, Debug)]
-struct Errors {
-    prefill: f32,
-    decode: f32,
-}
-
-impl Errors {
-    /// The reference is given the tokens that the engine drew, so that the two cannot part ways.
-    fn new(reference: &Reference, requests: &[Request], answers: &[Vec<Update>]) -> Self {
-        let (mut prefill, mut decode) = (Vec::new(), Vec::new());
-        for (request, updates) in requests.iter().zip(answers) {
-            assert_eq!(Some(updates.len()), request.max_tokens);
-            let mut tokens = request.prompt.clone();
-            tokens.extend(updates.iter().map(|update| update.token.unwrap()));
-            let expected = reference.logprobs(&tokens);
-            let compare = |position: usize, found: &Logprobs, errors: &mut Vec<f32>| {
+/// Over each position's token and its alternatives. The reference is given the tokens that the engine drew,
+/// so that the two cannot part ways.
+fn errors(reference: &Reference, requests: &[Request], answers: &[Vec<Update>]) -> Errors {
+    let (mut prefill, mut decode) = (Vec::new(), Vec::new());
+    for (request, updates) in requests.iter().zip(answers) {
+        assert_eq!(Some(updates.len()), request.max_tokens);
+        let drawn: Vec<_> = updates.iter().map(|update| update.token.unwrap()).collect();
+        // A token that repeats would hide a step that reads the token before its own.
+        assert!(
+            2 * HashSet::<&u32>::from_iter(&drawn).len() > drawn.len(),
+            "too few tokens differ: {drawn:?}"
+        );
+        let tokens = [&request.prompt[..], &drawn].concat();
+        let expected = reference.logprobs(&tokens);
+        let compare =
+            |position: usize, found: &Logprobs, errors: &mut Vec<f64>| {
                 assert_eq!((found.token, found.top.len()), (tokens[position], 5));
                 let entries = found.top.iter().copied().chain([(found.token, found.logprob)]);
-                errors.extend(
-                    entries.map(|(token, logprob)| (logprob - expected[position - 1][token as usize]).abs()),
-                );
+                errors.extend(entries.map(|(token, logprob)| {
+                    f64::from(logprob - expected[position - 1][token as usize]).abs()
+                }));
             };
-            if request.prompt_logprobs.is_some() {
-                let scores = updates[0].prompt_logprobs.as_ref().unwrap();
-                assert_eq!(scores.len(), request.prompt.len() - 1);
-                (1..).zip(scores).for_each(|(position, score)| compare(position, score, &mut prefill));
-            }
-            for (index, update) in updates.iter().enumerate() {
-                let errors = if index == 0 { &mut prefill } else { &mut decode };
-                compare(request.prompt.len() + index, update.logprobs.as_ref().unwrap(), errors);
-            }
+        if request.prompt_logprobs.is_some() {
+            let scores = updates[0].prompt_logprobs.as_ref().unwrap();
+            assert_eq!(scores.len(), request.prompt.len() - 1);
+            (1..).zip(scores).for_each(|(position, score)| compare(position, score, &mut prefill));
         }
-        let mean = |errors: Vec<f32>| errors.iter().sum::<f32>() / errors.len() as f32;
-        Self { prefill: mean(prefill), decode: mean(decode) }
+        for (index, update) in updates.iter().enumerate() {
+            let errors = if index == 0 { &mut prefill } else { &mut decode };
+            compare(request.prompt.len() + index, update.logprobs.as_ref().unwrap(), errors);
+        }
     }
+    Errors::new(&prefill, &decode)
 }
 
-/// Runs the requests, and asserts that tuned kernels did it and came within the bound.
+/// Runs the requests, and asserts that tuned kernels did it and came within the bounds of their format.
 pub(crate) fn assert_agrees(
     engine: &Engine,
     reference: &Reference,
@@ -78,9 +75,9 @@ pub(crate) fn assert_agrees(
         "no graph was replayed"
     );
 
-    let errors = Errors::new(reference, requests, &answers);
-    println!("{} on {}: {errors:?}", engine.info().dtype, engine.info().device.name);
-    assert!(errors.prefill < BOUND && errors.decode < BOUND, "{errors:?}");
+    let errors = errors(reference, requests, &answers);
+    println!("{} on {}: {errors:.4?}", engine.info().dtype, engine.info().device.name);
+    assert!(errors.are_within(Spread::allowed_in(&engine.info().dtype.to_string())), "{errors:?}");
     answers
 }
 
@@ -93,9 +90,9 @@ pub(crate) fn assert_tells_apart(
 ) {
     for &mistake in mistakes {
         reference.mistake = Some(mistake);
-        let errors = Errors::new(&reference, requests, answers);
-        println!("{mistake:?}: {errors:?}");
-        assert!(errors.prefill > BOUND && errors.decode > BOUND, "{mistake:?} would pass: {errors:?}");
+        let errors = errors(&reference, requests, answers);
+        println!("{mistake:?}: {errors:.4?}");
+        assert!(errors.are_plainly_wrong(), "{mistake:?} would pass: {errors:?}");
     }
 }
 

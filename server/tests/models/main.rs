@@ -3,6 +3,8 @@
 //! `EVERYARCH_TEST_DEVICE` names the backend: `cpu` (the default), `cuda`, `sm75`, `rocm` or `wgpu`.
 //! All but `smollm2` are small enough to run under `ci/emulate`.
 
+#[path = "../agreement/mod.rs"]
+mod agreement;
 mod batching;
 mod comparison;
 mod overflow;

@@ -2,7 +2,8 @@
 
 use everyarch_engine::{DType, Quantization};
 
-use crate::comparison::{BOUND, assert_agrees, assert_tells_apart, request};
+use crate::agreement::{Errors, Spread};
+use crate::comparison::{assert_agrees, assert_tells_apart, request};
 use crate::random::{POISON, Random, RandomModel};
 use crate::reference::Mistake;
 use crate::{device, start};
@@ -23,23 +24,29 @@ fn a_bf16_model_whose_activations_pass_65504_stays_right_in_f16() {
 }
 
 #[test]
-fn four_bit_weights_whose_activations_pass_65504_stay_right_in_f16() {
+fn quantised_weights_whose_activations_pass_65504_stay_right_in_f16() {
     let backend = device();
-    if backend.info().backend == "wgpu" {
-        return eprintln!("skipped: wgpu has no quantised weights");
-    }
     let loud = RandomModel::loud(if backend.info().backend == "rocm" { 16 } else { 18 });
-    let requests = [request(Random(11).tokens(75), 1, true)];
+    let mut request = request(Random(11).tokens(75), 4, true);
+    // Each token wins once and is then penalised, so that both models decode the same four.
+    (request.logit_bias, request.repetition_penalty) =
+        ((252..256).zip([100.0, 80.0, 60.0, 40.0]).collect(), 10.0);
+    let requests = [request];
     // The reference has no quantised weights. Powers of two change no code, so the model without them stands in.
     let cpu = everyarch_backend_cpu::open().unwrap();
     let [got, wanted] = [(backend, loud), (cpu, RandomModel::usual())].map(|(backend, model)| {
         let engine = start(backend, &model.checkpoint(), |options| {
             (options.dtype, options.quantization) = (Some(DType::F16), Some(Quantization::Int4));
         });
-        crate::run(&engine, &requests).remove(0).remove(0).prompt_logprobs.unwrap()
+        let updates = crate::run(&engine, &requests).remove(0);
+        let prompt = updates[0].prompt_logprobs.iter().flatten();
+        let scores = prompt.chain(updates.iter().flat_map(|update| &update.logprobs));
+        scores.map(|score| f64::from(score.logprob)).collect::<Vec<_>>()
     });
-    let error: f32 = got.iter().zip(&wanted).map(|(a, b)| (a.logprob - b.logprob).abs()).sum();
-    assert!(error / (wanted.len() as f32) < BOUND, "{error} over {} tokens", wanted.len());
+    let errors: Vec<_> = got.iter().zip(&wanted).map(|(got, wanted)| (got - wanted).abs()).collect();
+    let errors = Errors::new(&errors[..75], &errors[75..]);
+    println!("int4 in float16: {errors:.4?}");
+    assert!(errors.are_within(Spread::allowed_in("float16")), "{errors:?}");
 }
 
 #[test]

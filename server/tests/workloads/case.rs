@@ -8,12 +8,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::agreement::{Errors, Spread};
 use crate::recipe::Tensor;
 use crate::server::{Rig, Server};
 use crate::torch_file;
 
-/// The most that the mean error of a logprob may be.
-pub(crate) const BOUND: f64 = 0.05;
 const SENTENCEPIECE: &[u8] = include_bytes!("../../../engine/tests/data/tokenizer.model");
 
 #[derive(Deserialize)]
@@ -33,17 +32,10 @@ struct Request {
     /// The prompt as text, which must give `tokens`.
     text: Option<String>,
     tokens: Vec<u32>,
-    /// The reply is this token over and over, so that it cannot part ways with the expected one.
-    forced: u32,
+    /// Up to nine tokens, which differ from each other and from the prompt's.
+    reply: Vec<u32>,
     /// Of each token but the first, in the prompt and then in the reply.
     logprobs: Vec<f64>,
-}
-
-/// Mean absolute errors.
-#[derive(Debug)]
-pub(crate) struct Errors {
-    pub(crate) prefill: f64,
-    pub(crate) decode: f64,
 }
 
 impl Case {
@@ -58,18 +50,20 @@ impl Case {
 
     #[track_caller]
     pub(crate) fn assert_agrees(&self, rig: &Rig, flags: &str) {
-        let errors = self.errors(rig, flags);
-        assert!(errors.prefill < BOUND && errors.decode < BOUND, "{} on {rig:?}: {errors:?}", self.name);
+        let (errors, bound) = self.errors(rig, flags);
+        assert!(errors.are_within(bound), "{} on {rig:?}: {errors:?} is outside {bound:?}", self.name);
     }
 
-    /// Serves the checkpoint on `rig`, and sends all the requests at once.
-    pub(crate) fn errors(&self, rig: &Rig, flags: &str) -> Errors {
+    /// Serves the checkpoint on `rig`, and sends all the requests at once. Also gives the bound of the format
+    /// that served.
+    pub(crate) fn errors(&self, rig: &Rig, flags: &str) -> (Errors, Spread) {
         let folder = self.save();
         let server = Server::start(folder.path(), rig, flags);
         let replies: Vec<_> = std::thread::scope(|scope| {
             let threads: Vec<_> = self.requests.iter().map(|it| scope.spawn(|| it.errors(&server))).collect();
             threads.into_iter().map(|thread| thread.join().unwrap()).collect()
         });
+        let format = if flags.contains("int8") { "int8".into() } else { server.dtype() };
         server.stop();
 
         let (mut prefill, mut decode) = (Vec::new(), Vec::new());
@@ -78,10 +72,14 @@ impl Case {
             prefill.extend(&errors[..request.tokens.len()]);
             decode.extend(&errors[request.tokens.len()..]);
         }
-        let mean = |errors: Vec<f64>| errors.iter().sum::<f64>() / errors.len() as f64;
-        let errors = Errors { prefill: mean(prefill), decode: mean(decode) };
-        println!("{} {flags} on {} x {}: {errors:.4?}", self.name, rig.ranks, rig.card.unwrap_or("cpu"));
-        errors
+        let errors = Errors::new(&prefill, &decode);
+        println!(
+            "{} {flags} in {format} on {} x {}: {errors:.4?}",
+            self.name,
+            rig.ranks,
+            rig.card.unwrap_or("cpu")
+        );
+        (errors, Spread::allowed_in(&format))
     }
 
     fn save(&self) -> TempDir {
@@ -118,15 +116,17 @@ impl Case {
 impl Request {
     /// How far each of the server's logprobs is from the expected one. They come before the bias.
     fn errors(&self, server: &Server) -> Vec<f64> {
-        let new_tokens = self.logprobs.len() + 1 - self.tokens.len();
+        // The reply must not part ways with the expected one. Each of its tokens has a smaller bias than the
+        // one before, and once it has been drawn the penalty puts it below all the rest.
+        let biases = self.reply.iter().map(u32::to_string).zip((2..=10).rev().map(|step| 10 * step));
         let choice = server.complete(json!({
             "prompt": self.text.as_ref().map_or(json!(self.tokens), |text| json!(text)),
-            "max_tokens": new_tokens, "ignore_eos": true, "temperature": 0,
-            "logit_bias": { self.forced.to_string(): 100 },
+            "max_tokens": self.reply.len(), "ignore_eos": true, "temperature": 0,
+            "logit_bias": BTreeMap::from_iter(biases), "repetition_penalty": 100,
             "echo": true, "logprobs": 0, "return_token_ids": true,
         }));
         assert_eq!(choice["prompt_token_ids"], json!(self.tokens));
-        assert_eq!(choice["token_ids"], json!(vec![self.forced; new_tokens]));
+        assert_eq!(choice["token_ids"], json!(self.reply));
         let found = &choice["logprobs"]["token_logprobs"].as_array().unwrap()[1..];
         assert_eq!(found.len(), self.logprobs.len());
         found
@@ -134,5 +134,16 @@ impl Request {
             .zip(&self.logprobs)
             .map(|(found, wanted)| (found.as_f64().unwrap() - wanted).abs())
             .collect()
+    }
+}
+
+#[test]
+fn one_position_that_is_off_by_half_fails_in_the_prompt_and_in_the_reply() {
+    for position in [16, 75] {
+        let mut case = Case::named("llama2");
+        case.requests[0].logprobs[position] += 0.5;
+        let (errors, bound) = case.errors(&Rig::cpu(1), "");
+        assert!(!errors.are_within(bound), "{errors:?}");
+        assert!(errors.are_within(Spread { worst: f64::INFINITY, ..bound }), "the mean alone shows it");
     }
 }

@@ -2,6 +2,8 @@
 //! transformers. `ci/fixtures/workloads.py` writes `cases/`, and `cargo build --release --workspace` makes
 //! the stand-in drivers of the emulated rigs.
 
+#[path = "../agreement/mod.rs"]
+mod agreement;
 mod case;
 mod mistakes;
 mod recipe;

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::case::{BOUND, Case};
+use crate::case::Case;
 use crate::recipe::{Tensor, group_bytes};
 use crate::server::Rig;
 
@@ -26,8 +26,8 @@ impl Case {
             let mut case = Self::named(name);
             case.make(mistake);
             case.name = format!("{name} with {mistake:?}");
-            let errors = case.errors(rig, "");
-            assert!(errors.prefill > BOUND && errors.decode > BOUND, "{} would pass: {errors:?}", case.name);
+            let (errors, _) = case.errors(rig, "");
+            assert!(errors.are_plainly_wrong(), "{} would pass: {errors:?}", case.name);
         }
     }
 

@@ -90,6 +90,10 @@ impl Server {
         self.agent.get(format!("{}/server_info", self.url)).call().unwrap().body_mut().read_json().unwrap()
     }
 
+    pub(crate) fn dtype(&self) -> String {
+        self.info()["dtype"].as_str().unwrap().into()
+    }
+
     /// The first choice of a completion.
     pub(crate) fn complete(&self, request: Value) -> Value {
         let mut response =
