@@ -1,10 +1,11 @@
 //! The two traits that a device implements.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use crate::{
-    BufferId, Bytes, DeviceInfo, Error, ErrorKind, Masks, Memory, Peaks, Program, Result, Sampled, Step,
-    Weights,
+    BlockId, BufferId, Bytes, DeviceInfo, Error, ErrorKind, Masks, Memory, Peaks, Program, Result, Sampled,
+    Step, Weights,
 };
 
 /// How many steps may have been given to [`Runner::forward`] and not yet collected by [`Runner::wait`].
@@ -116,6 +117,12 @@ pub trait Backend: Send {
     /// Its memory now. With several ranks, what each can have.
     fn memory(&self) -> Result<Memory>;
 
+    /// Whether a KV block takes memory only once it is written, and until [`Runner::discard`]. The memory
+    /// that was free at start-up may then be gone when a step needs it.
+    fn commits_on_use(&self) -> bool {
+        false
+    }
+
     /// Measures its rates, in about a second.
     fn peaks(&self) -> Result<Peaks>;
 
@@ -178,6 +185,10 @@ pub trait Runner: Send {
     /// Runs a step by itself, with none in flight, and gives the device's time for each op. The
     /// step counts like any other, and `results` is as for `wait`.
     fn profile(&mut self, step: &Step, results: &mut Vec<Sampled>) -> Result<Vec<Duration>>;
+
+    /// Lets go of the contents of KV blocks that no step in flight names. A backend that
+    /// [commits on use](Backend::commits_on_use) gives their memory back to the system.
+    fn discard(&mut self, _blocks: Range<BlockId>) {}
 
     /// Sets a buffer's first rows from row-major values, with no step in flight.
     fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<()>;

@@ -1,12 +1,13 @@
 //! Makes one runner of several, each on its own thread, so that none waits for another's launches.
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use crate::{BufferId, Error, ErrorKind, Form, KernelUse, Masks, Result, Runner, Sampled, Step};
+use crate::{BlockId, BufferId, Error, ErrorKind, Form, KernelUse, Masks, Result, Runner, Sampled, Step};
 
 /// One runner over `runners`, which are in rank order.
 ///
@@ -142,6 +143,10 @@ impl Runner for Ranks {
         })?;
         results.clone_from(&self.first().results);
         Ok(self.first().times.clone())
+    }
+
+    fn discard(&mut self, blocks: Range<BlockId>) {
+        self.desks().for_each(|mut desk| desk.runner.discard(blocks.clone()));
     }
 
     fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<()> {

@@ -137,6 +137,10 @@ impl<S: Simd, B: Simd, F: Format> Backend for Cpu<S, B, F> {
         Ok(Memory { total: Bytes(total.0 / ranks), free: Bytes(free.0 / ranks) })
     }
 
+    fn commits_on_use(&self) -> bool {
+        true
+    }
+
     fn peaks(&self) -> Result<Peaks> {
         self.measure(DType::BF16, false)
     }

@@ -1,11 +1,11 @@
 //! Memory that is reserved at once and committed as it is touched, and a way for tasks to share it.
 
 use std::marker::PhantomData;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 
 use bytemuck::Pod;
 use everyarch_backend_api::{Bytes, Error, ErrorKind, Result};
-use memmap2::{MmapMut, MmapOptions};
+use memmap2::{MmapMut, MmapOptions, UncheckedAdvice};
 
 /// The size of `count` values of `T`.
 pub(crate) fn bytes_of<T>(count: usize) -> Bytes {
@@ -36,6 +36,22 @@ impl<T: Pod> Region<T> {
             tracing::debug!("no huge pages: {error}");
         }
         self
+    }
+
+    /// Gives the system back the pages that lie wholly among `elements`. They read as zeros again.
+    pub(crate) fn discard(&mut self, elements: Range<usize>) {
+        // SAFETY: `sysconf` only reads a setting.
+        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let start = (elements.start * size_of::<T>()).next_multiple_of(page);
+        let end = (elements.end * size_of::<T>()).min(self.map.len()) / page * page;
+        if start < end {
+            // SAFETY: the pages are in the map, nothing borrows it, and zeros are a valid `T`.
+            let advised =
+                unsafe { self.map.unchecked_advise_range(UncheckedAdvice::DontNeed, start, end - start) };
+            if let Err(error) = advised {
+                tracing::debug!("cannot give memory back: {error}");
+            }
+        }
     }
 }
 
@@ -112,4 +128,23 @@ impl<'a, T> Disjoint<'a, T> {
 #[inline(always)]
 pub(crate) fn carve<'a, T>(rest: &mut &'a mut [T], len: usize) -> &'a mut [T] {
     rest.split_off_mut(..len).expect("scratch memory is sized for the largest op")
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn discarded_pages_leave_memory_and_their_neighbours_stay() {
+        // SAFETY: `sysconf` only reads a setting.
+        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let mut region = Region::<u32>::new(2 * page).unwrap();
+        region.fill(7);
+        region.discard(page / 4 + 1..5 * page / 4 + 1);
+        let mut resident = [0; 8];
+        // SAFETY: the map has eight pages, and there is a byte for each.
+        assert_eq!(unsafe { libc::mincore(region.as_mut_ptr().cast(), 8 * page, resident.as_mut_ptr()) }, 0);
+        assert_eq!(resident, [1, 1, 0, 0, 0, 1, 1, 1]);
+        assert_eq!(region.iter().filter(|&&value| value == 7).count(), 5 * page / 4);
+    }
 }

@@ -1,12 +1,13 @@
 //! A program with its weights and memory, run op by op.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytemuck::cast_slice;
 use everyarch_backend_api::{
-    Buffer, BufferId, Epilogue, Error, ErrorKind, Footprint, Form, KernelUse, KvFormat, KvGroup, Limits,
-    Masks, Op, Program, Result, Rows, Runner, Sampled, Settings, Shard, Step,
+    BlockId, Buffer, BufferId, Epilogue, Error, ErrorKind, Footprint, Form, KernelUse, KvFormat, KvGroup,
+    Limits, Masks, Op, Program, Result, Rows, Runner, Sampled, Settings, Shard, Step,
 };
 
 use crate::Level;
@@ -205,6 +206,11 @@ impl<S: Simd, F: Format> Runner for CpuRunner<S, F> {
             self.state.run(&self.program, op, step, &Masks::default(), results).map(|()| start.elapsed())
         });
         timed.collect()
+    }
+
+    fn discard(&mut self, blocks: Range<BlockId>) {
+        let within = |id: BlockId| (id.0 as usize).min(self.limits.blocks);
+        self.state.cache.discard(within(blocks.start)..within(blocks.end));
     }
 
     fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<()> {

@@ -78,6 +78,12 @@ impl<F: Format> Blocks<F> {
         let scales = Region::new(blocks * per_block(groups, format, |_| usize::from(F::SCALED)))?;
         Ok(Self { squares, scales })
     }
+
+    fn discard(&mut self, groups: &[KvGroup], format: KvFormat, blocks: Range<usize>) {
+        let elements = |each: usize| blocks.start * each..blocks.end * each;
+        self.squares.discard(elements(per_block(groups, format, head_squares)));
+        self.scales.discard(elements(per_block(groups, format, |_| usize::from(F::SCALED))));
+    }
 }
 
 /// The gains of query heads and of key heads, and the norms' epsilon.
@@ -117,6 +123,11 @@ impl<F: Format> KvCache<F> {
             homes: Vec::with_capacity(limits.tokens),
             turns: turns.collect::<Result<_>>()?,
         })
+    }
+
+    pub(crate) fn discard(&mut self, blocks: Range<usize>) {
+        self.model.discard(&self.groups, KvFormat::Model, blocks.clone());
+        self.int8.discard(&self.groups, KvFormat::Int8, blocks);
     }
 
     pub(crate) fn layer(&self, kv: KvLayer) -> (&KvGroup, LayerLayout) {

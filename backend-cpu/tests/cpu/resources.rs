@@ -4,7 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use everyarch_backend_api::{
-    Backend, DType, ErrorKind, Limits, Packing, ProgramBuilder, Rank, Settings, Shard, Weights,
+    Backend, BlockId, DType, ErrorKind, Limits, Packing, ProgramBuilder, Rank, Settings, Shard, Weights,
 };
 use everyarch_backend_cpu::{Level, Options, open_with, probe};
 
@@ -130,6 +130,26 @@ fn a_large_cache_is_committed_only_where_it_is_used() {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB")).unwrap();
     assert!(resident.trim().parse::<u64>().unwrap() * 1024 < half / 2, "{resident} kB");
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn discarding_blocks_forgets_them_and_no_others() {
+    for packing in PACKINGS {
+        let logprobs = |discarded: std::ops::Range<u32>| {
+            let program = compressed_model(DType::F16, packing);
+            let mut runner =
+                one_thread().prepare(&program, Weights::Random, &LIMITS, Settings::default()).unwrap();
+            let mut results = Vec::new();
+            // The steps take their blocks from 63 down, and these two end in block 51.
+            run(&mut *runner, &step(0..200), &mut results);
+            runner.discard(BlockId(discarded.start)..BlockId(discarded.end));
+            run(&mut *runner, &step(200..201), &mut results);
+            format!("{results:?}")
+        };
+        assert_eq!(logprobs(0..51), logprobs(0..0), "{packing:?}");
+        assert_ne!(logprobs(51..u32::MAX), logprobs(0..0), "{packing:?}");
+    }
 }
 
 #[test]

@@ -4,6 +4,7 @@ mod budget;
 mod callers;
 mod generation;
 mod guides;
+mod host_memory;
 mod latencies;
 mod memory;
 mod options;

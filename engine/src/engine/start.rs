@@ -9,6 +9,7 @@ use tokio::sync::watch;
 
 use super::callers::Callers;
 use super::guides::Guides;
+use super::host_memory::HostMemory;
 use super::memory::{MemoryPlan, Planner};
 use super::step_loop::{Parts, StepLoop};
 use super::warm_up::warm_up;
@@ -78,12 +79,15 @@ impl Engine {
         let (commands, inbox) = mpsc::channel();
         let (stats_out, stats) = watch::channel(Stats::default());
         let callers = Arc::new(Callers::new(options.max_queued));
+        let host_memory = backend.commits_on_use().then(|| HostMemory::new(footprint.block));
+        let idle_blocks = if host_memory.is_some() { idle_blocks(&info, &limits) } else { limits.blocks };
         let step_loop = StepLoop::new(Parts {
             inbox,
             runner,
             backend,
             program: models[0].program.clone(),
-            scheduler: Scheduler::new(limits, options.itl_target, idle_blocks(&info, &limits)),
+            scheduler: Scheduler::new(limits, options.itl_target, idle_blocks),
+            host_memory,
             cost,
             guides: Guides::new(vocabulary, commands.clone()),
             watchdog: Watchdog::start(options.step_timeout, Arc::clone(&callers)).map_err(no_thread)?,
@@ -107,10 +111,10 @@ impl Engine {
     }
 }
 
-/// How many blocks may keep a prefix that nobody uses. A GPU's pool is allocated anyway. A CPU's is the
+/// How many blocks may keep a prefix that nobody uses, on a CPU. Its pool is the
 /// machine's memory, which a cache should not fill unless the pool's size was chosen.
 fn idle_blocks(info: &EngineInfo, limits: &Limits) -> usize {
-    if info.device.backend != "cpu" || info.options.max_total_tokens.is_some() {
+    if info.options.max_total_tokens.is_some() {
         return limits.blocks;
     }
     let block = info.kv_bytes.0 * info.ranks as u64 / limits.blocks as u64;

@@ -12,6 +12,7 @@ use tokio::sync::watch;
 
 use super::callers::Callers;
 use super::guides::Guides;
+use super::host_memory::{self, HostMemory};
 use super::trace::Recorder;
 use super::watchdog::Watchdog;
 use super::{Kernels, Stats};
@@ -34,7 +35,7 @@ pub(super) enum Command {
     Peaks(mpsc::Sender<Result<Peaks>>),
     Trace(Recorder),
     ResetPrefixCache,
-    /// A mask is done.
+    /// A mask is done, or it is time to look at the host's memory.
     Wake,
     Stop,
 }
@@ -55,6 +56,8 @@ pub(super) struct Parts {
     /// The first rank's.
     pub(super) program: Program,
     pub(super) scheduler: Scheduler,
+    /// Where the KV pool is not allocated up front.
+    pub(super) host_memory: Option<HostMemory>,
     pub(super) cost: CostModel,
     pub(super) guides: Guides,
     pub(super) watchdog: Watchdog,
@@ -133,6 +136,9 @@ impl StepLoop {
                 let Parts { backend, program, .. } = &self.parts;
                 self.peaks_wanted.drain(..).for_each(|reply| drop(reply.send(backend.peaks_for(program))));
             }
+            if let Parts { host_memory: Some(memory), backend, runner, scheduler, .. } = &mut self.parts {
+                memory.tend(backend.as_ref(), runner.as_mut(), scheduler)?;
+            }
             let must_drain =
                 is_traced || !self.peaks_wanted.is_empty() || self.expected_seconds() > LONE_STEP;
             let planned = (!must_drain || self.flights.is_empty()) && self.plan();
@@ -142,8 +148,15 @@ impl StepLoop {
             } else if planned {
                 self.launch()?;
             }
-            is_stuck = !planned && self.flights.is_empty() && self.parts.guides.failed.is_empty();
-            let may_wait = self.parts.scheduler.is_idle() || !self.parts.guides.is_empty();
+            let starved = if planned { None } else { self.parts.scheduler.starved() };
+            let refusal = self.parts.host_memory.as_mut().and_then(|memory| memory.give_up(starved));
+            is_stuck = !planned
+                && self.flights.is_empty()
+                && self.parts.guides.failed.is_empty()
+                && refusal.is_none();
+            refusal.into_iter().for_each(|(id, error)| self.fail(id, error));
+            let may_wait =
+                self.parts.scheduler.is_idle() || !self.parts.guides.is_empty() || starved.is_some();
             assert!(!is_stuck || may_wait, "requests wait, but none can run");
             if self.flights.len() == STEPS_IN_FLIGHT || (!planned && !self.flights.is_empty()) {
                 self.land()?;
@@ -223,10 +236,17 @@ impl StepLoop {
 
     /// Obeys what has arrived, first sleeping until something has if `is_stuck`. Returns whether to go on.
     fn take_commands(&mut self, is_stuck: bool) -> bool {
-        let Parts { inbox, runner, scheduler, cost, guides, watchdog, callers, .. } = &mut self.parts;
+        let Parts { inbox, runner, scheduler, host_memory, cost, guides, watchdog, .. } = &mut self.parts;
         let first = is_stuck.then(|| {
             watchdog.rest();
-            inbox.recv().unwrap_or(Command::Stop)
+            // Memory that is held, or waited for, is looked after while nothing runs.
+            let has_stake =
+                host_memory.is_some() && (scheduler.resident_blocks() > 0 || !scheduler.is_idle());
+            match inbox.recv_timeout(if has_stake { host_memory::PERIOD } else { Duration::MAX }) {
+                Ok(command) => command,
+                Err(mpsc::RecvTimeoutError::Timeout) => Command::Wake,
+                Err(mpsc::RecvTimeoutError::Disconnected) => Command::Stop,
+            }
         });
         for command in first.into_iter().chain(inbox.try_iter().take(COMMANDS_PER_STEP)) {
             match command {
@@ -247,18 +267,26 @@ impl StepLoop {
                 Command::Cost(reply) => drop(reply.send(cost.clone())),
                 Command::Peaks(reply) => self.peaks_wanted.push(reply),
                 Command::Trace(recorder) => self.recorders.push(recorder),
-                Command::ResetPrefixCache => scheduler.reset_prefix_cache(),
+                Command::ResetPrefixCache => {
+                    scheduler.reset_prefix_cache();
+                    host_memory.iter_mut().for_each(HostMemory::flush);
+                }
                 Command::Wake => {}
                 Command::Stop => return false,
             }
         }
         guides.collect();
         for (id, error) in std::mem::take(&mut guides.failed) {
-            guides.remove(id);
-            scheduler.cancel(id);
-            callers.deliver([(id, Err(error))].into_iter());
+            self.fail(id, error);
         }
         true
+    }
+
+    /// Ends one request with an error.
+    fn fail(&mut self, id: RequestId, error: Error) {
+        self.parts.guides.remove(id);
+        self.parts.scheduler.cancel(id);
+        self.parts.callers.deliver([(id, Err(error))].into_iter());
     }
 
     /// The counts go out first, so that a caller who has an update finds it counted.

@@ -111,7 +111,7 @@ impl Scheduler {
                 .map(|running| (running.course(&self.lengths), running.table.blocks.len()));
             Forecast::new(self.pool.used(), courses)
         });
-        forecast.has_room_for(candidate.course, self.limits.blocks)
+        forecast.has_room_for(candidate.course, self.pool.capacity())
     }
 
     /// Returns what it could add to this step.

@@ -1,6 +1,7 @@
 //! The KV cache's blocks: who holds them, and which prefixes they keep.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use everyarch_backend_api::BlockId;
 
@@ -24,6 +25,8 @@ pub(super) enum Content {
 struct Block {
     holders: u32,
     content: Content,
+    /// It has been written, and not discarded since.
+    is_resident: bool,
     /// Its neighbours among the idle blocks.
     older: Option<BlockId>,
     newer: Option<BlockId>,
@@ -31,12 +34,15 @@ struct Block {
 
 /// A block that nobody holds is idle if it keeps a prefix, and otherwise empty. Both are free.
 ///
-/// A CPU commits KV memory as it is first touched. So empty blocks are reused before untouched ones,
-/// and past `idle_limit` so are idle ones.
+/// A CPU commits KV memory as it is first touched. So resident empty blocks are reused before any
+/// others, and past `idle_limit` or `capacity` so are idle ones.
 #[derive(Debug)]
 pub(super) struct BlockPool {
     size: usize,
+    /// How many blocks may be held or idle now.
+    capacity: usize,
     idle_limit: usize,
+    resident: usize,
     /// The blocks that have ever been used.
     blocks: Vec<Block>,
     empty: Vec<BlockId>,
@@ -51,7 +57,9 @@ impl BlockPool {
         let reserved = size.min(RESERVED);
         Self {
             size,
+            capacity: size,
             idle_limit,
+            resident: 0,
             blocks: Vec::with_capacity(reserved),
             empty: Vec::with_capacity(reserved),
             by_hash: HashMap::with_capacity(2 * reserved),
@@ -66,7 +74,23 @@ impl BlockPool {
     }
 
     pub(super) fn free(&self) -> usize {
-        self.size - self.used()
+        self.capacity.saturating_sub(self.used())
+    }
+
+    pub(super) fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    pub(super) fn set_capacity(&mut self, blocks: usize) {
+        self.capacity = blocks.min(self.size);
+    }
+
+    pub(super) fn resident(&self) -> usize {
+        self.resident
+    }
+
+    pub(super) fn set_written(&mut self, id: BlockId) {
+        self.resident += usize::from(!std::mem::replace(&mut self.block(id).is_resident, true));
     }
 
     pub(super) fn idle(&self) -> usize {
@@ -98,12 +122,19 @@ impl BlockPool {
     pub(super) fn take(&mut self, count: usize, table: &mut Vec<BlockId>) {
         assert!(count <= self.free(), "the KV pool is overdrawn");
         for _ in 0..count {
-            let may_grow = self.blocks.len() < self.size && self.idle <= self.idle_limit;
-            if let Some(oldest) = self.oldest.filter(|_| self.empty.is_empty() && !may_grow) {
+            let may_grow = self.idle < self.free() && self.idle <= self.idle_limit;
+            let has_spare = self.empty.last().is_some_and(|id| self.blocks[id.0 as usize].is_resident);
+            if let Some(oldest) = self.oldest.filter(|_| !has_spare && !may_grow) {
                 self.forget(oldest);
             }
             let id = self.empty.pop().unwrap_or_else(|| {
-                self.blocks.push(Block { holders: 0, content: Content::Private, older: None, newer: None });
+                self.blocks.push(Block {
+                    holders: 0,
+                    content: Content::Private,
+                    is_resident: false,
+                    older: None,
+                    newer: None,
+                });
                 BlockId(self.blocks.len() as u32 - 1)
             });
             self.block(id).holders = 1;
@@ -148,6 +179,33 @@ impl BlockPool {
 
     pub(super) fn forget_all(&mut self) {
         (0..self.blocks.len() as u32).rev().for_each(|id| self.forget(BlockId(id)));
+    }
+
+    /// Forgets the oldest idle blocks, down to their limit and the capacity.
+    pub(super) fn evict_excess(&mut self) {
+        while let Some(oldest) = self.oldest.filter(|_| self.idle > self.idle_limit.min(self.free())) {
+            self.forget(oldest);
+        }
+    }
+
+    /// Names each longest run of empty blocks that has a resident one, unless the resident ones are no
+    /// more than `spare` and within the capacity. A page that straddles blocks goes back only in a run.
+    pub(super) fn discard(&mut self, spare: usize, discard: &mut dyn FnMut(Range<BlockId>)) {
+        let unneeded = self.empty.iter().filter(|id| self.blocks[id.0 as usize].is_resident).count();
+        if unneeded <= spare.min(self.free().saturating_sub(self.idle)) {
+            return;
+        }
+        // The lowest come out first, which packs the next requests into few huge pages.
+        self.empty.sort_unstable_by_key(|id| std::cmp::Reverse(id.0));
+        for run in self.empty.chunk_by(|high, low| high.0 == low.0 + 1) {
+            let (start, end) = (run[run.len() - 1].0 as usize, run[0].0 as usize + 1);
+            if self.blocks[start..end].iter().any(|block| block.is_resident) {
+                self.blocks[start..end].iter_mut().for_each(|block| block.is_resident = false);
+                let end = if end == self.blocks.len() { self.size } else { end };
+                discard(BlockId(start as u32)..BlockId(end as u32));
+            }
+        }
+        self.resident -= unneeded;
     }
 
     fn block(&mut self, id: BlockId) -> &mut Block {

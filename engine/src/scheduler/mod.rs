@@ -13,6 +13,7 @@ mod preemption;
 mod prefix;
 mod progress;
 mod queue;
+mod room;
 mod running;
 mod simulation;
 mod slots;
@@ -231,6 +232,7 @@ impl Scheduler {
         for share in self.shares.drain(..count) {
             let own = results.split_off(..share.outputs()).expect("each output has a result");
             let running = &mut self.slots[share.slot];
+            running.set_written(share, &mut self.pool);
             let Some(outcome) = running.commit(share, own) else { continue };
             match &outcome {
                 Ok(update) => {

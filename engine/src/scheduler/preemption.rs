@@ -27,18 +27,19 @@ impl Scheduler {
     }
 
     /// About how many blocks will be free once the steps in flight are committed.
-    fn blocks_coming_back(&self) -> usize {
+    pub(super) fn blocks_coming_back(&self) -> usize {
         let leaving = self.slots.iter().filter(|running| running.ready() == 0);
         leaving.map(|running| running.table.blocks.len() - running.table.shared).sum()
     }
 
-    fn preempt_youngest_from(&mut self, index: usize) {
-        if let Some(&victim) = self.slots.order()[index..].iter().rfind(|&&slot| self.slots[slot].ready() > 0)
-        {
-            self.slots[victim].state = State::Preempted;
-            self.totals.preemptions += 1;
-            self.release();
-        }
+    /// Returns whether there was one.
+    pub(super) fn preempt_youngest_from(&mut self, index: usize) -> bool {
+        let victim = self.slots.order()[index..].iter().rfind(|&&slot| self.slots[slot].ready() > 0);
+        let Some(&victim) = victim else { return false };
+        self.slots[victim].state = State::Preempted;
+        self.totals.preemptions += 1;
+        self.release();
+        true
     }
 
     /// Whether a request is on its way back to the queue, where it will stand first.

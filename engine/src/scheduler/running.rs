@@ -29,6 +29,8 @@ pub(super) struct Share {
     pub(super) draws: bool,
     /// The draw was made without its mask, and does not count.
     void: bool,
+    /// The first and the last place in its table that it writes.
+    written: (usize, usize),
 }
 
 impl Share {
@@ -156,7 +158,8 @@ impl Running {
         (self.computed, self.scored) = (end, scores.end);
         self.unseen += usize::from(draws);
         self.steps += 1;
-        Share { slot, scores: scores.len(), draws, void: false }
+        let written = (start / BLOCK_TOKENS, (end - 1) / BLOCK_TOKENS);
+        Share { slot, scores: scores.len(), draws, void: false, written }
     }
 
     /// Takes back the draw of `share`, which is its only one in flight. The row will run again, and the
@@ -168,6 +171,10 @@ impl Running {
 
     pub(super) fn publish(&mut self, pool: &mut BlockPool) {
         self.table.publish(pool, self.progress.chain(), self.computed);
+    }
+
+    pub(super) fn set_written(&self, Share { written: (first, last), .. }: Share, pool: &mut BlockPool) {
+        self.table.blocks[first..=last].iter().for_each(|&id| pool.set_written(id));
     }
 
     /// Takes in the answers to `share`, and returns what the caller should hear of them.

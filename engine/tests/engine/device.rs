@@ -1,6 +1,7 @@
 //! A backend that keeps the weights and the last draw it is given, answers as told, and can fail.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -17,6 +18,9 @@ pub(crate) struct State {
     pub(crate) on_wait: Option<fn() -> Result<()>>,
     pub(crate) not_finite: bool,
     pub(crate) freed: bool,
+    /// The memory that others have left, if they have taken any.
+    pub(crate) free: Option<Bytes>,
+    pub(crate) discarded: Vec<Range<BlockId>>,
 }
 
 /// Draws the position of each token, modulo 8.
@@ -27,6 +31,7 @@ pub(crate) struct Device {
     pub(crate) ranks: usize,
     /// Whether weights are kept, or read in a GPU's large pieces and dropped.
     pub(crate) keeps_weights: bool,
+    pub(crate) commits_on_use: bool,
     pub(crate) state: Arc<Mutex<State>>,
 }
 
@@ -40,6 +45,7 @@ impl Device {
             memory: Memory { total, free: total },
             ranks: 1,
             keeps_weights: true,
+            commits_on_use: false,
             state: Arc::default(),
         }
     }
@@ -102,7 +108,11 @@ impl Backend for Device {
     }
 
     fn memory(&self) -> Result<Memory> {
-        Ok(self.memory)
+        Ok(Memory { free: self.state().free.unwrap_or(self.memory.free), ..self.memory })
+    }
+
+    fn commits_on_use(&self) -> bool {
+        self.commits_on_use
     }
 
     fn peaks(&self) -> Result<Peaks> {
@@ -187,6 +197,10 @@ impl Runner for Run {
 
     fn profile(&mut self, _: &Step, _: &mut Vec<Sampled>) -> Result<Vec<Duration>> {
         unreachable!("the engine does not ask")
+    }
+
+    fn discard(&mut self, blocks: Range<BlockId>) {
+        self.device.state().discarded.push(blocks);
     }
 
     fn write(&mut self, _: BufferId, _: &[f32]) -> Result<()> {

@@ -5,6 +5,7 @@ mod configs;
 mod device;
 mod faults;
 mod folder;
+mod full_host;
 mod hub;
 mod memory;
 mod packing;

@@ -3,6 +3,7 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
 
 use everyarch_backend_api::{
     BLOCK_TOKENS, Bias, BlockId, Choice, DType, LAST_SAMPLED, Limits, Program, ProgramBuilder,
@@ -64,6 +65,20 @@ impl FakeDevice {
             in_flight: VecDeque::new(),
             rows: 0,
         }
+    }
+
+    /// The blocks that have anything in them.
+    pub(super) fn resident(&self) -> usize {
+        self.cache.chunks(BLOCK_TOKENS).filter(|block| block.iter().any(Option::is_some)).count()
+    }
+
+    pub(super) fn discard(&mut self, blocks: Range<BlockId>) {
+        let mut named = self.in_flight.iter().flat_map(|step| &step.blocks);
+        assert!(
+            named.all(|id| !(blocks.start.0..blocks.end.0).contains(&id.0)),
+            "a block in flight is discarded"
+        );
+        self.cache[blocks.start.0 as usize * BLOCK_TOKENS..blocks.end.0 as usize * BLOCK_TOKENS].fill(None);
     }
 
     pub(super) fn forward(&mut self, step: &Step) {

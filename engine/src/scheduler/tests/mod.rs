@@ -7,6 +7,7 @@ mod caching;
 mod device;
 mod pacing;
 mod properties;
+mod room;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -162,6 +163,15 @@ impl Rig {
         self.cancelled.entry(index).or_insert(self.heard[index].len());
     }
 
+    /// Gives the pool room for this many blocks, and lets `spare` empty ones keep their memory.
+    fn make_room(&mut self, blocks: usize, spare: usize) {
+        self.scheduler.set_room(blocks);
+        self.scheduler.discard(spare, &mut |run| self.device.discard(run));
+        self.scheduler.check();
+        assert_eq!(self.scheduler.resident_blocks(), self.device.resident());
+        assert!(self.scheduler.steps_in_flight() > 0 || self.device.resident() <= blocks);
+    }
+
     /// Plans as the step loop does. A third of the masks are expected late, and a third of the rest are.
     fn plan(&mut self) -> bool {
         let mut was_refused = false;
@@ -172,7 +182,10 @@ impl Rig {
             !refused
         });
         self.scheduler.check();
-        let can_run = self.scheduler.steps_in_flight() > 0 || self.scheduler.is_idle() || was_refused;
+        let can_run = self.scheduler.steps_in_flight() > 0
+            || self.scheduler.is_idle()
+            || was_refused
+            || self.scheduler.starved().is_some();
         assert!(can_run, "nothing can run");
         if planned {
             self.device.forward(&self.step);

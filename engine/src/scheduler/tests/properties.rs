@@ -1,4 +1,4 @@
-//! Random arrivals, cancels, shared prefixes, late masks, paces and pools.
+//! Random arrivals, cancels, shared prefixes, late masks, paces, pools and room for them.
 
 use std::cell::Cell;
 use std::time::Duration;
@@ -21,6 +21,8 @@ enum Move {
     /// An earlier request's prompt and reply, as the next turn of a chat.
     Continue(Index),
     ResetCache,
+    /// For this many blocks, of which so many may be spare.
+    Room(usize, usize),
     Cancel(Index),
     Plan,
     Commit,
@@ -74,6 +76,7 @@ fn any_history() -> impl Strategy<Value = (Limits, Vec<Move>)> {
             12 => (any_request(limits.context), 1..4usize).prop_map(|(request, n)| Move::Add(Box::new(request), n)),
             3 => any::<Index>().prop_map(Move::Continue),
             1 => Just(Move::ResetCache),
+            3 => (0..2 * limits.blocks, 0..3usize).prop_map(|(blocks, spare)| Move::Room(blocks, spare)),
             8 => any::<Index>().prop_map(Move::Cancel),
             12 => Just(Move::Plan),
             12 => Just(Move::Commit),
@@ -100,6 +103,7 @@ fn play(rig: &mut Rig, next: Move) {
             rig.add(request);
         }
         Move::ResetCache => rig.scheduler.reset_prefix_cache(),
+        Move::Room(blocks, spare) => rig.make_room(blocks, spare),
         Move::Plan => _ = rig.plan(),
         Move::Commit => rig.commit(),
         Move::Run(rounds) => (0..rounds).for_each(|_| {
@@ -123,6 +127,7 @@ fn every_request_hears_what_it_would_alone() {
             rig.scheduler = Scheduler::new(limits, target.map(Duration::from_millis), idle_blocks);
             (0..128).for_each(|_| rig.scheduler.lengths.record(usual_reply));
             moves.into_iter().for_each(|next| play(&mut rig, next));
+            rig.make_room(limits.blocks, 0);
             rig.finish();
             let stats = rig.scheduler.stats();
             let tokens = rig.heard.iter().flatten().flatten().filter(|update| update.token.is_some()).count();
