@@ -1,7 +1,7 @@
 //! The flags that choose a model and how it runs, in vLLM's and SGLang's spellings.
 
 use std::io::IsTerminal;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::ensure;
@@ -11,6 +11,7 @@ use everyarch_engine::{
 };
 
 use crate::devices::DeviceChoice;
+use crate::flags::environment::{self, is_on};
 use crate::flags::overrides::Overrides;
 use crate::flags::values::{Cap, cap, kv_format, milliseconds, quantization, ranks, seconds, share};
 
@@ -166,6 +167,14 @@ impl EngineArgs {
         self.positional_model.as_deref().or(self.model.as_deref()).or(self.model_path.as_deref())
     }
 
+    fn model_to_open(&self) -> anyhow::Result<&str> {
+        let model = self.named_model().unwrap_or(DEFAULT_MODEL);
+        if !Path::new(model).exists() {
+            environment::check_for_downloading()?;
+        }
+        Ok(model)
+    }
+
     /// `-tp`, if it was given.
     pub(crate) fn given_ranks(&self) -> Option<usize> {
         self.tensor_parallel_size
@@ -173,12 +182,12 @@ impl EngineArgs {
 
     /// Reads the model's config, after fetching its small files if it is on the hub.
     pub(crate) fn open_checkpoint(&self) -> anyhow::Result<Checkpoint> {
-        Ok(Checkpoint::open(self.named_model().unwrap_or(DEFAULT_MODEL), &self.checkpoint_options())?)
+        Ok(Checkpoint::open(self.model_to_open()?, &self.checkpoint_options())?)
     }
 
     /// The model's shape alone, with dummy weights.
     pub(crate) fn open_config(&self) -> anyhow::Result<Checkpoint> {
-        Ok(Checkpoint::open_config(self.named_model().unwrap_or(DEFAULT_MODEL), &self.checkpoint_options())?)
+        Ok(Checkpoint::open_config(self.model_to_open()?, &self.checkpoint_options())?)
     }
 
     pub(crate) fn checkpoint_options(&self) -> CheckpointOptions {
@@ -210,7 +219,7 @@ impl EngineArgs {
         options.custom_all_reduce = !self.disable_custom_all_reduce;
         options.max_model_len = self.max_model_len.and_then(|cap| cap.0);
         options.allow_long_max_model_len =
-            is_set("VLLM_ALLOW_LONG_MAX_MODEL_LEN") || is_set("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN");
+            is_on("VLLM_ALLOW_LONG_MAX_MODEL_LEN") || is_on("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN");
         options.max_num_seqs = self.max_num_seqs.and_then(|cap| cap.0);
         options.max_total_tokens = self.max_total_tokens.and_then(|cap| cap.0);
         options.max_batched_tokens = self.max_num_batched_tokens.iter().filter_map(|cap| cap.0).min();
@@ -220,7 +229,9 @@ impl EngineArgs {
         options.itl_target = self.itl_target;
         options.max_queued = self.max_queued_requests.and_then(|cap| cap.0).unwrap_or(options.max_queued);
         options.step_timeout = self.step_timeout.unwrap_or(options.step_timeout);
-        options.batch_invariant = self.deterministic || is_set("VLLM_BATCH_INVARIANT");
+        options.batch_invariant = self.deterministic
+            || is_on("VLLM_BATCH_INVARIANT")
+            || is_on("SGLANG_ENABLE_DETERMINISTIC_INFERENCE");
         options.seed = self.seed;
         options
     }
@@ -260,10 +271,4 @@ impl EngineArgs {
         let (backend, reason) = self.choose_device(checkpoint)?;
         Ok((Engine::start(backend, checkpoint, options)?, reason))
     }
-}
-
-/// Whether a variable is 1 or true, as vLLM and SGLang read theirs.
-fn is_set(variable: &str) -> bool {
-    std::env::var(variable)
-        .is_ok_and(|value| value.trim() == "1" || value.trim().eq_ignore_ascii_case("true"))
 }

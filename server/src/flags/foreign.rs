@@ -3,7 +3,13 @@
 //! One that tunes those servers' speed or logs is accepted with a note. One that changes answers, or who
 //! can reach them, is refused. docs/migrating.md lists both kinds.
 
+use serde_json::Value;
+
+use super::given::Given;
+
 /// Flags that get the same answer. Names are parted by spaces, and one that ends in `*` is a prefix.
+/// Flags that are accepted with a value are never listed by prefix: a switch among them would take the
+/// model for its value.
 pub(super) struct Group {
     switches: &'static str,
     with_values: &'static str,
@@ -19,9 +25,26 @@ pub(super) enum Verdict {
 }
 
 impl Group {
-    pub(super) fn is_needless(&self) -> bool {
-        matches!(self.verdict, Verdict::Needless)
+    pub(super) fn is_always_refused(&self) -> bool {
+        matches!(self.verdict, Verdict::Unsupported([]))
     }
+}
+
+/// Keys that change answers, in the JSON of flags that otherwise tune only speed, with the values that do not.
+const LOSSY_KEYS: [(&[&str], &str, &[&str]); 3] = [
+    (&["speculative-config", "sc"], "rejection_sample_method", &[r#""standard""#, r#""block""#]),
+    (&["speculative-config", "sc"], "acceptance_method", &[r#""rejection_sampler""#]),
+    (&["attention-config", "ac"], "use_non_causal", &["false"]),
+];
+
+/// The key with which a flag that is not needed asks for other answers than the model's own.
+pub(super) fn lossy_key(given: &Given) -> Option<&'static str> {
+    let mut object = Value::Null;
+    given.merge_into(&mut object);
+    LOSSY_KEYS.into_iter().find_map(|(flags, key, exact)| {
+        let value = object.get(key).filter(|_| flags.contains(&given.flag()))?;
+        (!exact.contains(&value.to_string().as_str())).then_some(key)
+    })
 }
 
 /// The group of a flag, and whether the flag is a switch.
@@ -59,7 +82,8 @@ const GROUPS: &[Group] = &[
     needless(
         "there is one tokenizer, and it follows the model's files",
         "enable-dynamic-batch-tokenizer enable-tokenizer-batch-encode",
-        "tokenizer-mode tokenizer-backend tokenizer-worker-num tokenizer-pool-* detokenizer-worker-num api-server-count",
+        "tokenizer-backend tokenizer-worker-num tokenizer-pool-size tokenizer-pool-type \
+         tokenizer-pool-extra-config detokenizer-worker-num api-server-count",
     ),
     needless(
         "the kernels are compiled ahead of time",
@@ -74,7 +98,11 @@ const GROUPS: &[Group] = &[
     needless(
         "graphs are captured for every size of batch",
         "disable-cuda-graph-padding",
-        "cuda-graph-* cudagraph-capture-sizes max-cudagraph-capture-size max-seq-len-to-capture",
+        "cuda-graph-backend-decode cuda-graph-backend-prefill cuda-graph-bs cuda-graph-bs-decode \
+         cuda-graph-bs-prefill cuda-graph-config cuda-graph-max-bs cuda-graph-max-bs-decode \
+         cuda-graph-max-bs-prefill cuda-graph-max-seq-len-prefill cuda-graph-persistence \
+         cuda-graph-persistence-config cuda-graph-prefill-max-context cuda-graph-sizes \
+         cudagraph-capture-sizes max-cudagraph-capture-size max-seq-len-to-capture",
     ),
     needless(
         "prompts are never logged",
@@ -89,7 +117,6 @@ const GROUPS: &[Group] = &[
     needless("/metrics is always on", "enable-metrics enable-server-load-tracking", ""),
     needless("replies always report cached tokens", "enable-prompt-tokens-details enable-cache-report", ""),
     needless("replies always carry x-request-id", "enable-request-id-headers", ""),
-    needless("there is no documentation page, only /openapi.json", "disable-fastapi-docs", ""),
     needless(
         "requests are admitted as the KV cache has room",
         "",
@@ -117,18 +144,53 @@ const GROUPS: &[Group] = &[
         "distributed-executor-backend max-parallel-loading-workers nccl-port dist-timeout",
     ),
     needless("the links between cards are always tested at start-up", "enable-p2p-check", ""),
-    needless("structured output always uses llguidance", "", "guided-decoding-backend grammar-backend"),
+    needless("structured output always uses llguidance", "", "grammar-backend"),
     needless(
         "there is no speculative decoding, which changes only speed",
-        "",
-        "speculative-* sc num-speculative-tokens spec-method spec-model spec-tokens",
+        "speculative-adaptive speculative-disable-mqa-scorer \
+         speculative-dspark-align-verify-tokens-to-graph-tier speculative-enable-w4a4-mxfp4-megamoe \
+         speculative-use-block-verification speculative-use-rejection-sampling",
+        "num-speculative-tokens sc spec-method spec-model spec-tokens speculative-adaptive-config \
+         speculative-algorithm speculative-attention-mode speculative-config speculative-dflash-block-size \
+         speculative-dfly-block-size speculative-disable-by-batch-size \
+         speculative-domino-candidate-pool-size speculative-draft-attention-backend \
+         speculative-draft-kv-cache-dtype speculative-draft-load-format speculative-draft-model \
+         speculative-draft-model-path speculative-draft-model-quantization \
+         speculative-draft-model-revision speculative-draft-sink-size \
+         speculative-draft-tensor-parallel-size speculative-draft-window-size speculative-dsa-topk-backend \
+         speculative-dspark-block-size speculative-dspark-confidence-sts-path \
+         speculative-dspark-lm-head-dtype speculative-dspark-sps-table-path speculative-eagle-topk \
+         speculative-max-model-len speculative-model speculative-model-quantization \
+         speculative-moe-a2a-backend speculative-moe-runner-backend speculative-ngram-branch-length \
+         speculative-ngram-capacity speculative-ngram-external-corpus-max-tokens \
+         speculative-ngram-external-corpus-path speculative-ngram-external-sam-budget \
+         speculative-ngram-match-type speculative-ngram-max-bfs-breadth \
+         speculative-ngram-max-match-window-size speculative-ngram-max-trie-depth \
+         speculative-ngram-min-bfs-breadth speculative-ngram-min-match-window-size \
+         speculative-num-draft-tokens speculative-num-steps speculative-token-map",
     ),
     needless(
         "only text is served",
         "language-model-only disable-multimodal skip-mm-profiling",
-        "limit-mm-per-prompt mm-processor-*",
+        "limit-mm-per-prompt mm-processor-cache-gb mm-processor-cache-type mm-processor-device \
+         mm-processor-kwargs mm-processor-worker-num",
     ),
-    needless("message parts are always joined as text", "", "chat-template-content-format"),
+    only(
+        &["auto", "hf", "slow"],
+        "the model's Hugging Face tokenizer and template are used",
+        "tokenizer-mode",
+    ),
+    // Options after a colon, such as `xgrammar:disable-any-whitespace`, change what may be written.
+    only(
+        &["auto", "guidance", "xgrammar", "outlines", "lm-format-enforcer"],
+        "structured output always uses llguidance",
+        "guided-decoding-backend",
+    ),
+    only(
+        &["1", "1.0"],
+        "tokens are always drawn from the model's own distribution",
+        "speculative-accept-threshold-single speculative-accept-threshold-acc",
+    ),
     only(
         &["1"],
         "split the model with -tp",

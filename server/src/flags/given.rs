@@ -6,8 +6,11 @@ use std::os::unix::ffi::OsStrExt;
 
 use serde_json::{Value, json};
 
-/// vLLM's short flags of several letters, which clap would read as one flag a letter.
-const ONE_DASH: [&str; 10] = ["tp", "pp", "dp", "ep", "dcp", "pcp", "cc", "ac", "sc", "O"];
+/// vLLM's short flags, which clap would read as one flag a letter.
+const ONE_DASH: &[&str] = &[
+    "tp", "pp", "dp", "ep", "dcp", "pcp", "cc", "ac", "sc", "O", "asc", "dc", "dpa", "dpb", "dpe", "dph",
+    "dpl", "dpm", "dpn", "dpp", "dpr", "n", "r",
+];
 
 #[derive(Clone)]
 pub(super) struct Given {

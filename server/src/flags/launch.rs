@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 use clap::builder::{BoolishValueParser, TypedValueParser};
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, Command};
@@ -97,7 +97,7 @@ impl<'a> Launch<'a> {
                     let is_number = word.to_str().is_some_and(|word| word.parse::<f64>().is_ok());
                     index > 0
                         && !is_number
-                        && matches!(kind, Kind::Foreign { group, .. } if group.is_needless())
+                        && matches!(kind, Kind::Foreign { group, .. } if !group.is_always_refused())
                 };
                 let taken = (0..kind.most_values())
                     .map_while(|index| words.next_if(|word| !is_flag(word) && !is_model(index, word)));
@@ -122,8 +122,16 @@ impl<'a> Launch<'a> {
         Some(Given { name, values: value.into_iter().map(Into::into).collect(), file: None })
     }
 
-    pub(super) fn config_file(&self) -> Option<OsString> {
-        self.flags.iter().rfind(|given| given.name == CONFIG)?.values.first().cloned()
+    pub(super) fn config_file(&self) -> anyhow::Result<Option<OsString>> {
+        let mut files =
+            self.flags.iter().filter(|given| given.name == CONFIG).flat_map(|given| &given.values);
+        let first = files.next();
+        // Passing over one file could pass over its API key.
+        ensure!(
+            files.all(|file| Some(file) == first),
+            "--config names two files\n  help: join them into one"
+        );
+        Ok(first.cloned())
     }
 
     /// Adds the flags of a config file, but for those that the command line sets. The file may be meant
@@ -183,10 +191,15 @@ impl<'a> Launch<'a> {
                 return Err(format!("{given} takes one value, not a list"));
             }
             Kind::Own(arg) => self.keep(arg, given, on, kept),
-            Kind::Foreign { switch: false, .. } if given.values.is_empty() => {
+            Kind::Foreign { switch: false, group }
+                if given.values.is_empty() && !group.is_always_refused() =>
+            {
                 return Err(format!("{given} needs a value"));
             }
             Kind::Foreign { group, .. } => {
+                if let Some(key) = foreign::lossy_key(&given) {
+                    return Err(format!("{given} is not supported with this {key}, which changes answers"));
+                }
                 let is_usual = |usual: &[&str]| matches!(&given.values[..], [value] if usual.iter().any(|usual| value.eq_ignore_ascii_case(usual)));
                 let why = match group.verdict {
                     Verdict::Needless => group.advice,

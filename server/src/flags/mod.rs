@@ -1,10 +1,13 @@
 //! From what a user of vLLM or SGLang types to what clap reads.
 
+pub(crate) mod environment;
 mod file;
 mod foreign;
 mod given;
 mod launch;
 pub(crate) mod overrides;
+#[cfg(test)]
+mod tests;
 pub(crate) mod values;
 
 use std::ffi::OsString;
@@ -45,9 +48,9 @@ pub(crate) fn translate(mut root: Command, mut words: Vec<OsString>) -> anyhow::
         return Ok(Translation { words, notes: Vec::new() });
     }
     let mut launch = Launch::read(command, rest);
-    if let Some(path) = launch.config_file() {
+    if let Some(path) = launch.config_file()? {
         let serve = root.find_subcommand(SERVE).unwrap_or(command);
-        launch.add_defaults(file::read(Path::new(&path))?, serve);
+        launch.add_defaults(file::read(Path::new(&path), command.get_name() == SERVE)?, serve);
     }
     let Translation { words: rest, notes } = launch.finish()?;
     words.extend(rest);

@@ -64,3 +64,44 @@ fn a_mistake_in_the_file_is_named_with_the_file() {
     fails(&[model.path(), "--config", "absent.yaml"], &["absent.yaml", "No such file"]);
     fails(&[model.path(), "--config", "/dev/zero"], &["too much"]);
 }
+
+#[test]
+fn an_api_key_that_yaml_would_lose_or_cut_is_refused() {
+    let model = ScriptedModel::new();
+    let cases = [
+        ("api-key: #Xy7pq", "is empty"),
+        ("api-key:", "is empty"),
+        ("API_KEY: ~", "is empty"),
+        ("--api-key: null", "is empty"),
+        ("apikey: #Xy7pq", "is empty"),
+        ("admin-api-key: #Xy7pq", "is empty"),
+        ("api-key: ''", "is empty"),
+        ("api-key: []", "is empty"),
+        ("api-key: |", "is empty"),
+        ("api-key: &Xy7pq", "is empty"),
+        ("api-key: !Xy7pq", "help:"),
+        ("api-key: *Xy7pq", "help:"),
+        ("api-key:\n  - first\n  - #Xy7pq", "help:"),
+        ("api-key: first #Xy7pq", "is cut"),
+        ("api-key: {Xy7pq}", "mapping"),
+        ("revision:\n  api-key: Xy7pq", "indented"),
+    ];
+    for (line, words) in cases {
+        let file = model.write("flags.yaml", format!("seed: 1\n{line}\n"));
+        let message = fails(&[model.path(), "--config", &file], &["flags.yaml", words]);
+        assert!(!message.contains("Xy7pq"), "{message}");
+    }
+}
+
+#[test]
+fn an_api_key_may_hold_a_hash_sign_or_be_followed_by_a_comment() {
+    let model = ScriptedModel::new();
+    let file = model.write("flags.yaml", "api-key:\n  - '#Xy7pq' #old\n  - a#b # new\n  - 007\n");
+    let server = start(model, &format!("MODEL --config {file}"));
+    let status = |key| {
+        let request =
+            server.agent.get(server.url("/v1/models")).header("authorization", format!("Bearer {key}"));
+        request.call().unwrap().status().as_u16()
+    };
+    assert_eq!(["#Xy7pq", "a#b", "007", "a"].map(status), [200, 200, 200, 401]);
+}

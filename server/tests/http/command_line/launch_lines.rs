@@ -172,3 +172,27 @@ fn a_mistyped_command_is_not_taken_for_a_model() {
     let stderr = String::from_utf8(everyarch(&["srve"]).output().unwrap().stderr).unwrap();
     assert!(stderr.contains("unrecognized subcommand") && stderr.contains("'serve'"), "{stderr}");
 }
+
+#[test]
+fn a_switch_takes_no_value_and_a_count_only_its_own() {
+    for flags in
+        ["--speculative-disable-mqa-scorer", "--speculative-adaptive", "-pp 1", "--tokenizer-mode hf"]
+    {
+        let server = start(ScriptedModel::new(), &format!("serve {flags} MODEL"));
+        assert_eq!(server.get("/v1/models")["data"][0]["id"], server.model.path());
+    }
+    fails(&["--speculative-unheard-of", "./absent"], &["--speculative-unheard-of is not a flag"]);
+}
+
+#[test]
+fn a_flag_that_mostly_tunes_speed_is_refused_with_a_value_that_changes_answers() {
+    for (flag, value) in [
+        ("--tokenizer-mode", "mistral"),
+        ("--guided-decoding-backend", "xgrammar:disable-any-whitespace"),
+        ("--speculative-accept-threshold-acc", "0.5"),
+        ("--speculative-config", r#"{"method": "ngram", "rejection_sample_method": "fly"}"#),
+        ("-ac.use_non_causal", "true"),
+    ] {
+        fails(&["./absent", flag, value], &[flag]);
+    }
+}

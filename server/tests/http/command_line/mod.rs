@@ -29,8 +29,8 @@ fn cached_tokens(server: &Server) -> u64 {
     server.post(COMPLETIONS, request)["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap()
 }
 
-/// Checks that `serve` ends with one error that has each of `words`.
-fn fails(flags: &[&str], words: &[&str]) {
+/// Checks that `serve` ends with one error that has each of `words`, and gives its log.
+fn fails(flags: &[&str], words: &[&str]) -> String {
     let mut command = everyarch(&[&["serve", "--port", "0", "--device", "cpu"], flags].concat());
     let mut process = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     // Only a server that has started prints anything here, and it would never end.
@@ -45,6 +45,7 @@ fn fails(flags: &[&str], words: &[&str]) {
         words.iter().all(|word| stderr.contains(word)) && !stderr.contains("panicked"),
         "{flags:?}: {stderr}"
     );
+    stderr
 }
 
 #[test]
