@@ -10,7 +10,7 @@ use super::body::{Body, required};
 use super::error::{ApiError, at_most};
 use super::messages::Conversation;
 use super::openapi::all_of;
-use super::{Ready, blocking};
+use super::{Ready, blocking, unsupported};
 
 /// Clients count tokens to learn whether a text fits, so these are far above any context. The
 /// tokenizer takes about a hundred times a text's size in memory.
@@ -45,6 +45,7 @@ pub(super) async fn tokenize(Ready(model): Ready, body: Body) -> Result<Response
     blocking(move || {
         let (fields, conversation): (Tokenize, Conversation) = (body.fields()?, Conversation::read(&body)?);
         model.resolve(fields.model.as_deref())?;
+        unsupported::refuse_among(&body, unsupported::IN_TOKENIZE)?;
         let (param, text) = match (fields.prompt, conversation.is_given()) {
             (Some(prompt), false) => ("prompt", prompt),
             (None, true) => ("messages", conversation.render(&model)?),

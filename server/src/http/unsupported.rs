@@ -9,7 +9,9 @@ use super::body::Body;
 use super::error::ApiError;
 
 /// Each field, with the values besides `null` that ask for nothing, as JSON without spaces.
-const FIELDS: &[(&str, &[&str])] = &[
+type Fields = &'static [(&'static str, &'static [&'static str])];
+
+const FIELDS: Fields = &[
     ("functions", &["[]"]),
     ("function_call", &[r#""none""#, r#""auto""#]),
     ("structural_tag", &[r#""""#]),
@@ -35,16 +37,68 @@ const FIELDS: &[(&str, &[&str])] = &[
     ("modalities", &[r#"["text"]"#]),
     ("audio", &[]),
     ("web_search_options", &[]),
+    ("moderation", &[]),
+    ("verbosity", &[r#""medium""#]),
+    ("task", &[]),
+    ("guided_whitespace_pattern", &[]),
+    ("ebnf_full_assistant", &["false"]),
+    ("stop_strs", &["[]"]),
+    ("stop_regex_strs", &["[]"]),
+    ("repetition_detection", &[]),
+    ("watermarking", &["false"]),
+    ("watermark", &["false", r#"{"enabled":false}"#]),
+    ("vllm_xargs", &["{}"]),
+    ("custom_params", &["{}"]),
+    ("max_thinking_tokens", &[]),
+    ("require_reasoning", &["false"]),
+    ("lora_id", &[]),
+    ("positional_embed_overrides", &[]),
+    ("bidir_prefix_len", &["-1"]),
+    ("decision_layout", &[]),
+    ("multi_item_delimiter_indices", &[]),
+    ("token_indices_to_pool", &[]),
+    ("logprob_token_ids", &["[]"]),
+    ("token_ids_logprob_rows", &["[]"]),
+    ("sampling_logprobs_mode", &[]),
+    ("return_sampling_mask", &["false"]),
+    ("return_entropy", &["false"]),
+    ("return_flat_raw_top_logprobs", &["false"]),
+    ("return_flat_raw_output_top_logprobs", &["false"]),
+    ("return_prompt_text", &["false"]),
+    ("return_meta_info", &["false"]),
+    ("return_input_ids_in_sglext", &["false"]),
+    ("return_output_ids_in_sglext", &["false"]),
 ];
 
+/// Those that `/generate` takes, and a chat does not.
+const IN_A_CHAT: Fields = &[("input_ids", &[]), ("return_prompt_token_ids", &["false"])];
+
+pub(super) const IN_TOKENIZE: Fields = &[("chat_template", &[]), ("return_token_strs", &["false"])];
+
+/// OpenAI's names for the lengths, which SGLang refuses there too.
+pub(super) const IN_SAMPLING_PARAMS: Fields =
+    &[("max_tokens", &[]), ("max_completion_tokens", &[]), ("min_tokens", &[])];
+
+type Given<'a> = HashMap<String, Option<&'a RawValue>>;
+
+/// Checks a body that asks to generate.
 pub(super) fn refuse(body: &Body) -> Result<(), ApiError> {
-    let given: HashMap<String, Option<&RawValue>> = body.fields()?;
+    let given: Given = body.fields()?;
+    let in_a_chat = if given.contains_key("messages") { IN_A_CHAT } else { &[] };
+    refuse_named(asked(&given, FIELDS).chain(asked(&given, in_a_chat)))
+}
+
+pub(super) fn refuse_among(body: &Body, fields: Fields) -> Result<(), ApiError> {
+    refuse_named(asked(&body.fields()?, fields))
+}
+
+fn asked(given: &Given, fields: Fields) -> impl Iterator<Item = &'static str> {
     let asks = |name: &str, harmless: &[&str]| {
         let Some(Some(value)) = given.get(name) else { return false };
         let compact = || value.get().bytes().filter(|byte| !byte.is_ascii_whitespace());
         !harmless.iter().any(|json| compact().eq(json.bytes()))
     };
-    refuse_named(FIELDS.iter().filter(|(name, harmless)| asks(name, harmless)).map(|field| field.0))
+    fields.iter().filter(move |(name, harmless)| asks(name, harmless)).map(|field| field.0)
 }
 
 /// Names every such field at once, so that one correction is enough.

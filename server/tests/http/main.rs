@@ -9,6 +9,7 @@ mod generate;
 mod load;
 mod logprobs;
 mod operations;
+mod peers_fields;
 mod refusals;
 mod routes;
 mod scripted_model;

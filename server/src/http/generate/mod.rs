@@ -156,6 +156,7 @@ impl GenerateRequest {
                 ));
             }
             let params = Body::of(json);
+            unsupported::refuse_among(&params, unsupported::IN_SAMPLING_PARAMS)?;
             let (mut settings, lengths) = (Settings::read(model, &params)?, params.fields::<Lengths>()?);
             settings.request.max_tokens = lengths.max_new_tokens;
             settings.request.min_tokens = lengths.min_new_tokens.unwrap_or(0);
