@@ -1,6 +1,7 @@
 //! The HTTP API. A handler reads its body, checks it and tokenizes on a blocking thread, submits
 //! the engine's requests, and turns their updates into its route's shape.
 
+mod backlog;
 mod body;
 mod chat;
 mod choice;
@@ -68,7 +69,8 @@ fn routes() -> OpenApiRouter<Arc<Service>> {
 }
 
 pub(crate) fn router(service: Arc<Service>, guards: &guard::Guards) -> Router {
-    let router = openapi::with_description(routes())
+    let router = if guards.hides_description { routes().into() } else { openapi::with_description(routes()) };
+    let router = router
         .fallback(unknown_route)
         .method_not_allowed_fallback(wrong_method)
         .layer(axum::extract::DefaultBodyLimit::max(body::MAX_BYTES));

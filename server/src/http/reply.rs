@@ -8,10 +8,10 @@ use axum::Json;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use futures_util::future::BoxFuture;
-use futures_util::stream::{self, BoxStream, SelectAll};
-use futures_util::{FutureExt, StreamExt};
+use futures_util::{FutureExt, StreamExt, stream};
 use serde::Serialize;
 
+use super::backlog::{Backlog, Pieces};
 use super::body::Body;
 use super::choice::Piece;
 use super::error::ApiError;
@@ -45,13 +45,14 @@ pub(super) async fn respond<S: Shape>(model: Arc<Model>, body: Body) -> Result<R
     let (shape, jobs) = blocking(move || S::read(reader, &body)).await?;
     let delivery = shape.delivery();
     let keeps = S::CUMULATIVE || delivery == Delivery::Whole;
-    submission::check_held_logprobs(&jobs, context)?;
+    let backlog = Backlog::of(&jobs, context)?;
     let (usage, server_stopped) = (Usage::of(&jobs), model.requests_ended().boxed());
     let choices = submission::submit(model, jobs).await?;
     let kept = choices.iter().filter(|_| keeps).map(|_| Piece::default()).collect();
     let pieces = stream::select_all(choices.into_iter().map(|choice| {
         stream::unfold(choice, |mut choice| async { Some((choice.next().await?, choice)) }).boxed()
     }));
+    let pieces = backlog.bound(pieces.boxed(), keeps);
     let reply = Reply { shape, pieces, kept, server_stopped, usage };
     match delivery {
         Delivery::Whole => reply.whole().await,
@@ -62,7 +63,7 @@ pub(super) async fn respond<S: Shape>(model: Arc<Model>, body: Body) -> Result<R
 /// A request that the engine has accepted.
 struct Reply<S> {
     shape: S,
-    pieces: SelectAll<BoxStream<'static, Result<Piece, ApiError>>>,
+    pieces: Pieces,
     /// Each choice so far, unless its pieces are sent one by one.
     kept: Vec<Piece>,
     server_stopped: BoxFuture<'static, ()>,

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use everyarch_backend_api::MAX_TOP_LOGPROBS;
 use everyarch_engine::RequestError;
 
 use super::choice::{Choice, Encoded};
@@ -12,9 +11,6 @@ use super::{Model, blocking_if};
 
 /// More tokens than this, over all choices, are copied and hashed off the async threads.
 const LARGE_SUBMISSION: usize = 4096;
-
-/// The logprobs that a reply may have to hold at once. Each takes about a hundred bytes.
-const MAX_HELD_LOGPROBS: usize = 1 << 22;
 
 /// A prompt, and how its `n` choices are drawn.
 pub(super) struct Job {
@@ -46,28 +42,6 @@ pub(super) async fn submit(model: Arc<Model>, mut jobs: Vec<Job>) -> Result<Vec<
         Ok(choices)
     })
     .await
-}
-
-/// A stream counts in full too, because its tokens queue while its client reads slowly.
-pub(super) fn check_held_logprobs(jobs: &[Job], context: usize) -> Result<(), ApiError> {
-    // Values beyond the engine's limits are left for it to name.
-    let entries =
-        |alternatives: Option<usize>| alternatives.map_or(0, |count| count.min(MAX_TOP_LOGPROBS) + 1);
-    let of_job = |Job { prompt, settings }: &Job| {
-        let (request, length) = (&settings.request, prompt.tokens.len().min(context));
-        let max_tokens = request.max_tokens.or(settings.default_max_tokens).unwrap_or(context);
-        let generated = max_tokens.min(context - length);
-        (length * entries(request.prompt_logprobs) + generated * entries(request.logprobs)) * settings.n
-    };
-    let held: usize = jobs.iter().map(of_job).sum();
-    if held > MAX_HELD_LOGPROBS {
-        let message = format!(
-            "the reply could hold {held} logprobs, and the most is {MAX_HELD_LOGPROBS}; ask for fewer choices, \
-             tokens or alternatives"
-        );
-        return Err(ApiError::invalid(jobs[0].settings.names.logprobs, message));
-    }
-    Ok(())
 }
 
 /// The engine's refusal, in the names that the request used.

@@ -9,6 +9,7 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
@@ -18,6 +19,9 @@ use super::listener::BACKLOG;
 
 /// The most that a connection buffers in each direction, and so the limit on a request's headers.
 const BUFFER_BYTES: usize = 64 << 10;
+/// The most that the kernel queues beyond what the client has room for. Left alone it queues megabytes,
+/// and takes no more until a third have gone, so a client that reads slowly seems to read nothing.
+const UNSENT_BYTES: u32 = 16 << 10;
 /// How long a client gets to begin its first request once the server is stopping, and to finish
 /// sending one that has been refused.
 const GRACE: Duration = Duration::from_secs(2);
@@ -87,6 +91,7 @@ impl Connections {
         tokio::spawn(async move {
             // A token is a small write, which Nagle's algorithm would hold until the last was acknowledged.
             let _ = stream.set_nodelay(true);
+            let _ = SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_BYTES);
             let outcome = converse(&mut stream, router, patience, &mut close).await;
             drop(close);
             match outcome {

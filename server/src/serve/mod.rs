@@ -9,6 +9,7 @@ mod signals;
 #[cfg(test)]
 mod tests;
 
+use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -23,6 +24,8 @@ use self::connections::Connections;
 use self::policy::Policy;
 use self::signals::{Signal, Signals};
 use crate::engine_args::EngineArgs;
+use crate::flags::environment;
+use crate::http::guard::Listening;
 use crate::http::{self, Model, Service};
 use crate::text_args::{ParserArgs, TextArgs};
 
@@ -67,13 +70,17 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
              help: put the model first, or give it with --model"
         );
     }
-    if let (None, [_, _, ..]) = (args.engine.named_model(), &args.policy.guards.api_key[..]) {
+    // A shell drops an empty variable, so `--api-key $KEY ./model` can leave the model as the only key.
+    let keys = &args.policy.guards.api_key;
+    if args.engine.named_model().is_none()
+        && (keys.len() > 1 || keys.iter().any(|key| Path::new(key).is_dir()))
+    {
         bail!(
-            "no model was given, and --api-key took the last word as one more key\n  \
+            "no model was given, and --api-key took the last word as a key\n  \
              help: put the model first, or give it with --model"
         );
     }
-    let policy = args.policy.policy()?;
+    environment::check_for_serving()?;
     // The CPU backend wants every core, and a few threads keep up with any device.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -87,6 +94,8 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let outcome = runtime.block_on(async {
         let port = args.port.unwrap_or(if args.engine.model_path.is_some() { 30000 } else { 8000 });
         let listener = listener::bind(&args.host, port)?;
+        let is_loopback = listener.local_addr()?.ip().to_canonical().is_loopback();
+        let policy = args.policy.policy(&Listening { host: &args.host, is_loopback })?;
         serve(listener, &service, policy, move || load(args)).await
     });
     exit_within(CLEAN_UP, &outcome);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::flags::values::seconds;
-use crate::http::guard::{self, Guards};
+use crate::http::guard::{self, Guards, Listening};
 
 #[derive(clap::Args)]
 #[group(id = "policy")]
@@ -31,9 +31,13 @@ pub(super) struct Policy {
 }
 
 impl Args {
-    pub(super) fn policy(&self) -> anyhow::Result<Policy> {
+    pub(super) fn policy(&self, listening: &Listening) -> anyhow::Result<Policy> {
         let Self { client_timeout, shutdown_timeout, .. } = *self;
-        Ok(Policy { guards: Guards::new(&self.guards, client_timeout)?, client_timeout, shutdown_timeout })
+        Ok(Policy {
+            guards: Guards::new(&self.guards, listening, client_timeout)?,
+            client_timeout,
+            shutdown_timeout,
+        })
     }
 }
 

@@ -85,3 +85,24 @@ fn chat_logprobs_have_bytes_and_ordered_alternatives() {
     assert_eq!(logits(&each(alternatives, "/logprob")), json!([8, 6]));
     assert_eq!(each(&server.stream(CHAT, request), "/choices/0/logprobs/content/0"), content);
 }
+
+#[test]
+fn chat_with_no_length_is_served_though_the_whole_context_would_pass_the_limit_on_logprobs() {
+    let server = Server::start(&[]);
+    let request = with(&hello(), json!({"logprobs": true, "top_logprobs": 20, "n": 2}));
+    let reply = server.post(CHAT, request.clone());
+    assert_eq!(each(list(&reply["choices"]), "/message/content"), json!(["wxyz", "wxyz"]));
+    assert_eq!(each(list(&reply["choices"]), "/finish_reason"), json!(["stop", "stop"]));
+    assert_eq!(list(&reply["choices"][1]["logprobs"]["content"][3]["top_logprobs"]).len(), 20);
+    assert_eq!(server.stream(CHAT, request).len(), 10);
+}
+
+#[test]
+#[ignore = "slow: it generates 200,000 tokens"]
+fn chat_that_never_ends_is_an_error_once_it_holds_the_limit_of_logprobs() {
+    let server = Server::start(&[]);
+    let endless =
+        json!({"logprobs": true, "top_logprobs": 20, "n": 128, "chat_template_kwargs": {"opening": "0"}});
+    server.refuses(CHAT, with(&hello(), endless), "top_logprobs", "held 4194304 logprobs");
+    server.wait_for_load(0, 0);
+}

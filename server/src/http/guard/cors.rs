@@ -25,6 +25,14 @@ pub(super) struct Args {
 }
 
 impl Args {
+    /// `None` if every page may call.
+    pub(super) fn origins(&self) -> anyhow::Result<Option<Vec<HeaderValue>>> {
+        match &self.allowed_origins[..] {
+            [] => Ok(Some(Vec::new())),
+            values => list("--allowed-origins", values, origin),
+        }
+    }
+
     pub(super) fn layer(&self) -> anyhow::Result<Option<CorsLayer>> {
         let methods = list("--allowed-methods", &self.allowed_methods, |name| {
             Method::from_str(&name.to_ascii_uppercase()).ok()
@@ -40,7 +48,7 @@ impl Args {
             return Ok(None);
         }
         // Browsers take `*` literally beside credentials, and never let it stand for `Authorization`.
-        let origins = match list("--allowed-origins", &self.allowed_origins, origin)? {
+        let origins = match self.origins()? {
             Some(origins) => AllowOrigin::list(origins),
             None if self.allow_credentials => AllowOrigin::mirror_request(),
             None => AllowOrigin::any(),
@@ -55,34 +63,25 @@ impl Args {
     }
 }
 
-/// The items of a flag's JSON or comma-separated lists, or `None` if they allow everything.
+/// A flag's items, or `None` if it allows everything, as it does if it is left out.
 fn list<T>(flag: &str, values: &[String], parse: fn(&str) -> Option<T>) -> anyhow::Result<Option<Vec<T>>> {
-    let refuse = |value: &str| {
+    if values.is_empty() {
+        return Ok(None);
+    }
+    super::list::parse(values, parse).map_err(|value| {
         anyhow!(
             "{flag} cannot take {value:?}\n  help: give a list such as --allowed-origins \
              '[\"https://example.com\"]', --allowed-methods '[\"POST\"]' or --allowed-headers '[\"*\"]'"
         )
-    };
-    let mut items: Vec<String> = Vec::new();
-    for value in values {
-        if value.trim_start().starts_with('[') {
-            items.extend(serde_json::from_str::<Vec<String>>(value).map_err(|_| refuse(value))?);
-        } else {
-            items.extend(value.split(',').map(String::from));
-        }
-    }
-    if values.is_empty() || items.iter().any(|item| item.trim() == "*") {
-        return Ok(None);
-    }
-    items
-        .iter()
-        .map(|item| parse(item.trim()).ok_or_else(|| refuse(item)))
-        .collect::<Result<_, _>>()
-        .map(Some)
+    })
 }
 
 /// An origin as a browser writes it: in lower case, with no path and no default port.
 fn origin(text: &str) -> Option<HeaderValue> {
+    // That of a page that was opened from a file.
+    if text == "null" {
+        return Some(HeaderValue::from_static("null"));
+    }
     let uri = Uri::from_str(&text.to_ascii_lowercase()).ok().filter(|uri| uri.path() == "/")?;
     let (scheme, host) = (uri.scheme_str()?, uri.host().filter(|host| !host.contains('*'))?);
     let port = uri.port_u16().filter(|&port| !matches!((scheme, port), ("http", 80) | ("https", 443)));

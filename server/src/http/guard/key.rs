@@ -20,21 +20,22 @@ const OPEN_ROUTES: [&str; 2] = ["/health", "/metrics"];
 pub(super) struct Keys(Vec<[u8; 32]>);
 
 impl Keys {
-    /// The flag's keys, or else the variable's. As in vLLM, an empty variable is unset.
+    /// The flag's keys, or else the variable's. A variable that is empty was meant to hold one.
     pub(super) fn new(flag: &[String]) -> anyhow::Result<Option<Self>> {
-        let variable = std::env::var_os("VLLM_API_KEY").filter(|key| !key.is_empty());
+        let variable = std::env::var_os("VLLM_API_KEY");
         let keys: Vec<_> = match flag {
             [] => variable.iter().map(|key| key.as_encoded_bytes()).collect(),
             _ => flag.iter().map(String::as_bytes).collect(),
         };
         ensure!(
             keys.iter().all(|key| !key.trim_ascii().is_empty()),
-            "an API key is blank\n  help: give --api-key or VLLM_API_KEY a secret, or leave both out"
+            "{} is blank\n  help: give it a secret; to serve without a key, leave --api-key out and unset VLLM_API_KEY",
+            if flag.is_empty() { "VLLM_API_KEY" } else { "--api-key" }
         );
         Ok((!keys.is_empty()).then(|| Self(keys.into_iter().map(digest).collect())))
     }
 
-    fn admit(&self, authorization: &HeaderValue) -> bool {
+    pub(super) fn admit(&self, authorization: &HeaderValue) -> bool {
         const SCHEME: &[u8] = b"bearer ";
         let Some((scheme, key)) = authorization.as_bytes().split_at_checked(SCHEME.len()) else {
             return false;

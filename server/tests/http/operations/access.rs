@@ -1,19 +1,8 @@
 use serde_json::json;
-use ureq::Body;
-use ureq::http::{Request, Response};
 
+use super::ask;
 use crate::scripted_model::ScriptedModel;
 use crate::server::{CHAT, COMPLETIONS, Server, body, endless, error, eventually, everyarch};
-
-fn ask(server: &Server, method: &str, route: &str, headers: &[(&str, &str)]) -> Response<Body> {
-    let request = Request::builder().method(method).uri(server.url(route));
-    let request = headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
-    let sent = match method {
-        "POST" => server.agent.run(request.body(r#"{"prompt": "x"}"#).unwrap()),
-        _ => server.agent.run(request.body(()).unwrap()),
-    };
-    sent.unwrap()
-}
 
 fn status_with(server: &Server, authorization: &str) -> u16 {
     ask(server, "POST", COMPLETIONS, &[("authorization", authorization)]).status().as_u16()
@@ -59,7 +48,7 @@ fn key_comes_from_the_environment_unless_the_flag_gives_one() {
     let statuses = |server: Server| ["Bearer a", "Bearer b"].map(|key| status_with(&server, key));
     assert_eq!(statuses(start("a\r\n", &[])), [200, 401]);
     assert_eq!(statuses(start("a", &["--api-key", "b"])), [401, 200]);
-    assert_eq!(statuses(start("", &[])), [200, 200]);
+    assert_eq!(statuses(start("", &["--api-key", "b"])), [401, 200]);
 }
 
 #[test]
@@ -70,6 +59,12 @@ fn guards_that_would_not_do_what_was_meant_are_refused_at_start_up() {
         (&["model", "--allowed-origins", "example.com"], "https://example.com"),
         (&["model", "--allowed-origins", "[\"https://*.example.com\"]"], "cannot take"),
         (&["model", "--allowed-origins", "[https://example.com"], "cannot take"),
+        (&["--api-key", "."], "put the model first"),
+        (&["model", "--api-key="], "blank"),
+        (&["model", "--api-key"], "--api-key"),
+        (&["model", "--config", "a.yaml", "--config", "b.yaml"], "two files"),
+        (&["model", "--allowed-hosts", "https://example.com"], "no scheme"),
+        (&["model", "--allowed-hosts", ""], "cannot take"),
         (&["model", "--allow-credentials"], "--allowed-origins"),
         (&["model", "--client-timeout", "0"], "above 0"),
     ] {
@@ -83,32 +78,37 @@ fn guards_that_would_not_do_what_was_meant_are_refused_at_start_up() {
 }
 
 #[test]
-fn web_pages_are_let_in_only_when_named_and_their_preflight_needs_no_key() {
-    const ALLOWED: &str = "access-control-allow-origin";
-    let preflight = |server: &Server, origin| {
-        let wanted =
-            [("access-control-request-method", "POST"), ("access-control-request-headers", "authorization")];
-        ask(server, "OPTIONS", CHAT, &[("origin", origin), wanted[0], wanted[1]])
-    };
-    let closed = Server::start(&[]);
-    assert!(!preflight(&closed, "https://a.example").headers().contains_key(ALLOWED));
-    assert!(
-        !ask(&closed, "GET", "/health", &[("origin", "https://a.example")]).headers().contains_key(ALLOWED)
-    );
+fn variable_that_would_leave_the_server_more_open_or_answering_otherwise_is_refused_by_name() {
+    for (variable, value) in [
+        ("VLLM_API_KEY", ""),
+        ("VLLM_API_KEY", " \n"),
+        ("SGLANG_ADMIN_API_KEY", "sesame"),
+        ("SGLANG_ADMIN_API_KEY", ""),
+        ("SGLANG_MAX_NEW_TOKENS_LIMIT", "100"),
+        ("SGLANG_MAX_THINK_TOKENS", "0"),
+        ("VLLM_MAX_N_SEQUENCES", "4"),
+        ("VLLM_USE_MODELSCOPE", "True"),
+    ] {
+        let output =
+            everyarch(&["serve", "--port", "0", "some/model"]).env(variable, value).output().unwrap();
+        let message = String::from_utf8(output.stderr).unwrap();
+        assert!(
+            message.starts_with(&format!("error: {variable} is ")) && !message.contains("sesame"),
+            "{message}"
+        );
+    }
+    let model = ScriptedModel::new();
+    let mut command = everyarch(&["serve", model.path()]);
+    command.env("VLLM_USE_MODELSCOPE", "True").env("SGLANG_MAX_THINK_TOKENS", "-1");
+    command.env("SGLANG_ENABLE_DETERMINISTIC_INFERENCE", "on");
+    assert_eq!(Server::run(model, command).get("/server_info")["deterministic"], true);
+}
 
-    let named = Server::start(&["--allowed-origins", r#"["https://A.example:443/"]"#, "--api-key", "key"]);
-    let answer = preflight(&named, "https://a.example");
-    assert_eq!(answer.status(), 200);
-    assert_eq!(answer.headers()[ALLOWED], "https://a.example");
-    assert_eq!(answer.headers()["access-control-allow-headers"], "authorization");
-    assert!(!preflight(&named, "https://b.example").headers().contains_key(ALLOWED));
-    let refused = ask(&named, "POST", COMPLETIONS, &[("origin", "https://a.example")]);
-    assert!(refused.status() == 401 && refused.headers().contains_key(ALLOWED));
-
-    let open = Server::start(&["--allowed-origins", r#"["*"]"#, "--allow-credentials"]);
-    let answer = preflight(&open, "https://b.example");
-    assert_eq!(answer.headers()[ALLOWED], "https://b.example");
-    assert_eq!(answer.headers()["access-control-allow-credentials"], "true");
+#[test]
+fn description_of_the_routes_can_be_left_out() {
+    let server = Server::start(&["--disable-fastapi-docs"]);
+    error(ask(&server, "GET", "/openapi.json", &[]), 404);
+    assert_eq!(server.get("/health")["status"], "ok");
 }
 
 #[test]

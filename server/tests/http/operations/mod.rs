@@ -1,17 +1,22 @@
 //! How the server behaves in production: guarded, watched, overloaded, stopped and broken.
 
 mod access;
+mod browsers;
 mod faults;
 mod lifecycle;
 mod metrics;
 mod overload;
 mod slow_clients;
 mod status;
+mod uploads;
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::Command;
 use std::time::Duration;
+
+use ureq::Body;
+use ureq::http::{Request, Response};
 
 use crate::scripted_model::ScriptedModel;
 use crate::server::Server;
@@ -45,4 +50,21 @@ fn serve_under(mut wrapper: Command, model: ScriptedModel, flags: &str) -> Serve
     wrapper.args([env!("CARGO_BIN_EXE_everyarch"), "serve", model.path()]).args(flags.split(' '));
     wrapper.env_remove("VLLM_API_KEY");
     Server::run_on_any_device(model, wrapper)
+}
+
+fn ask(server: &Server, method: &str, route: &str, headers: &[(&str, &str)]) -> Response<Body> {
+    let request = Request::builder().method(method).uri(server.url(route));
+    let request = headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
+    let sent = match method {
+        "POST" => server.agent.run(request.body(r#"{"prompt": "x"}"#).unwrap()),
+        _ => server.agent.run(request.body(()).unwrap()),
+    };
+    sent.unwrap()
+}
+
+/// A server that starts under these options of `ulimit`.
+fn limited(options: &str, flags: &str) -> Server {
+    let mut shell = Command::new("sh");
+    shell.args(["-c", &format!("ulimit {options} && exec \"$@\""), "sh"]);
+    serve_under(shell, ScriptedModel::new(), &format!("--device cpu {flags}"))
 }

@@ -1,18 +1,9 @@
-use std::process::Command;
 use std::time::Duration;
 
 use serde_json::json;
 
-use super::{read_until, serve_under};
-use crate::scripted_model::ScriptedModel;
+use super::{limited, read_until};
 use crate::server::{COMPLETIONS, Server, body, digits, endless, eventually};
-
-/// A server that starts under these options of `ulimit`.
-fn limited(options: &str, flags: &str) -> Server {
-    let mut shell = Command::new("sh");
-    shell.args(["-c", &format!("ulimit {options} && exec \"$@\""), "sh"]);
-    serve_under(shell, ScriptedModel::new(), &format!("--device cpu {flags}"))
-}
 
 #[test]
 fn burst_in_which_a_tenth_hang_up_completes_and_leaves_the_pool_empty_and_memory_flat() {

@@ -1,9 +1,10 @@
-use std::io::Write;
+use std::io::{Read, Write};
+use std::time::Duration;
 
 use serde_json::json;
 
 use super::{begin, read_all, read_until};
-use crate::server::{COMPLETIONS, Server, endless, eventually, with};
+use crate::server::{COMPLETIONS, Server, digits, endless, eventually, with};
 
 #[test]
 fn client_that_stalls_while_sending_is_let_go() {
@@ -54,4 +55,28 @@ fn large_request_that_is_running_holds_up_no_other_large_one() {
     let mut chunked = begin(&server, "POST /v1/completions HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n");
     write!(chunked, "{:x}\r\n{body}\r\n0\r\n\r\n", body.len()).unwrap();
     assert!(read_until(&chunked, "usage").contains("\"yz\""));
+}
+
+/// Reads a stream of 10 MB at a steady rate for a while, and then the rest of it.
+fn read_steadily(flags: &[&str], bytes_a_second: usize, seconds: usize) {
+    let server = Server::start(flags);
+    let request = json!({"prompt": digits(1000), "echo": true, "logprobs": 20, "n": 20, "max_tokens": 1, "stream": true});
+    let mut connection = server.connect(&request);
+    for _ in 0..10 * seconds {
+        connection.read_exact(&mut vec![0; bytes_a_second / 10]).unwrap();
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    let mut lines = std::io::BufRead::split(std::io::BufReader::new(connection), b'\n');
+    assert!(lines.any(|line| line.unwrap() == b"data: [DONE]"), "{}", server.log());
+}
+
+#[test]
+fn client_that_reads_less_than_the_kernel_would_queue_in_each_timeout_is_served() {
+    read_steadily(&["--client-timeout", "4"], 150_000, 7);
+}
+
+#[test]
+#[ignore = "slow: it outlasts the default --client-timeout"]
+fn client_that_reads_8_kb_a_second_is_served() {
+    read_steadily(&[], 8_000, 100);
 }
