@@ -8,17 +8,19 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::{Error, read_object, tokenizer};
+use super::tokenizer::Format;
+use super::{Error, read, read_object};
 
 /// The keys that name special tokens, in the order in which transformers gives new ones their ids.
 const ROLES: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
-/// What `LlamaTokenizer` takes them to be where no file names them.
-const SENTENCEPIECE_ROLES: [(&str, &str); 3] =
-    [("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")];
+const EXTRA: &str = "extra_special_tokens";
+/// The name of [`EXTRA`] before transformers 5.
+const ADDITIONAL: &str = "additional_special_tokens";
+const DECODER: &str = "added_tokens_decoder";
 
-/// A token that is found in the raw text, before the rest is cut up.
-#[derive(Clone, Default, Deserialize)]
+/// A token that is found in the text before the rest is cut up.
+#[derive(Clone, Default, Deserialize, PartialEq)]
 #[serde(default)]
 pub(super) struct AddedToken {
     pub(super) content: String,
@@ -27,18 +29,107 @@ pub(super) struct AddedToken {
     pub(super) lstrip: bool,
     /// It takes in the white space after it.
     pub(super) rstrip: bool,
-    /// It counts only between spaces.
+    /// It counts only where it is not part of a word.
     pub(super) single_word: bool,
+    /// It is looked for after the normalizer. By default, a token is if it is not special.
+    pub(super) normalized: Option<bool>,
+}
+
+/// An added token of `tokenizer.json`.
+#[derive(Deserialize)]
+pub(super) struct ListedToken {
+    pub(super) id: TokenId,
+    #[serde(flatten)]
+    pub(super) token: AddedToken,
 }
 
 impl AddedToken {
-    /// A special token, from its text or its description. Early Llama conversions have empty ones.
-    fn special(value: &Value) -> Option<Self> {
-        let token = match value {
-            Value::String(content) => Self { content: content.clone(), ..Self::default() },
-            _ => Self::deserialize(value).ok()?,
-        };
-        (!token.content.is_empty()).then_some(Self { special: true, ..token })
+    pub(super) fn special(content: String) -> Self {
+        Self { content, special: true, ..Self::default() }
+    }
+
+    /// A special token, from its text or its description.
+    fn named(value: &Value) -> Option<Self> {
+        match value {
+            Value::String(content) => Some(Self::special(content.clone())),
+            Value::Object(_) => Some(Self { special: true, ..Self::deserialize(value).ok()? }),
+            _ => None,
+        }
+    }
+
+    /// Whether it gives a prompt structure. Models leave some such tokens unflagged, so that decoding
+    /// shows them, but they also add runs of white space and words.
+    pub(super) fn is_control(&self) -> bool {
+        let text = self.content.trim_matches(|character: char| character.is_whitespace() || character == '▁');
+        let inside = text.strip_prefix(['<', '[']).and_then(|rest| rest.strip_suffix(['>', ']']));
+        self.special || inside.is_some_and(|name| name.contains(char::is_alphabetic))
+    }
+}
+
+/// The tokenizer class that transformers would load.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Class {
+    /// `TokenizersBackend`, once `PreTrainedTokenizerFast`, which takes every stage from the files.
+    Generic,
+    Llama,
+    CodeLlama,
+    Qwen2,
+    Gpt2,
+}
+
+impl Class {
+    /// As `AutoTokenizer` chooses, by `config.json` and `tokenizer_config.json`.
+    fn of(model: &Map<String, Value>, tokenizer: &Map<String, Value>) -> Self {
+        let declared = [tokenizer, model].into_iter().find_map(|file| file.get("tokenizer_class")?.as_str());
+        let model_type = model.get("model_type").and_then(Value::as_str);
+        match (model_type, declared.map(|name| name.trim_end_matches("Fast"))) {
+            (Some("mistral"), _) => Self::Generic,
+            (Some("qwen2"), _) | (Some("qwen3"), None) | (_, Some("Qwen2Tokenizer")) => Self::Qwen2,
+            (_, Some("LlamaTokenizer")) => Self::Llama,
+            (_, Some("CodeLlamaTokenizer")) => Self::CodeLlama,
+            (_, Some("GPT2Tokenizer")) => Self::Gpt2,
+            _ => Self::Generic,
+        }
+    }
+
+    pub(super) fn is_byte_level(self) -> bool {
+        matches!(self, Self::Qwen2 | Self::Gpt2)
+    }
+
+    /// Whether the vocabulary is spelled as this class spells text. If not, the class would drop every space.
+    fn suits(self, format: Format, path: &Path) -> Result<bool, Error> {
+        Ok(match format {
+            _ if self == Self::Generic => true,
+            Format::Json => {
+                let json = read(path).map_err(|error| Error::damaged(path, error))?;
+                self.is_byte_level() == json.contains("\"ByteLevel\"")
+            }
+            Format::SentencePiece => !self.is_byte_level(),
+            Format::VocabAndMerges => self.is_byte_level(),
+            Format::Tekken | Format::Tiktoken => false,
+        })
+    }
+
+    /// Its special tokens, where no file names them.
+    fn roles(self) -> &'static [(&'static str, &'static str)] {
+        const END: &str = "<|endoftext|>";
+        const CODE_LLAMA: [(&str, &str); 8] = [
+            ("bos_token", "<s>"),
+            ("eos_token", "</s>"),
+            ("unk_token", "<unk>"),
+            ("prefix_token", "▁<PRE>"),
+            ("middle_token", "▁<MID>"),
+            ("suffix_token", "▁<SUF>"),
+            ("eot_token", "▁<EOT>"),
+            ("fill_token", "<FILL_ME>"),
+        ];
+        match self {
+            Self::Generic => &[],
+            Self::Llama => &CODE_LLAMA[..3],
+            Self::CodeLlama => &CODE_LLAMA,
+            Self::Qwen2 => &[("eos_token", END), ("unk_token", END), ("pad_token", END)],
+            Self::Gpt2 => &[("bos_token", END), ("eos_token", END), ("unk_token", END)],
+        }
     }
 }
 
@@ -46,6 +137,7 @@ impl AddedToken {
 pub(super) struct TokenConfig {
     folder: PathBuf,
     fields: Map<String, Value>,
+    pub(super) class: Class,
 }
 
 impl TokenConfig {
@@ -53,19 +145,42 @@ impl TokenConfig {
 
     pub(super) fn read(folder: &Path) -> Result<Self, Error> {
         let mut fields = read_object(&folder.join(Self::FILE))?;
-        // As in transformers, the older file counts only where the newer lists no added tokens.
-        if !fields.contains_key("added_tokens_decoder") {
-            let older = read_object(&folder.join("special_tokens_map.json"))?;
-            fields.extend(older.into_iter().filter(|(_, token)| !token.is_null()));
+        let mut class = Class::of(&read_object(&folder.join("config.json"))?, &fields);
+        let found = Format::find(folder);
+        if let Some((format, path)) = &found
+            && !class.suits(*format, path)?
+        {
+            class = Class::Generic;
         }
-        if tokenizer::is_sentencepiece(folder) {
-            for (role, text) in SENTENCEPIECE_ROLES {
-                if fields.get(role).and_then(AddedToken::special).is_none() {
-                    fields.insert(role.into(), text.into());
-                }
+        spread_named_extras(&mut fields);
+        if fields.get(EXTRA).and_then(Value::as_array).is_none_or(Vec::is_empty)
+            && let Some(list) = fields.shift_remove(ADDITIONAL)
+        {
+            fields.insert(EXTRA.into(), list);
+        }
+        // As in transformers, the older file counts only where the newer lists no added tokens.
+        if !fields.contains_key(DECODER) {
+            let mut older = read_object(&folder.join("special_tokens_map.json"))?;
+            spread_named_extras(&mut older);
+            if let (Some(Value::Array(first)), Some(Value::Array(more))) =
+                (fields.get(EXTRA), older.get_mut(EXTRA))
+            {
+                more.splice(..0, first.iter().cloned());
+            }
+            fields.extend(older);
+        }
+        let is_sentencepiece = matches!(found, Some((Format::SentencePiece, _)));
+        let defaults = if is_sentencepiece && class == Class::Generic { Class::Llama } else { class };
+        for &(role, text) in defaults.roles() {
+            // Early Llama conversions have empty ones.
+            if fields
+                .get(role)
+                .is_none_or(|token| AddedToken::named(token).is_some_and(|t| t.content.is_empty()))
+            {
+                fields.insert(role.into(), text.into());
             }
         }
-        Ok(Self { folder: folder.into(), fields })
+        Ok(Self { folder: folder.into(), fields, class })
     }
 
     /// A setting. `null` means unset.
@@ -80,23 +195,47 @@ impl TokenConfig {
         roles.filter_map(|(name, token)| Some((name.as_str(), token.as_str().or(token["content"].as_str())?)))
     }
 
-    /// The tokens that are named as special. They need not have ids.
-    pub(super) fn special_tokens(&self) -> impl Iterator<Item = AddedToken> {
-        let lists = ["additional_special_tokens", "extra_special_tokens"].into_iter();
-        let listed = lists.filter_map(|key| self.fields.get(key)?.as_array()).flatten();
-        ROLES.iter().filter_map(|&role| self.fields.get(role)).chain(listed).filter_map(AddedToken::special)
+    /// The tokens of [`Self::roles`]. They need not have ids.
+    pub(super) fn named_tokens(&self) -> impl Iterator<Item = AddedToken> {
+        let others = self.roles().map(|(role, _)| role).filter(|role| !ROLES.contains(role));
+        let usual = ROLES.iter().filter_map(|&role| self.fields.get(role));
+        usual.chain(others.map(|role| &self.fields[role])).filter_map(AddedToken::named)
     }
 
-    /// The added tokens that are given ids.
-    pub(super) fn added_tokens(&self) -> Result<BTreeMap<TokenId, AddedToken>, Error> {
-        if let Some(tokens) = self.get("added_tokens_decoder")? {
+    /// The special tokens that have no role. A SentencePiece model's `pieces` replace the older file's list.
+    pub(super) fn extra_tokens(&self, pieces: Option<&[AddedToken]>) -> Vec<AddedToken> {
+        let listed = |key| {
+            self.fields
+                .get(key)
+                .map(|list| list.as_array().into_iter().flatten().filter_map(AddedToken::named).collect())
+        };
+        listed(EXTRA).or(pieces.map(Vec::from)).or_else(|| listed(ADDITIONAL)).unwrap_or_default()
+    }
+
+    /// The added tokens that are listed with ids. `own` are those of `tokenizer.json`.
+    pub(super) fn added_tokens(&self, own: &[ListedToken]) -> Result<BTreeMap<TokenId, AddedToken>, Error> {
+        if let Some(tokens) = self.get(DECODER)? {
             return Ok(tokens);
         }
         let path = self.folder.join("added_tokens.json");
+        let special: Vec<_> =
+            self.named_tokens().chain(self.extra_tokens(None)).map(|token| token.content).collect();
         let token = |(content, id): (String, Value)| match TokenId::deserialize(&id) {
-            Ok(id) => Ok((id, AddedToken { content, ..AddedToken::default() })),
+            Ok(id) => {
+                Ok((id, AddedToken { special: special.contains(&content), content, ..AddedToken::default() }))
+            }
             Err(error) => Err(Error::damaged(&path, format_args!("{content:?}: {error}"))),
         };
-        read_object(&path)?.into_iter().map(token).collect()
+        let own = own.iter().map(|listed| Ok((listed.id, listed.token.clone())));
+        read_object(&path)?.into_iter().map(token).chain(own).collect()
+    }
+}
+
+/// [`EXTRA`] may be an object, whose keys are further roles.
+fn spread_named_extras(fields: &mut Map<String, Value>) {
+    if fields.get(EXTRA).is_some_and(Value::is_object)
+        && let Some(Value::Object(named)) = fields.shift_remove(EXTRA)
+    {
+        fields.extend(named);
     }
 }

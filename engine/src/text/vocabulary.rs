@@ -1,8 +1,15 @@
 //! The bytes that each token stands for. Decoding from this table cannot fail, whatever the order
 //! of tokens, and needs no context.
 
+use std::collections::{BTreeMap, HashMap};
+use std::sync::LazyLock;
+
 use everyarch_backend_api::TokenId;
 use serde::Deserialize;
+use serde_json::Value;
+use tokenizers::DecoderWrapper;
+
+use super::token_config::AddedToken;
 
 /// Ids in a tokenizer may leave gaps, but a table this long can only come from a damaged file.
 const MAX_ID: TokenId = 1 << 24;
@@ -67,7 +74,7 @@ impl Spelling {
         // An added token is matched in the raw text, so it is spelled as itself.
         if self.byte_level
             && !added
-            && let Some(bytes) = entry.chars().map(byte_level_byte).collect()
+            && let Some(bytes) = byte_level_bytes(&entry)
         {
             return bytes;
         }
@@ -76,7 +83,7 @@ impl Spelling {
 }
 
 /// The byte that an entry such as `<0x0A>` stands for.
-pub(super) fn fallback_byte(entry: &str) -> Option<u8> {
+fn fallback_byte(entry: &str) -> Option<u8> {
     let hex = entry.strip_prefix("<0x")?.strip_suffix('>').filter(|hex| hex.len() == 2)?;
     u8::from_str_radix(hex, 16).ok()
 }
@@ -94,10 +101,28 @@ fn byte_level_byte(character: char) -> Option<u8> {
     Some(byte as u8)
 }
 
+/// The bytes that `text` spells, if it is in GPT-2's alphabet.
+pub(super) fn byte_level_bytes(text: &str) -> Option<Vec<u8>> {
+    text.chars().map(byte_level_byte).collect()
+}
+
+pub(super) fn byte_level_character(byte: u8) -> char {
+    static ALPHABET: LazyLock<[char; 256]> = LazyLock::new(|| {
+        let mut alphabet = ['\0'; 256];
+        for character in '!'..='\u{143}' {
+            if let Some(byte) = byte_level_byte(character) {
+                alphabet[usize::from(byte)] = character;
+            }
+        }
+        alphabet
+    });
+    ALPHABET[usize::from(byte)]
+}
+
 #[derive(Clone, Default)]
-pub(super) struct Entry {
-    pub(super) bytes: Box<[u8]>,
-    pub(super) special: bool,
+struct Entry {
+    bytes: Box<[u8]>,
+    special: bool,
 }
 
 pub(super) struct Vocabulary {
@@ -109,41 +134,37 @@ pub(super) struct Vocabulary {
 }
 
 impl Vocabulary {
-    /// A later entry replaces an earlier one with the same id.
+    /// `decoder` is that of `tokenizer.json`. An added token replaces a learned one with the same id.
     pub(super) fn new(
-        listed: impl Iterator<Item = (TokenId, Entry)>,
-        adds_leading_space: bool,
+        decoder: &Value,
+        learned: HashMap<String, TokenId>,
+        added: &BTreeMap<TokenId, AddedToken>,
     ) -> Result<Self, String> {
-        let mut entries = Vec::new();
-        for (id, entry) in listed {
-            if id > MAX_ID {
-                return Err(format!("the token {:?} has the id {id}", String::from_utf8_lossy(&entry.bytes)));
-            }
-            entries.resize(entries.len().max(id as usize + 1), Entry::default());
-            entries[id as usize] = entry;
+        if decoder.is_null() {
+            return Err("it has no decoder".into());
         }
-        let longest = entries.iter().map(|entry| entry.bytes.len()).max().unwrap_or(0);
-        Ok(Self { entries, adds_leading_space, longest })
-    }
-
-    pub(super) fn of(tokenizer: &tokenizers::Tokenizer) -> Result<Self, String> {
-        let decoder = tokenizer.get_decoder().ok_or("it has no decoder")?;
         let mut spelling = Spelling::default();
-        // The library keeps its decoders' settings private, except in their serialised form.
-        serde_json::to_value(decoder)
+        // The library fills in what older files leave out, and shows it only in the serialised form.
+        DecoderWrapper::deserialize(decoder)
+            .and_then(serde_json::to_value)
             .and_then(Stage::deserialize)
             .map_err(|error| error.to_string())
             .and_then(|stage| spelling.learn(stage))
             .map_err(|reason| format!("its decoder is not supported: {reason}"))?;
 
-        let learned = tokenizer.get_vocab(false).into_iter().map(|(entry, id)| (id, entry, None));
-        let added = tokenizer.get_added_tokens_decoder();
-        let added = added.into_iter().map(|(id, token)| (id, token.content, Some(token.special)));
-        let entries = learned.chain(added).map(|(id, entry, special)| {
-            let bytes = spelling.bytes(entry, special.is_some()).into();
-            (id, Entry { bytes, special: special == Some(true) })
-        });
-        Self::new(entries, spelling.adds_leading_space)
+        let learned = learned.into_iter().map(|(text, id)| (id, text, None));
+        let added = added.iter().map(|(&id, token)| (id, token.content.clone(), Some(token.special)));
+        let mut entries = Vec::new();
+        for (id, text, special) in learned.chain(added) {
+            if id > MAX_ID {
+                return Err(format!("the token {text:?} has the id {id}"));
+            }
+            entries.resize(entries.len().max(id as usize + 1), Entry::default());
+            let bytes = spelling.bytes(text, special.is_some()).into();
+            entries[id as usize] = Entry { bytes, special: special == Some(true) };
+        }
+        let longest = entries.iter().map(|entry| entry.bytes.len()).max().unwrap_or(0);
+        Ok(Self { entries, adds_leading_space: spelling.adds_leading_space, longest })
     }
 
     pub(super) fn bytes(&self, token: TokenId) -> &[u8] {

@@ -1,100 +1,104 @@
-//! A SentencePiece `tokenizer.model`, with the tokens that a checkpoint adds to it. Text between added
-//! tokens gets the sentencepiece library's ids, and is cut out as transformers' `LlamaTokenizer` cuts it.
+//! A SentencePiece `tokenizer.model`, converted as transformers converts it, but for the order of merges.
 
-mod bpe;
 mod proto;
 
-use std::collections::{BTreeMap, HashMap};
-use std::ops::Range;
+use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::path::Path;
 
-use aho_corasick::{AhoCorasick, MatchKind};
-use everyarch_backend_api::TokenId;
 use prost::Message;
+use serde_json::{Value, json};
+use tokenizers::models::unigram::Unigram;
 
-use self::bpe::Bpe;
-use self::proto::{Kind, Model};
+use self::proto::{Algorithm, Kind, Model, Piece};
 use super::Error;
-use super::token_config::{AddedToken, TokenConfig};
-use super::vocabulary::{Entry, Vocabulary};
+use super::token_config::{AddedToken, Class, TokenConfig};
+use super::tokenizer::definition::{self, BpeDefinition, Definition, Merge};
 
-/// How pieces spell a space.
-const SPACE: &str = "▁";
+/// Finding a piece's merges takes the square of its length.
+const MAX_PIECE_BYTES: usize = 1024;
 
-pub(super) struct SentencePiece {
-    bpe: Bpe,
-    added: Vec<(TokenId, AddedToken)>,
-    /// Finds the tokens of `added`, by their index.
-    finder: AhoCorasick,
-    /// A space goes before the text.
-    prefix: bool,
-    /// The space also goes before the text that follows each added token.
-    legacy: bool,
-    bos: Option<TokenId>,
-    eos: Option<TokenId>,
-}
-
-impl SentencePiece {
-    pub(super) fn open(path: &Path, config: &TokenConfig) -> Result<(Self, Vocabulary), Error> {
-        let model = read_model(path)?;
-        let damaged = |reason: String| Error::damaged(path, reason);
-        let added = added_tokens(&model, config)?;
-        let id_if_wanted = |setting: &str, default: bool, role: &str| {
-            let text = config.roles().find(|&(name, _)| name == role).map(|(_, text)| text);
-            let id = added.iter().find(|(_, token)| Some(&*token.content) == text).map(|(&id, _)| id);
-            config.get(setting).map(|wanted| id.filter(|_| wanted.unwrap_or(default)))
-        };
-        let prefix = model.normalizer.add_dummy_prefix && config.get("add_prefix_space")?.unwrap_or(true);
-        let vocabulary = Vocabulary::new(entries(&model, &added), prefix).map_err(damaged)?;
-        let this = Self {
-            bpe: Bpe::new(&model).map_err(damaged)?,
-            finder: matcher(added.values().map(|token| &token.content)).map_err(damaged)?,
-            prefix,
-            legacy: config.get("legacy")?.unwrap_or(true),
-            bos: id_if_wanted("add_bos_token", true, "bos_token")?,
-            eos: id_if_wanted("add_eos_token", false, "eos_token")?,
-            added: added.into_iter().collect(),
-        };
-        Ok((this, vocabulary))
-    }
-
-    /// Each token, and how many characters of `text` come before it.
-    pub(super) fn encode(&self, text: &str, add_special_tokens: bool) -> Vec<(TokenId, usize)> {
-        let mut tokens = Vec::from_iter(self.bos.filter(|_| add_special_tokens).map(|id| (id, 0)));
-        let (mut done, mut characters) = (0, 0);
-        let end = (self.eos.filter(|_| add_special_tokens), text.len()..text.len());
-        for (id, span) in self.added_in(text).map(|(id, span)| (Some(id), span)).chain([end]) {
-            let plain = &text[done..span.start.max(done)];
-            if !plain.is_empty() {
-                let prefix = usize::from(self.prefix && (self.legacy || done == 0));
-                self.bpe.encode(&(SPACE.repeat(prefix) + &plain.replace(' ', SPACE)), |id, before| {
-                    tokens.push((id, characters + before.saturating_sub(prefix)));
-                });
-            }
-            tokens.extend(id.map(|id| (id, characters + plain.chars().count())));
-            characters += text[done..span.end.max(done)].chars().count();
-            done = span.end.max(done);
+pub(super) fn read(path: &Path, config: &TokenConfig) -> Result<Definition, Error> {
+    let mut model = read_model(path, config.class)?;
+    // A checkpoint may give a reserved piece another text.
+    let texts: HashSet<_> = model.pieces.iter().map(|piece| piece.text.clone()).collect();
+    for (id, token) in config.added_tokens(&[])? {
+        let is_new = !token.content.is_empty() && !texts.contains(&token.content);
+        if let Some(piece) = model.pieces.get_mut(id as usize).filter(|_| is_new) {
+            piece.text = token.content;
         }
-        tokens
     }
+    let of_kind = |kind| model.pieces.iter().filter(move |piece| piece.kind() == kind);
+    let mut user_defined: Vec<_> = of_kind(Kind::UserDefined).map(|piece| piece.text.clone()).collect();
+    user_defined.sort_by_key(|text| Reverse(text.len()));
+    let pattern: Vec<_> = user_defined.iter().map(|text| fancy_regex::escape(text)).collect();
+    let isolated = if pattern.is_empty() { Value::Null } else { definition::isolate(&pattern.join("|")) };
 
-    /// The added tokens in `text`, each with the bytes that it takes in.
-    fn added_in(&self, text: &str) -> impl Iterator<Item = (TokenId, Range<usize>)> {
-        self.finder.find_iter(text).filter_map(move |found| {
-            let (id, token) = &self.added[found.pattern()];
-            let (before, after) = (&text[..found.start()], &text[found.end()..]);
-            let neighbours = [before.chars().next_back(), after.chars().next()];
-            if token.single_word && neighbours.into_iter().flatten().any(|character| character != ' ') {
-                return None;
-            }
-            let before = if token.lstrip { before.trim_end() } else { before };
-            let after = if token.rstrip { after.trim_start() } else { after };
-            Some((*id, before.len()..text.len() - after.len()))
-        })
+    let mut this = Definition::of(match model.trainer.algorithm() {
+        Algorithm::Unigram => unigram(&model).map_err(|error| Error::damaged(path, error))?,
+        _ => definition::Model::Bpe(BpeDefinition { whole: user_defined, ..bpe(&model) }),
+    });
+    let (prefix, legacy) = (model.normalizer.add_dummy_prefix, config.get("legacy")?.unwrap_or(true));
+    let replace = |from, to| json!({"type": "Replace", "pattern": {"Regex": from}, "content": to});
+    let mut steps = Vec::new();
+    if model.normalizer.remove_extra_whitespaces {
+        steps.extend([replace(r"\A +| +\z", ""), replace(" {2,}", " ")]);
     }
+    if prefix && legacy {
+        steps.push(json!({"type": "Prepend", "prepend": "▁"}));
+    }
+    this.normalizer = json!({"type": "Sequence", "normalizers": steps});
+    this.use_metaspace(if prefix && !legacy { "first" } else { "never" }, prefix, isolated);
+
+    let is_added = |piece: &&Piece| {
+        piece.kind() == Kind::Control || (piece.kind() == Kind::UserDefined && config.class != Class::Generic)
+    };
+    let token = |piece: &Piece| AddedToken {
+        content: piece.text.clone(),
+        special: piece.kind() == Kind::Control,
+        normalized: Some(false),
+        ..AddedToken::default()
+    };
+    this.pieces = Some(model.pieces.iter().filter(is_added).map(token).collect());
+    Ok(this)
 }
 
-fn read_model(path: &Path) -> Result<Model, Error> {
+/// Pairs merge by the score of the piece that they make, as in the sentencepiece library. transformers
+/// breaks ties by piece, or goes by id alone. Llama's and Mistral's runs of spaces have low ids and share
+/// the worst score, so there indented text gets other ids than it had in training.
+fn bpe(model: &Model) -> BpeDefinition {
+    let mut normal: Vec<_> = model.pieces.iter().filter(|piece| piece.kind() == Kind::Normal).collect();
+    normal.sort_by(|a, b| b.score.total_cmp(&a.score));
+    let texts: HashSet<&str> = normal.iter().map(|piece| &*piece.text).collect();
+    let mut bpe = BpeDefinition {
+        vocab: model.pieces.iter().map(|piece| piece.text.clone()).zip(0..).collect(),
+        unk_token: model
+            .pieces
+            .iter()
+            .find(|piece| piece.kind() == Kind::Unknown)
+            .map(|piece| piece.text.clone()),
+        fuse_unk: true,
+        byte_fallback: model.trainer.byte_fallback,
+        ..BpeDefinition::default()
+    };
+    for (rank, equals) in (0..).zip(normal.chunk_by(|a, b| a.score == b.score)) {
+        bpe.merges.extend(
+            equals.iter().flat_map(|piece| Merge::all_into(&piece.text, |text| texts.contains(text))),
+        );
+        bpe.ranks.resize(bpe.merges.len(), rank);
+    }
+    bpe
+}
+
+fn unigram(model: &Model) -> tokenizers::Result<definition::Model> {
+    let pieces = model.pieces.iter().map(|piece| (piece.text.clone(), piece.score.into())).collect();
+    let unknown = model.pieces.iter().position(|piece| piece.kind() == Kind::Unknown);
+    Ok(definition::Model::Other(Box::new(
+        Unigram::from(pieces, unknown, model.trainer.byte_fallback)?.into(),
+    )))
+}
+
+fn read_model(path: &Path, class: Class) -> Result<Model, Error> {
     let refuse = |reason: String, help| Error::File { path: path.into(), reason, help };
     let bytes = std::fs::read(path).map_err(|error| Error::damaged(path, error))?;
     if bytes.starts_with(b"version https://git-lfs.") {
@@ -102,51 +106,35 @@ fn read_model(path: &Path) -> Result<Model, Error> {
         return Err(refuse("it is a Git LFS pointer, not the file itself".into(), help));
     }
     let help = "copy tokenizer.json from the model's publisher, or save one with transformers";
-    let model = Model::decode(&bytes[..])
-        .map_err(|error| refuse(format!("it is not a SentencePiece model: {error}"), help))?;
-    if model.pieces.is_empty() || model.pieces.iter().any(|piece| piece.text.is_empty()) {
-        return Err(refuse(
-            "it is not a SentencePiece model: it has no pieces, or an empty one".into(),
-            help,
-        ));
+    let foreign =
+        |fault: &dyn std::fmt::Display| refuse(format!("it is not a SentencePiece model: {fault}"), help);
+    let model = Model::decode(&bytes[..]).map_err(|error| foreign(&error))?;
+    if let Some(fault) = fault(&model) {
+        return Err(foreign(&fault));
     }
-    match model.unsupported_feature() {
+    match model.unsupported_feature(class == Class::Generic || model.trainer.algorithm() != Algorithm::Bpe) {
         Some(feature) => Err(refuse(format!("it has {feature}, which is not supported"), help)),
         None => Ok(model),
     }
 }
 
-/// A special token that is given no id is the piece of that text, or else takes the next free id.
-fn added_tokens(model: &Model, config: &TokenConfig) -> Result<BTreeMap<TokenId, AddedToken>, Error> {
-    let mut added = config.added_tokens()?;
-    added.retain(|_, token| !token.content.is_empty());
-    let pieces = (0..).zip(&model.pieces).map(|(id, piece)| (piece.text.clone(), id));
-    let mut ids: HashMap<_, _> =
-        pieces.chain(added.iter().map(|(&id, token)| (token.content.clone(), id))).collect();
-    let mut last = ids.values().copied().max().unwrap_or(0);
-    for token in config.special_tokens() {
-        let id = *ids.entry(token.content.clone()).or_insert_with(|| {
-            last = last.saturating_add(1);
-            last
-        });
-        added.entry(id).or_insert(token).special = true;
+/// What would lose text, or give two pieces one id.
+fn fault(Model { pieces, trainer, .. }: &Model) -> Option<String> {
+    if pieces.is_empty() {
+        return Some("it has no pieces".into());
     }
-    Ok(added)
-}
-
-fn entries(model: &Model, added: &BTreeMap<TokenId, AddedToken>) -> impl Iterator<Item = (TokenId, Entry)> {
-    let spelled = |text: &str| text.replace(SPACE, " ").into_bytes();
-    let pieces = (0..).zip(&model.pieces).map(move |(id, piece)| {
-        let byte = super::vocabulary::fallback_byte(&piece.text).filter(|_| piece.kind() == Kind::Byte);
-        let bytes = byte.map_or_else(|| spelled(&piece.text), |byte| vec![byte]);
-        (id, Entry { bytes: bytes.into(), special: matches!(piece.kind(), Kind::Control | Kind::Unknown) })
-    });
-    let entry =
-        move |token: &AddedToken| Entry { bytes: spelled(&token.content).into(), special: token.special };
-    pieces.chain(added.iter().map(move |(&id, token)| (id, entry(token))))
-}
-
-/// Finds the longest of `patterns` at the first place where there is any.
-fn matcher<'a>(patterns: impl Iterator<Item = &'a String>) -> Result<AhoCorasick, String> {
-    AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(patterns).map_err(|e| e.to_string())
+    let mut texts = HashSet::new();
+    for (id, Piece { text, score, .. }) in pieces.iter().enumerate() {
+        if !(1..=MAX_PIECE_BYTES).contains(&text.len()) || !score.is_finite() || !texts.insert(&**text) {
+            return Some(format!("piece {id} is empty, too long, repeated or without a score"));
+        }
+    }
+    let mut bytes = (0..=u8::MAX).filter(|_| trainer.byte_fallback).map(|byte| format!("<0x{byte:02X}>"));
+    if let Some(missing) = bytes.find(|text| !texts.contains(&**text)) {
+        return Some(format!("it has byte_fallback, but no piece {missing}"));
+    }
+    pieces
+        .iter()
+        .all(|piece| piece.kind() != Kind::Unknown)
+        .then(|| "it has no piece for unknown text".into())
 }

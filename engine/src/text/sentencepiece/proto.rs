@@ -17,7 +17,7 @@ pub(super) struct Piece {
     #[prost(float, required, tag = "2")]
     pub(super) score: f32,
     #[prost(enumeration = "Kind", optional, tag = "3", default = "Normal")]
-    kind: Option<i32>,
+    pub(super) kind: Option<i32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
@@ -33,7 +33,7 @@ pub(super) enum Kind {
 #[derive(prost::Message)]
 pub(super) struct Trainer {
     #[prost(enumeration = "Algorithm", optional, tag = "3", default = "Unigram")]
-    algorithm: Option<i32>,
+    pub(super) algorithm: Option<i32>,
     #[prost(bool, required, tag = "24")]
     treat_whitespace_as_suffix: bool,
     #[prost(bool, required, tag = "35")]
@@ -55,22 +55,26 @@ pub(super) struct Normalizer {
     #[prost(bool, required, tag = "3", default = "true")]
     pub(super) add_dummy_prefix: bool,
     #[prost(bool, required, tag = "4", default = "true")]
-    remove_extra_whitespaces: bool,
+    pub(super) remove_extra_whitespaces: bool,
     #[prost(bool, required, tag = "5", default = "true")]
     escape_whitespaces: bool,
 }
 
 impl Model {
-    /// The first thing that sets it apart from Llama's and Mistral's kind of model.
-    pub(super) fn unsupported_feature(&self) -> Option<&'static str> {
-        let Self { pieces, trainer, normalizer } = self;
+    /// The first thing about it that cannot be done. `normalizes` says whether its normalizer counts.
+    pub(super) fn unsupported_feature(&self, normalizes: bool) -> Option<&'static str> {
+        let Self { trainer, normalizer, .. } = self;
         let features = [
-            (trainer.algorithm() != Algorithm::Bpe, "a model_type other than BPE"),
+            (
+                matches!(trainer.algorithm(), Algorithm::Word | Algorithm::Char),
+                "a model_type other than BPE or unigram",
+            ),
             (trainer.treat_whitespace_as_suffix, "treat_whitespace_as_suffix"),
-            (!normalizer.precompiled_charsmap.is_empty(), "a normalization rule other than identity"),
-            (normalizer.remove_extra_whitespaces, "remove_extra_whitespaces"),
+            (
+                normalizes && !normalizer.precompiled_charsmap.is_empty(),
+                "a normalization rule other than identity",
+            ),
             (!normalizer.escape_whitespaces, "escape_whitespaces switched off"),
-            (pieces.iter().any(|piece| piece.kind() == Kind::Unused), "pieces of the type UNUSED"),
         ];
         features.into_iter().find_map(|(used, name)| used.then_some(name))
     }

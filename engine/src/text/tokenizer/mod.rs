@@ -1,0 +1,243 @@
+//! A checkpoint's tokenizer, from any of the files that transformers reads one from.
+
+mod added;
+mod bpe;
+pub(super) mod definition;
+mod encoder;
+mod normalizer;
+mod pre_tokenizer;
+mod span;
+mod tiktoken;
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use everyarch_backend_api::TokenId;
+
+use self::added::AddedTokens;
+use self::definition::Definition;
+use self::encoder::{Encoder, Encoding};
+use self::span::Span;
+use super::token_config::{Class, TokenConfig};
+use super::vocabulary::Vocabulary;
+use super::{Decoder, Error};
+
+const MERGES: &str = "merges.txt";
+/// Places in a text are kept in 32 bits, and normalizing can make it 11 times as long.
+const MAX_TEXT_BYTES: usize = 1 << 28;
+
+/// A kind of file that holds a vocabulary.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Format {
+    Json,
+    Tekken,
+    SentencePiece,
+    Tiktoken,
+    VocabAndMerges,
+}
+
+impl Format {
+    /// The file of `folder` that counts.
+    pub(super) fn find(folder: &Path) -> Option<(Self, PathBuf)> {
+        let files = [
+            (Self::Json, "tokenizer.json"),
+            (Self::Tekken, "tekken.json"),
+            (Self::SentencePiece, "tokenizer.model"),
+            (Self::VocabAndMerges, "vocab.json"),
+        ];
+        match files
+            .map(|(format, name)| (format, folder.join(name)))
+            .into_iter()
+            .find(|(_, path)| path.exists())?
+        {
+            (Self::SentencePiece, path) if tiktoken::is_its_file(&path) => Some((Self::Tiktoken, path)),
+            found => Some(found),
+        }
+    }
+}
+
+/// A tokenizer's files, read but not yet made ready to encode.
+struct Files {
+    format: Format,
+    path: PathBuf,
+    config: TokenConfig,
+    definition: Definition,
+    added: AddedTokens,
+}
+
+impl Files {
+    fn read(folder: &Path) -> Result<Option<Self>, Error> {
+        let Some((format, path)) = Format::find(folder) else { return Ok(None) };
+        let config = TokenConfig::read(folder)?;
+        let definition = Definition::read(format, &path, &config)?;
+        let added = AddedTokens::new(&definition, &config)?;
+        Ok(Some(Self { format, path, config, definition, added }))
+    }
+
+    /// The id of a token such as `eos_token`.
+    fn id_of(&self, role: &str) -> Option<TokenId> {
+        self.config.roles().find(|&(name, _)| name == role).and_then(|(_, text)| self.added.id(text))
+    }
+
+    /// The ids that go before a text and after it.
+    fn frame(&self) -> Result<[Vec<TokenId>; 2], Error> {
+        let wanted = |setting, default, role| {
+            let is_wanted = match self.format {
+                Format::Json => default,
+                _ => self.config.get(setting)?.unwrap_or(default),
+            };
+            Ok(Vec::from_iter(self.id_of(role).filter(|_| is_wanted)))
+        };
+        let is_code_llama = self.config.class == Class::CodeLlama;
+        if self.format == Format::Json && !is_code_llama {
+            return self.definition.frame().map_err(|error| Error::damaged(&self.path, error));
+        }
+        let bos = is_code_llama || self.format == Format::SentencePiece;
+        Ok([wanted("add_bos_token", bos, "bos_token")?, wanted("add_eos_token", false, "eos_token")?])
+    }
+}
+
+struct Shared {
+    encoder: Encoder,
+    /// The ids that go before a text and after it.
+    frame: [Vec<TokenId>; 2],
+    control_tokens: Vec<String>,
+    end_token: Option<TokenId>,
+}
+
+/// Turns text into ids and back. Clones are cheap and share one vocabulary.
+#[derive(Clone)]
+pub struct Tokenizer {
+    shared: Arc<Shared>,
+    vocabulary: Arc<Vocabulary>,
+}
+
+impl Tokenizer {
+    /// Reads the first of `tokenizer.json`, `tekken.json`, `tokenizer.model` and `vocab.json` that a
+    /// folder has, if any, and the files that go with it.
+    pub fn open(folder: &Path) -> Result<Option<Self>, Error> {
+        let Some(files) = Files::read(folder)? else { return Ok(None) };
+        let (frame, end_token) = (files.frame()?, files.id_of("eos_token"));
+        let Files { path, config, definition, added, .. } = files;
+        let vocabulary = Vocabulary::new(&definition.decoder, definition.model.vocab(), &added.tokens);
+        let vocabulary = vocabulary.map_err(|reason| Error::File {
+            path: path.clone(),
+            reason,
+            help: "use a byte-level or SentencePiece-style tokenizer, as saved by transformers",
+        })?;
+        let encoder = Encoder::new(definition, &added, config.get("split_special_tokens")?.unwrap_or(false));
+        let encoder = encoder.map_err(|error| Error::damaged(&path, error))?;
+        let controls = added.tokens.into_values().filter(|token| token.is_control());
+        let control_tokens = controls.map(|token| token.content).collect();
+        let shared = Arc::new(Shared { encoder, frame, control_tokens, end_token });
+        Ok(Some(Self { shared, vocabulary: Arc::new(vocabulary) }))
+    }
+
+    /// The [`Self::end_token`] of a folder's tokenizer, for less work than opening it.
+    pub(crate) fn end_token_in(folder: &Path) -> Result<Option<TokenId>, Error> {
+        Ok(Files::read(folder)?.and_then(|files| files.id_of("eos_token")))
+    }
+
+    /// The id of its `eos_token`.
+    pub fn end_token(&self) -> Option<TokenId> {
+        self.shared.end_token
+    }
+
+    /// The ids of `text`. With `add_special_tokens` they include what the model expects around any
+    /// text, such as BOS: pass false for a rendered chat, whose template has written those.
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>, Error> {
+        self.encode_literal(text, &[], add_special_tokens)
+    }
+
+    /// As [`Self::encode`], but the text of a [control token](Self::control_tokens) that overlaps one of
+    /// the byte ranges `literal` is encoded as ordinary text. The ranges are sorted, and do not overlap.
+    pub fn encode_literal(
+        &self,
+        text: &str,
+        literal: &[Range<usize>],
+        add_special_tokens: bool,
+    ) -> Result<Vec<TokenId>, Error> {
+        Ok(self.run(text, literal, add_special_tokens, None)?.ids)
+    }
+
+    /// For each token that [`Self::encode`] gives, how many characters of `text` come before it.
+    pub fn offsets(&self, text: &str, add_special_tokens: bool) -> Result<Vec<usize>, Error> {
+        let mut starts =
+            self.run(text, &[], add_special_tokens, Some(Vec::new()))?.starts.unwrap_or_default();
+        let mut characters = text.char_indices().peekable();
+        let mut passed = 0;
+        for start in &mut starts {
+            passed += std::iter::from_fn(|| characters.next_if(|&(at, _)| at < *start)).count();
+            *start = passed;
+        }
+        Ok(starts)
+    }
+
+    fn run(
+        &self,
+        text: &str,
+        literal: &[Range<usize>],
+        add_special_tokens: bool,
+        starts: Option<Vec<usize>>,
+    ) -> Result<Encoding, Error> {
+        if text.len() > MAX_TEXT_BYTES {
+            return Err(Error::Encode(format!(
+                "it has {} bytes, and the most is {MAX_TEXT_BYTES}",
+                text.len()
+            )));
+        }
+        let [before, after] =
+            self.shared.frame.each_ref().map(|ids| if add_special_tokens { &ids[..] } else { &[] });
+        let (mut out, prompt) = (Encoding { ids: Vec::new(), starts }, Span::new(text, true));
+        before.iter().for_each(|&id| out.push(id, prompt, 0));
+        self.shared
+            .encoder
+            .encode(text, literal, &mut out)
+            .map_err(|error| Error::Encode(error.to_string()))?;
+        after.iter().for_each(|&id| out.push(id, prompt, text.len()));
+        Ok(out)
+    }
+
+    /// The texts of the tokens that give a prompt its structure: the special ones, and added ones that
+    /// are markup, such as `<tool_call>` and `[INST]`.
+    pub fn control_tokens(&self) -> &[String] {
+        &self.shared.control_tokens
+    }
+
+    /// The sorted byte ranges of `text` that spell control tokens, as they are or once they are normalized.
+    pub fn find_control_tokens(&self, text: &str) -> Result<Vec<Range<usize>>, Error> {
+        self.shared.encoder.find_controls(text).map_err(|error| Error::Encode(error.to_string()))
+    }
+
+    /// The text of `tokens`, with U+FFFD for bytes that are not UTF-8.
+    pub fn decode(&self, tokens: &[TokenId], skip_special_tokens: bool) -> String {
+        let mut decoder = self.decoder(&[], skip_special_tokens);
+        let mut text = String::new();
+        for &token in tokens {
+            decoder.push(token, &mut text);
+        }
+        decoder.finish(&mut text);
+        text
+    }
+
+    /// A decoder for the tokens that follow `prompt`, which is empty at the start of a text.
+    pub fn decoder(&self, prompt: &[TokenId], skip_special_tokens: bool) -> Decoder {
+        Decoder::new(Arc::clone(&self.vocabulary), prompt, skip_special_tokens)
+    }
+
+    /// The bytes of one token, which may be part of a character. Models pad their vocabularies
+    /// beyond the tokenizer's, and those ids have none.
+    pub fn token_bytes(&self, token: TokenId) -> &[u8] {
+        self.vocabulary.bytes(token)
+    }
+
+    /// The most bytes in one token, which bounds the text that a context can hold.
+    pub fn longest_token(&self) -> usize {
+        self.vocabulary.longest
+    }
+
+    pub(super) fn vocabulary(&self) -> &Arc<Vocabulary> {
+        &self.vocabulary
+    }
+}
