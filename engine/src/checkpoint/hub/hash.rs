@@ -49,3 +49,22 @@ fn digest(mut hasher: impl Digest, file: File) -> io::Result<String> {
     }
     Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hashes_are_those_of_git_hash_object_and_sha256sum() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for hash in [
+            "ce013625030ba8dba906f756967f9e9ca394464a",
+            "5891b5b522d5df086d0ff0b110fbd9d21bb4fc7163af34d08286a2e846f6be03",
+        ] {
+            for (text, is_right) in [("hello\n", true), ("hullo\n", false)] {
+                std::fs::write(&file, text).unwrap();
+                assert_eq!(matches(file.path(), hash).unwrap(), is_right);
+            }
+        }
+    }
+}

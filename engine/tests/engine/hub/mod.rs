@@ -1,18 +1,22 @@
-//! Downloads, from a stand-in hub on the loopback address.
+//! Downloads, from a mock hub on the loopback address.
 //!
 //! The hub's client is set up by environment variables, so each load runs in a child process: this
 //! binary again, asked for the same test, in which [`Hub::start`] loads the model and exits.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
-use std::process::Command;
-use std::sync::{Arc, Mutex};
+mod cache;
+mod mock;
+mod network;
+
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::{env, fs, thread};
 
 use everyarch_engine::{Checkpoint, CheckpointOptions, Engine, EngineOptions};
 use serde_json::json;
 use tempfile::TempDir;
 
+use self::mock::{COMMIT, Fault, State};
 use crate::assert_says;
 use crate::device::Device;
 use crate::folder::Folder;
@@ -20,16 +24,8 @@ use crate::folder::Folder;
 const CHILD: &str = "EVERYARCH_TEST_HUB_CHILD";
 /// Names the part of the model that the child is to open, if not all of it.
 const ONLY: &str = "EVERYARCH_TEST_HUB_ONLY";
-const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
-
-#[derive(Default)]
-struct State {
-    /// The files that were asked for, each once.
-    asked: Vec<String>,
-    gated: bool,
-    /// Weights are announced, and then an error page is sent.
-    broken: bool,
-}
+const WEIGHTS: &str = "model.safetensors";
+const GET_WEIGHTS: &str = "GET model.safetensors";
 
 struct Hub {
     endpoint: String,
@@ -41,6 +37,7 @@ impl Hub {
     fn start(model: Folder) -> Self {
         if env::var_os(CHILD).is_some() {
             drop(model);
+            tracing_subscriber::fmt().init();
             let options = CheckpointOptions::default();
             let outcome = match env::var(ONLY).as_deref() {
                 Ok("tokenizer") => Checkpoint::tokenizer_folder("maker/tiny", &options).map(drop),
@@ -52,59 +49,100 @@ impl Hub {
             eprint!("{}", outcome.map_or_else(|error| error.to_string(), |()| "loaded".into()));
             std::process::exit(0);
         }
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let endpoint = format!("http://{}", listener.local_addr().unwrap());
-        let (home, state) = (TempDir::new().unwrap(), Arc::<Mutex<State>>::default());
-        // The files move under `home`, since the serving thread never ends and so drops nothing.
-        let files = home.path().join("served");
-        fs::rename(model.path(""), &files).unwrap();
-        let shared = state.clone();
-        thread::spawn(move || {
-            listener
-                .incoming()
-                .flatten()
-                .for_each(|stream| answer(&stream, &files, &mut shared.lock().unwrap()));
-        });
-        Self { endpoint, home, state }
+        let files = model.path("").read_dir().unwrap().map(Result::unwrap);
+        let state = Arc::<Mutex<State>>::default();
+        state.lock().unwrap().files = files
+            .map(|file| (file.file_name().into_string().unwrap(), fs::read(file.path()).unwrap()))
+            .collect();
+        Self { endpoint: mock::serve(&state), home: TempDir::new().unwrap(), state }
     }
 
-    /// What loading the model said, and which files it asked for.
-    fn load(&self, variables: &[(&str, &str)]) -> (String, Vec<String>) {
-        let output = Command::new(env::current_exe().unwrap())
+    fn whole() -> Self {
+        Self::with_small_files(&[])
+    }
+
+    fn with_small_files(names: &[&str]) -> Self {
+        let model = Folder::whole();
+        names.iter().for_each(|name| model.write(name, json!({ "name": name }).to_string()));
+        Self::start(model)
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    /// Spoils the next answers to a request such as `GET config.json`.
+    fn plant(&self, what: &str, faults: impl Into<std::collections::VecDeque<Fault>>) {
+        self.state().faults.insert(what.into(), faults.into());
+    }
+
+    /// The child. Its log goes to standard output, and what came of the load to standard error.
+    fn command(&self, variables: &[(&str, &str)]) -> Command {
+        let mut command = Command::new(env::current_exe().unwrap());
+        command
             .args(["--exact", thread::current().name().unwrap(), "--nocapture"])
             .env_clear()
             .envs([(CHILD, "1"), ("HF_ENDPOINT", &self.endpoint)])
             .env("HF_HOME", self.home.path())
             .envs(variables.iter().copied())
-            .output()
-            .unwrap();
-        (String::from_utf8(output.stderr).unwrap(), std::mem::take(&mut self.state.lock().unwrap().asked))
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        command
     }
-}
 
-fn listing(files: &std::path::Path) -> String {
-    let names = fs::read_dir(files).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
-    let entries = names.map(|name| json!({ "type": "file", "oid": "0", "size": 0, "path": name }));
-    serde_json::Value::from_iter(entries).to_string()
-}
+    fn run(&self, variables: &[(&str, &str)]) -> [String; 2] {
+        self.state().requests.clear();
+        let output = self.command(variables).output().unwrap();
+        [output.stderr, output.stdout].map(|bytes| String::from_utf8(bytes).unwrap())
+    }
 
-fn answer(mut stream: &TcpStream, files: &std::path::Path, state: &mut State) {
-    let head: Vec<_> =
-        BufReader::new(stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
-    let name = head[0].split(' ').nth(1).unwrap().rsplit('/').next().unwrap().to_owned();
-    let is_get = head[0].starts_with("GET");
-    let (status, body) = match fs::read(files.join(&name)) {
-        _ if head[0].contains("/tree/") => (200, listing(files).into_bytes()),
-        _ if state.gated && !head.iter().any(|line| line.ends_with("Bearer secret")) => (401, vec![]),
-        Ok(_) if state.broken && is_get && name.ends_with("safetensors") => (404, b"no such object".to_vec()),
-        Ok(bytes) => (200, bytes),
-        Err(_) => (404, vec![]),
-    };
-    let headers = format!("x-repo-commit: {COMMIT}\r\netag: \"{name}\"\r\ncontent-length: {}", body.len());
-    write!(stream, "HTTP/1.1 {status} Status\r\nconnection: close\r\n{headers}\r\n\r\n").unwrap();
-    match is_get {
-        true => stream.write_all(&body).unwrap(),
-        false => state.asked.push(name),
+    /// What loading the model said, and which files it asked about.
+    fn load(&self, variables: &[(&str, &str)]) -> (String, Vec<String>) {
+        let ([said, _], state) = (self.run(variables), self.state());
+        (
+            said,
+            state
+                .requests
+                .iter()
+                .filter_map(|request| request.what.strip_prefix("HEAD "))
+                .map(Into::into)
+                .collect(),
+        )
+    }
+
+    /// The log of a load that must succeed.
+    #[track_caller]
+    fn loads(&self, variables: &[(&str, &str)]) -> String {
+        let [said, log] = self.run(variables);
+        assert_eq!(said, "loaded", "{log}");
+        log
+    }
+
+    /// Where each of the last load's requests for the weights began.
+    fn offsets(&self) -> Vec<usize> {
+        self.state()
+            .requests
+            .iter()
+            .filter(|request| request.what == GET_WEIGHTS)
+            .map(|request| request.offset)
+            .collect()
+    }
+
+    fn cached(&self, path: &str) -> PathBuf {
+        self.home.path().join("hub/models--maker--tiny").join(path)
+    }
+
+    fn snapshot(&self, name: &str) -> PathBuf {
+        self.cached(&format!("snapshots/{COMMIT}/{name}"))
+    }
+
+    fn blob(&self, name: &str) -> PathBuf {
+        self.cached("blobs").join(self.state().hash(name))
+    }
+
+    #[track_caller]
+    fn assert_cached(&self, name: &str) {
+        assert!(fs::read(self.snapshot(name)).is_ok_and(|bytes| bytes == self.state().files[name]), "{name}");
     }
 }
 
@@ -181,21 +219,4 @@ fn a_model_too_large_for_the_device_is_not_downloaded() {
         Hub::start(Folder::new(json!({ "hidden_size": 8192, "vocab_size": 100_000 }))).load(&[]);
     assert_says(said, &["maker/tiny needs 3.7 GB"]);
     assert!(!asked.iter().any(|name| name.contains("safetensors")));
-}
-
-#[test]
-fn a_gated_model_names_the_token_and_loads_with_it() {
-    let hub = Hub::start(Folder::whole());
-    hub.state.lock().unwrap().gated = true;
-    assert_says(hub.load(&[]).0, &["maker/tiny", "HF_TOKEN"]);
-    assert_eq!(hub.load(&[("HF_TOKEN", "secret")]).0, "loaded");
-}
-
-#[test]
-fn an_error_page_is_not_kept_as_the_weights() {
-    let hub = Hub::start(Folder::whole());
-    hub.state.lock().unwrap().broken = true;
-    assert_says(hub.load(&[]).0, &["the hub sent 14 bytes for model.safetensors"]);
-    hub.state.lock().unwrap().broken = false;
-    assert_eq!(hub.load(&[]).0, "loaded");
 }
