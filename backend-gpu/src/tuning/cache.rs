@@ -1,9 +1,8 @@
 //! The file that keeps a card's winners. Losing it costs only time, so nothing here is an error.
 
 use std::collections::BTreeMap;
-use std::fs::{self, Permissions};
+use std::fs;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
@@ -85,15 +84,8 @@ impl Cache {
         let _writing = WRITING.lock().unwrap_or_else(PoisonError::into_inner);
         let mut winners = self.read(path).unwrap_or_default();
         winners.extend(self.winners.clone());
-        let folder = path.parent().unwrap_or(path);
-        fs::create_dir_all(folder)?;
-        let draft =
-            tempfile::Builder::new().permissions(Permissions::from_mode(0o644)).tempfile_in(folder)?;
-        fs::write(
-            &draft,
-            serde_json::to_vec_pretty(&Contents { identity: self.identity.clone(), winners })?,
-        )?;
-        Ok(draft.persist(path).map(drop)?)
+        let contents = serde_json::to_vec_pretty(&Contents { identity: self.identity.clone(), winners })?;
+        everyarch_atomic_file::write(path, &contents)
     }
 
     /// Says, as the end of a sentence, what became of the winners.

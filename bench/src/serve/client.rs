@@ -8,7 +8,7 @@ use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use reqwest::{RequestBuilder, Response, Url, redirect};
 use serde_json::Value;
 
-use super::{Options, invalid};
+use super::{Options, Secrets, invalid};
 use crate::outside::printable;
 
 /// How long a question about the server may take.
@@ -65,14 +65,17 @@ pub(super) struct Client {
     root: String,
     endpoint: Url,
     models: String,
+    pub(super) secrets: Secrets,
 }
 
 impl Client {
-    pub(super) fn new(target: &Target) -> Result<Self> {
+    pub(super) fn new(target: &Target, secrets: Secrets) -> Result<Self> {
         let (root, address) = target.addresses();
         let endpoint = Url::parse(&address).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
         let endpoint = endpoint.ok_or_else(|| {
-            invalid(format!("{:?} is not an HTTP address", target.base_url))
+            // It cannot be parsed, so whatever stands before an `@` may be a password.
+            let shown = target.base_url.rsplit('@').next().unwrap_or_default();
+            invalid(format!("{:?} is not an HTTP address", secrets.hide(shown)))
                 .help("give one such as --base-url http://127.0.0.1:8000, or use --host and --port")
         })?;
         let api = address.strip_suffix("chat/completions").or(address.strip_suffix("completions"));
@@ -106,7 +109,7 @@ impl Client {
         }
         let http =
             builder.build().map_err(|error| invalid(format!("cannot make a client: {}", cause(&error))))?;
-        Ok(Self { http, root: root.into(), endpoint, models: format!("{api}models") })
+        Ok(Self { http, root: root.into(), endpoint, models: format!("{api}models"), secrets })
     }
 
     pub(super) fn completion(&self) -> RequestBuilder {
@@ -119,7 +122,9 @@ impl Client {
     }
 
     pub(super) async fn post(&self, route: &str, patience: Duration) -> std::result::Result<String, String> {
-        ask(self.http.post(format!("{}{route}", self.root)).timeout(patience)).await
+        ask(self.http.post(format!("{}{route}", self.root)).timeout(patience))
+            .await
+            .map_err(|why| self.secrets.hide(&why))
     }
 
     /// Waits for the server, and settles which of its models is meant.
@@ -145,7 +150,7 @@ impl Client {
         let wanted = options.served_model_name.as_deref().or(options.model.as_deref());
         let card = cards.find(|card| wanted.is_none_or(|name| card["id"] == name)).unwrap_or(&Value::Null);
         let name = wanted.or(card["id"].as_str()).ok_or_else(|| {
-            let why = listing.err().unwrap_or("it lists none".into());
+            let why = listing.err().map_or("it lists none".into(), |why| self.secrets.hide(&why));
             invalid(format!("cannot learn the server's model: {why}"))
                 .help("name it with --model; if the server wants a key, set OPENAI_API_KEY")
         })?;

@@ -195,7 +195,9 @@ impl Sender {
         let sent = start.elapsed().as_secs_f64();
         let mut outcome = Outcome { due, sent, input_len, output_len, ..Outcome::default() };
         let status = tokio::select! {
-            ending = follow(request, &mut outcome, start) => ending.map_or_else(Status::Failed, |()| Status::Done),
+            ending = follow(request, &mut outcome, start) => {
+                ending.map_or_else(|why| Status::Failed(self.client.secrets.hide(&why)), |()| Status::Done)
+            }
             () = tokio::time::sleep(self.timeout) => {
                 Status::Failed(format!("not finished after {:?}, the --request-timeout", self.timeout))
             }

@@ -9,6 +9,7 @@ mod page;
 mod prompts;
 mod report;
 mod saved;
+mod secrets;
 mod traffic;
 
 use std::sync::Arc;
@@ -25,6 +26,7 @@ use self::observer::Observer;
 use self::prompts::Prompts;
 pub use self::prompts::{Dataset, DatasetFile};
 pub use self::report::Report;
+pub use self::secrets::Secrets;
 use self::traffic::Traffic;
 use crate::workloads::Load;
 
@@ -80,7 +82,7 @@ pub fn run(options: Options) -> Result<Report> {
     let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
     let runtime = runtime.map_err(|error| invalid(format!("cannot start the benchmark: {error}")))?;
-    let client = Client::new(&options.target)?;
+    let client = Client::new(&options.target, Secrets::of(&options))?;
     let model = runtime.block_on(client.model(&options))?;
     let prompts = Prompts::prepare(&options, &model)?;
     let sender = Arc::new(Sender::new(client.clone(), &model.name, &options));

@@ -17,8 +17,6 @@ use crate::outside::printable;
 
 /// Parts of `/server_info` that change as it runs.
 const PASSING: [&str; 6] = ["load", "totals", "limit", "floors", "internal_states", "uptime_seconds"];
-/// SGLang lists its API key among its settings.
-const SECRET_ENDINGS: [&str; 5] = ["key", "keys", "password", "secret", "hf_token"];
 const POLL: Duration = Duration::from_millis(500);
 /// A peer may take minutes to write its trace.
 const PROFILE_PATIENCE: Duration = Duration::from_secs(600);
@@ -132,7 +130,8 @@ impl Observer {
             settings.get("floors").and_then(|floors| Prices::deserialize(floors).ok()).unwrap_or_default();
         let names_its_limit = settings.contains_key("limit");
         settings.retain(|name, _| !PASSING.contains(&name.as_str()));
-        remove_secrets(&mut settings);
+        // SGLang lists its API key among its settings.
+        client.secrets.remove_from(&mut settings);
         let cache_before = cache_counters(&client).await;
         if profile {
             client.post("/start_profile", PROFILE_PATIENCE).await.map_err(|cause| {
@@ -190,11 +189,6 @@ async fn poll(client: Client, limits: mpsc::UnboundedSender<Limit>) {
             let _ = limits.send(Limit { kind, message: printable(&message) });
         }
     }
-}
-
-fn remove_secrets(settings: &mut Map<String, Value>) {
-    settings.retain(|name, _| !SECRET_ENDINGS.iter().any(|ending| name.to_lowercase().ends_with(ending)));
-    settings.values_mut().filter_map(Value::as_object_mut).for_each(remove_secrets);
 }
 
 /// Tokens that the prefix cache served, and that it was asked for, summed over all labels.

@@ -6,6 +6,7 @@ use super::exchange::{Outcome, Status};
 use super::findings;
 use super::metrics::Latency;
 use super::report::Report;
+use super::secrets::Secrets;
 use crate::setup::FORMAT_VERSION;
 use crate::statistics::Samples;
 
@@ -22,6 +23,11 @@ impl Report {
         let model: String = model.chars().take(64).collect();
         let name = format!("{label}-{rate:?}qps{concurrency}-{model}-{}.json", self.stamp());
         name.replace(|c: char| !c.is_ascii_alphanumeric() && !"-._".contains(c), "_")
+    }
+
+    /// What must stay out of any notes that are saved with the result.
+    pub fn secrets(&self) -> Secrets {
+        Secrets::of(&self.options)
     }
 
     fn stamp(&self) -> String {
@@ -45,7 +51,7 @@ impl Report {
             "max_concurrency": load.max_concurrency,
             "dataset": self.dataset(),
             "seed": self.options.seed,
-            "body": self.options.body,
+            "body": self.secrets().public_body(&self.options.body),
             "server": self.server.settings,
         }));
         fields.extend(object(json!({

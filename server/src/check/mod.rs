@@ -2,9 +2,8 @@
 
 mod report;
 
-use std::fs::File;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -72,9 +71,12 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         args.filter.unwrap_or_default(),
         topics(&all).join(", "),
     );
-    // Made first, so that a bad path costs no run and a crash leaves no earlier report behind.
-    let create = |path| File::create(path).with_context(|| format!("cannot write the report to {path:?}"));
-    let junit = args.junit.as_ref().map(create).transpose()?;
+    let save = |path: &Path, text: &str| {
+        everyarch_atomic_file::write(path, text.as_bytes())
+            .with_context(|| format!("cannot write the report to {path:?}"))
+    };
+    // Emptied first, so that a bad path costs no run and a crash leaves no earlier report behind.
+    args.junit.iter().try_for_each(|path| save(path, ""))?;
 
     let mut progress = std::io::stderr();
     let _ = writeln!(progress, "checking {} ({}, {})", device.name, device.backend, device.detail);
@@ -86,8 +88,8 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         report.entries.push(Entry { name: case.name(), outcome, time: start.elapsed() });
     }
 
-    if let Some(file) = junit {
-        report.junit().serialize(file).context("cannot write the JUnit report")?;
+    if let Some(path) = &args.junit {
+        save(path, &report.junit().to_string()?)?;
     }
     let text = if args.json { format!("{:#}", report.json()) } else { report.to_string() };
     writeln!(std::io::stdout(), "{text}")?;

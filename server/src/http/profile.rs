@@ -1,7 +1,5 @@
 //! `/start_profile` and `/stop_profile`: a trace of steps and ops, written for Perfetto.
 
-use std::fs::File;
-use std::io::BufWriter;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::SystemTime;
@@ -101,8 +99,10 @@ fn write(engine: &Engine, tracing: Tracing) -> Result<ProfileWritten, ApiError> 
     steps.drain(..steps.iter().take(STEPS_IN_FLIGHT).take_while(|step| step.ops.is_empty()).count());
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
     let path = folder()?.join(format!("everyarch-{}-{now}.trace.json", std::process::id()));
-    File::create_new(&path)
-        .and_then(|file| groups.write_trace(&steps, &engine.info().device.name, BufWriter::new(file)))
+    let mut trace = Vec::new();
+    groups
+        .write_trace(&steps, &engine.info().device.name, &mut trace)
+        .and_then(|()| everyarch_atomic_file::write(&path, &trace))
         .map_err(|error| unwritable(&path, &error))?;
     tracing::info!("wrote a trace of {} steps to {}; ui.perfetto.dev opens it", steps.len(), path.display());
     let op = |((name, _), microseconds): ((&str, _), _)| OpTime { name: name.into(), microseconds };

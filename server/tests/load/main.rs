@@ -9,6 +9,7 @@ mod figures;
 mod page;
 mod peer;
 mod run;
+mod saving;
 #[allow(dead_code, reason = "the HTTP tests use the rest")]
 #[path = "../http/scripted_model.rs"]
 mod scripted_model;

@@ -1,12 +1,11 @@
 //! The flags that say what is reported, and the files that they ask for.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::anyhow;
 use everyarch_bench::serve::{Latency, Report};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::pair;
 use crate::bench::compare::percent;
@@ -77,11 +76,7 @@ impl OutputArgs {
     pub(super) fn check(&self) -> anyhow::Result<()> {
         let trial = format!("everyarch-{}.json", std::process::id());
         for path in self.result_path(&trial).iter().chain(&self.report) {
-            let existed = path.symlink_metadata().is_ok();
-            write(path, true, "")?;
-            if !existed {
-                fs::remove_file(path)?;
-            }
+            everyarch_atomic_file::check(path).map_err(unwritable(path))?;
         }
         Ok(())
     }
@@ -91,37 +86,38 @@ impl OutputArgs {
             let mut result = report.to_json(self.save_detailed);
             result.insert("backend".into(), backend.into());
             result.insert("label".into(), self.label.clone().into());
-            result.insert("metadata".into(), self.metadata.iter().cloned().collect());
+            let mut notes: Map<_, _> =
+                self.metadata.iter().map(|(key, value)| (key.clone(), value.as_str().into())).collect();
+            report.secrets().remove_from(&mut notes);
+            for (key, _) in self.metadata.iter().filter(|(key, _)| !notes.contains_key(key)) {
+                tracing::warn!("--metadata {key:?} is named like a secret, so it is not saved");
+            }
+            result.insert("metadata".into(), notes.clone().into());
             // vLLM puts each note among the results, where scripts look for it.
-            for (key, value) in &self.metadata {
-                result.entry(key).or_insert(value.as_str().into());
+            for (key, value) in notes {
+                result.entry(key).or_insert(value);
             }
             let result = Value::Object(result);
             let is_one_line = self.append_result || self.save_detailed;
             let text = if is_one_line { format!("{result}\n") } else { format!("{result:#}\n") };
-            write(&path, self.append_result, &text)?;
+            let save =
+                if self.append_result { everyarch_atomic_file::append } else { everyarch_atomic_file::write };
+            save(&path, text.as_bytes()).map_err(unwritable(&path))?;
             tracing::info!("saved the result as {}", path.display());
         }
         if let Some(path) = &self.report {
-            write(path, false, &report.to_html()?)?;
+            everyarch_atomic_file::write(path, report.to_html()?.as_bytes()).map_err(unwritable(path))?;
             tracing::info!("saved the page as {}", path.display());
         }
         Ok(())
     }
 }
 
-fn write(path: &Path, append: bool, text: &str) -> anyhow::Result<()> {
-    let attempt = || -> io::Result<()> {
-        path.parent().map_or(Ok(()), fs::create_dir_all)?;
-        File::options()
-            .create(true)
-            .write(true)
-            .append(append)
-            .truncate(!append)
-            .open(path)?
-            .write_all(text.as_bytes())
-    };
-    attempt().map_err(|error| {
-        anyhow!("cannot write {}: {error}\n  help: name a file in a folder of yours", path.display())
-    })
+fn unwritable(path: &Path) -> impl Fn(io::Error) -> anyhow::Error {
+    move |error| {
+        anyhow!(
+            "cannot write {}: {error}\n  help: name a file in a folder of yours that has room",
+            path.display()
+        )
+    }
 }

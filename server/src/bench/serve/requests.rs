@@ -1,6 +1,10 @@
 //! The flags that say where requests go, and what they ask for.
 
+use std::ffi::OsStr;
+
 use anyhow::ensure;
+use clap::builder::TypedValueParser;
+use clap::error::ErrorKind;
 use everyarch_bench::serve::{Dataset, Target};
 use serde_json::{Map, Value, json};
 
@@ -23,6 +27,20 @@ const BACKENDS: [&str; 11] = [
     "llama.cpp",
     "everyarch",
 ];
+
+/// Parses a value that may hold a key. clap would quote it in the error, and so in a job's log.
+#[derive(Clone)]
+struct Unquoted<T>(fn(&str) -> Result<T, String>);
+
+impl<T: Clone + Send + Sync + 'static> TypedValueParser for Unquoted<T> {
+    type Value = T;
+
+    fn parse_ref(&self, _: &clap::Command, flag: Option<&clap::Arg>, text: &OsStr) -> Result<T, clap::Error> {
+        let name = flag.and_then(clap::Arg::get_long).unwrap_or_default();
+        let parsed = text.to_str().ok_or_else(|| "give it in UTF-8".into()).and_then(self.0);
+        parsed.map_err(|why| clap::Error::raw(ErrorKind::ValueValidation, format!("--{name}: {why}\n")))
+    }
+}
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Server")]
@@ -52,7 +70,7 @@ pub(super) struct TargetArgs {
     api_key: Option<String>,
 
     /// More headers for each request
-    #[arg(long, value_name = "KEY=VALUE", num_args = 1.., value_parser = pair)]
+    #[arg(long, value_name = "KEY=VALUE", num_args = 1.., value_parser = Unquoted(|text| Ok(pair(text)?)))]
     header: Vec<(String, String)>,
 
     /// Send this and each request's number as its x-request-id
@@ -133,7 +151,7 @@ pub(super) struct SamplingArgs {
     logprobs: Option<u8>,
 
     /// A JSON object of more fields for each request
-    #[arg(long, alias = "extra-request-body", value_name = "JSON", value_parser = object)]
+    #[arg(long, alias = "extra-request-body", value_name = "JSON", value_parser = Unquoted(object))]
     extra_body: Option<Map<String, Value>>,
 }
 
