@@ -1,86 +1,18 @@
-//! The CPU backend through its public interface.
+//! The CPU backend through its public interface. `levels` has what depends on the processor.
 
-#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
-mod amx;
-#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
-mod amx_model;
-mod conformance;
-mod integers;
+#[path = "../layer/mod.rs"]
+mod layer;
 mod resources;
 mod results;
 
-use everyarch_backend_api::sampling::Sampling;
-use everyarch_backend_api::{
-    Backend, BlockId, Choice, DType, KvFormat, KvGroup, Limits, Packing, Program, ProgramBuilder, Rope,
-    Runner, Sampled, Settings, SlotId, Step, Weights,
-};
-use everyarch_backend_cpu::{Level, Options, open_with};
+use everyarch_backend_api::{Backend, DType, Limits, Program, Runner, Settings, Weights};
 
-const VOCABULARY: usize = 1003;
-/// Dense, then groups of one segment, of several, and as long as any row.
-const PACKINGS: [Option<Packing>; 4] = [
-    None,
-    Some(Packing { bits: 4, group: 32 }),
-    Some(Packing { bits: 8, group: 384 }),
-    Some(Packing { bits: 4, group: 1120 }),
-];
-const LIMITS: Limits = Limits { tokens: 700, sequences: 2, outputs: 4, context: 1024, blocks: 64 };
+use self::layer::{LIMITS, PACKINGS, VOCABULARY, compressed_model, run, step};
 
-/// The backend at `level`, or a note that this processor lacks it.
-fn open(level: Level, threads: usize) -> Option<Box<dyn Backend>> {
-    if !level.is_available() {
-        eprintln!("skipped: this processor has no {level}");
-        return None;
-    }
-    Some(open_with(Options::default().level(level).threads(threads)).unwrap())
-}
-
-/// One Llama layer with a tied head, and no width that is a multiple of 16.
 fn model(dtype: DType) -> Program {
     compressed_model(dtype, None)
 }
 
-/// The same; with a `packing` it has quantised matrices, an int8 cache and a window.
-fn compressed_model(dtype: DType, packing: Option<Packing>) -> Program {
-    let (p, hidden) = (ProgramBuilder::new(dtype), 72);
-    let mut group = KvGroup::new(1, 3, 1, Rope::new((0..12).map(|pair| 0.5f32.powi(pair)).collect()));
-    if packing.is_some() {
-        (group.format, group.window) = (KvFormat::Int8, Some(300));
-    }
-    let (kv, table) = (p.kv_group(group).layer(0), p.matrix(VOCABULARY, hidden));
-    let norm = |x| p.rms_norm(x, p.gain(hidden), 1e-5);
-    let matrix = |rows, columns| match packing {
-        Some(packing) => p.quantised(rows, columns, packing),
-        None => p.matrix(rows, columns),
-    };
-    let x = p.embed(table);
-    let heads = p.attention(p.rope_and_cache(p.linear(norm(x), matrix(5 * 24, hidden)), kv));
-    let x = p.add(x, p.full_linear(heads, matrix(hidden, hidden)));
-    let gated = p.gated_linear(norm(x), matrix(2 * 1100, hidden));
-    let x = p.add(x, p.full_linear(gated, matrix(hidden, 1100)));
-    p.sample(p.full_linear(norm(p.gather_residual(x)), table));
-    p.finish().unwrap()
-}
-
 fn prepare(backend: &dyn Backend, dtype: DType, limits: &Limits) -> Box<dyn Runner> {
     backend.prepare(&model(dtype), Weights::Random, limits, Settings::default()).unwrap()
-}
-
-/// Some positions of one fixed sequence, with a draw after the last that uses every filter.
-fn step(positions: std::ops::Range<u32>) -> Step {
-    let tokens: Vec<_> = positions.clone().map(|position| position * 37 % VOCABULARY as u32).collect();
-    let table: Vec<_> = (0..64).rev().map(BlockId).collect();
-    let sampling =
-        Sampling { temperature: 0.8, top_k: 500, top_p: 0.9, presence_penalty: 0.5, ..Sampling::GREEDY };
-    let mut step = Step::default();
-    let rows = step.push_sequence(SlotId(1), positions.start, &tokens, &table);
-    step.push_output(rows.end - 1, Choice::Draw(sampling), Some(5), &[]);
-    step.push_restore(SlotId(1), &[1, 2], &[3]);
-    step
-}
-
-fn run(runner: &mut dyn Runner, step: &Step, results: &mut Vec<Sampled>) {
-    runner.forward(step).unwrap();
-    runner.sample().unwrap();
-    runner.wait(results).unwrap();
 }

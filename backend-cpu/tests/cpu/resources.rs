@@ -6,9 +6,9 @@ use std::cell::Cell;
 use everyarch_backend_api::{
     Backend, BlockId, DType, ErrorKind, Limits, Packing, ProgramBuilder, Rank, Settings, Shard, Weights,
 };
-use everyarch_backend_cpu::{Level, Options, open_with, probe};
+use everyarch_backend_cpu::{Options, open_with, probe};
 
-use crate::{LIMITS, PACKINGS, VOCABULARY, compressed_model, model, open, prepare, run, step};
+use crate::{LIMITS, PACKINGS, VOCABULARY, compressed_model, model, prepare, run, step};
 
 thread_local! {
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
@@ -192,16 +192,4 @@ fn the_probe_and_the_backend_describe_one_device() {
     assert_eq!((found.len(), &found[0].name, found[0].memory), (1, &backend.info().name, Some(memory.total)));
     assert!(memory.free.0 > 0 && memory.free <= memory.total, "{memory:?}");
     assert!(backend.info().detail.ends_with(", 1 thread"));
-}
-
-#[test]
-fn every_level_has_both_peaks_for_every_kind_of_product() {
-    for backend in Level::ALL.iter().filter_map(|&level| open(level, 1)) {
-        for (dtype, packing) in [(DType::BF16, 0), (DType::BF16, 1), (DType::F16, 1), (DType::F32, 0)] {
-            let peaks = backend.peaks_for(&compressed_model(dtype, PACKINGS[packing])).unwrap();
-            // A loop that the compiler had removed would seem faster than any core.
-            let is_a_rate = |rate: f64| rate > 0.0 && rate < 2e13;
-            assert!(is_a_rate(peaks.bandwidth) && peaks.arithmetic.is_some_and(is_a_rate), "{peaks:?}");
-        }
-    }
 }

@@ -9,7 +9,8 @@ use everyarch_backend_api::{
 use everyarch_backend_cpu::Level;
 use half::bf16;
 
-use crate::{LIMITS, open, run};
+use crate::layer::{LIMITS, run};
+use crate::open;
 
 const COLUMNS: usize = 256;
 
@@ -30,44 +31,40 @@ impl WeightReader for Extremes {
     }
 }
 
-/// Both products of each row, at every level, in steps of one row, of three and of all.
-fn for_all_products(bits: usize, rows: &[[f32; COLUMNS]], check: impl Fn(&[f32; COLUMNS], [f32; 2])) {
+/// Both products of each row, in steps of one row, of three and of all.
+fn for_all_products(
+    level: Level,
+    bits: usize,
+    rows: &[[f32; COLUMNS]],
+    check: impl Fn(&[f32; COLUMNS], [f32; 2]),
+) {
     let p = ProgramBuilder::new(DType::BF16);
     let input = p.input(Rows::Tokens, COLUMNS, Precision::Model);
     let weight = p.quantised(2, COLUMNS, Packing { bits, group: COLUMNS });
     let (input, out) = (input.buffer(), p.full_linear(input, weight).buffer());
     let (program, limits) = (p.finish().unwrap(), Limits { tokens: rows.len(), ..LIMITS });
-    for (level, backend) in Level::ALL.iter().filter_map(|&level| Some((level, open(level, 1)?))) {
-        // AMX multiplies all the rows in bf16, which rounds them as they are read.
-        let rounded: Vec<_> =
-            rows.iter().map(|row| row.map(|value| bf16::from_f32(value).to_f32())).collect();
-        let all = if level == Level::Amx { &rounded } else { rows };
-        let mut runner = backend
-            .prepare(
-                &program,
-                Weights::Stored(&Extremes(u8::MAX >> (8 - bits))),
-                &limits,
-                Settings::default(),
-            )
-            .unwrap();
-        for rows in rows.chunks(1).chain(rows.chunks(3)).chain([all]) {
-            let mut step = Step::default();
-            step.push_sequence(SlotId(0), 0, &vec![0; rows.len()], &[0, 1].map(BlockId));
-            runner.write(input, rows.as_flattened()).unwrap();
-            run(&mut *runner, &step, &mut Vec::new());
-            for (row, &products) in rows.iter().zip(runner.read(out, rows.len()).unwrap().as_chunks().0) {
-                check(row, products);
-            }
+    // AMX multiplies all the rows in bf16, which rounds them as they are read.
+    let rounded: Vec<_> = rows.iter().map(|row| row.map(|value| bf16::from_f32(value).to_f32())).collect();
+    let all = if level == Level::Amx { &rounded } else { rows };
+    let mut runner = open(level, 1)
+        .prepare(&program, Weights::Stored(&Extremes(u8::MAX >> (8 - bits))), &limits, Settings::default())
+        .unwrap();
+    for rows in rows.chunks(1).chain(rows.chunks(3)).chain([all]) {
+        let mut step = Step::default();
+        step.push_sequence(SlotId(0), 0, &vec![0; rows.len()], &[0, 1].map(BlockId));
+        runner.write(input, rows.as_flattened()).unwrap();
+        run(&mut *runner, &step, &mut Vec::new());
+        for (row, &products) in rows.iter().zip(runner.read(out, rows.len()).unwrap().as_chunks().0) {
+            check(row, products);
         }
     }
 }
 
-#[test]
-fn the_largest_sums_of_a_segment_do_not_overflow() {
+pub(crate) fn check_largest_sums(level: Level) {
     let magnitudes = [1.0, 1.976_562_5, 1.984_374_9, 1.984_375, 1.992_187_5, 2.0, 3e30, 3e-30, 0.0];
     let rows: Vec<_> = magnitudes.into_iter().flat_map(|size| [[size; COLUMNS], [-size; COLUMNS]]).collect();
     for (bits, largest) in [(8, 255.0), (4, 15.0)] {
-        for_all_products(bits, &rows, |row, [up, down]| {
+        for_all_products(level, bits, &rows, |row, [up, down]| {
             let wanted = row[0] * largest * COLUMNS as f32;
             assert!(
                 (up - wanted).abs() <= wanted.abs() / 16_384.0 && down == -up,
@@ -77,11 +74,10 @@ fn the_largest_sums_of_a_segment_do_not_overflow() {
     }
 }
 
-#[test]
-fn an_activation_that_is_not_finite_spoils_its_own_row_alone() {
+pub(crate) fn check_not_finite(level: Level) {
     let mut rows = [[0.5; COLUMNS]; 18];
     (rows[0][255], rows[4][17], rows[8][0]) = (f32::NAN, f32::INFINITY, f32::NEG_INFINITY);
-    for_all_products(8, &rows, |row, products| match row.iter().all(|value| value.is_finite()) {
+    for_all_products(level, 8, &rows, |row, products| match row.iter().all(|value| value.is_finite()) {
         true => assert_eq!(products, [32_640.0, -32_640.0]),
         false => assert!(products.iter().all(|product| !product.is_finite()), "{products:?}"),
     });
