@@ -21,6 +21,7 @@ PROMPT = "Sunday, Monday, Tuesday"
 PROMPT_LOGPROBS = [-3.0908, -4.9225, -0.2240, -0.9939]
 CONTINUATION = ", Wednesday, Thursday"
 MEAN_LOGPROB_ERROR = 0.05
+WORST_LOGPROB_ERROR = 0.1
 
 KEY = "the-key"
 # The model's template shows no thinking, so the parser has to be named.
@@ -41,9 +42,10 @@ class Clock(pydantic.BaseModel):
 
 def expect_close(what: str, actual: Sequence[float], expected: Sequence[float]) -> None:
     expect(f"count of {what}", len(actual), len(expected))
-    error = sum(abs(a - b) for a, b in zip(actual, expected, strict=True)) / len(expected)
-    if not error < MEAN_LOGPROB_ERROR:
-        raise CheckError(f"{what}: {actual} are {error:.3f} from {expected} on average")
+    errors = [abs(a - b) for a, b in zip(actual, expected, strict=True)]
+    mean, worst = sum(errors) / len(errors), max(errors)
+    if not (mean < MEAN_LOGPROB_ERROR and worst < WORST_LOGPROB_ERROR):
+        raise CheckError(f"{what}: {actual} are {mean:.3f} from {expected} on average, and up to {worst:.3f}")
 
 
 def models(client: openai.OpenAI) -> None:

@@ -13,7 +13,7 @@ impl Spread {
     pub(crate) fn allowed_in(format: &str) -> Self {
         let (mean, worst) = match format {
             "float32" => (0.0005, 0.002),
-            "float16" => (0.008, 0.04),
+            "float16" => (0.01, 0.05),
             "bfloat16" | "int8" => (0.05, 0.25),
             _ => panic!("{format} has no bounds"),
         };

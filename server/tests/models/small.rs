@@ -1,5 +1,7 @@
 //! Small random models against the reference.
 
+use everyarch_engine::DType;
+
 use crate::comparison::{assert_agrees, assert_matches_transformers, assert_tells_apart, request};
 use crate::random::{Random, RandomModel};
 use crate::reference::Mistake;
@@ -41,6 +43,13 @@ fn f16_shards_with_llama3_rope_and_grouped_heads_of_128() {
 #[test]
 fn f32_with_linear_rope() {
     agrees_with_only_the_right_reference(&RandomModel::linear(), &[Mistake::RopeScalingIgnored]);
+}
+
+#[test]
+fn the_cpu_in_f32_is_all_but_exact() {
+    let (model, cpu) = (RandomModel::linear(), everyarch_backend_cpu::open().unwrap());
+    let engine = start(cpu, &model.checkpoint(), |options| options.dtype = Some(DType::F32));
+    assert_agrees(&engine, &model.reference(), &[request(Random(7).tokens(91), 12, true)]);
 }
 
 #[test]
