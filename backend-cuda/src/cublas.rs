@@ -5,12 +5,14 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use everyarch_backend_api::{DType, Error, ErrorKind, Result};
-use everyarch_backend_gpu::{BlasLibrary, DevicePointer, Gemm, Handle};
+use everyarch_backend_gpu::{BlasLibrary, DevicePointer, Gemm, Handle, find_library, python_package_folders};
 
 /// The library's file, or `off`.
 const VARIABLE: &str = "EVERYARCH_CUBLAS";
-/// Release 12 comes first, because it runs on every driver that we do.
-const NAMES: [&str; 2] = ["libcublas.so.12", "libcublas.so.13"];
+/// Each release's file, and its folder in NVIDIA's wheel. 12 comes first, because it runs on every driver that
+/// we do.
+const RELEASES: [(&str, &str); 2] =
+    [("libcublas.so.12", "nvidia/cublas/lib"), ("libcublas.so.13", "nvidia/cu13/lib")];
 
 const SUCCESS: c_int = 0;
 const OP_N: c_int = 0;
@@ -69,26 +71,17 @@ fn data_type(dtype: DType) -> c_int {
 impl Cublas {
     pub(crate) fn get() -> Option<&'static Self> {
         static LIBRARY: OnceLock<Option<Cublas>> = OnceLock::new();
-        LIBRARY.get_or_init(Self::find).as_ref()
+        LIBRARY.get_or_init(|| find_library("cuBLAS", VARIABLE, Self::paths, Self::load)).as_ref()
     }
 
-    /// One that the user has named is missed loudly.
-    fn find() -> Option<Self> {
-        let Some(path) = std::env::var_os(VARIABLE).filter(|path| !path.is_empty()) else {
-            let toolkit = std::env::var_os("CUDA_HOME").map_or("/usr/local/cuda".into(), PathBuf::from);
-            let mut paths = NAMES.iter().flat_map(|name| [name.into(), toolkit.join("lib64").join(name)]);
-            return paths.find_map(|path| Self::load(&path).ok());
-        };
-        if path.eq_ignore_ascii_case("off") {
-            return None;
+    fn paths() -> Vec<PathBuf> {
+        let toolkit = std::env::var_os("CUDA_HOME").map_or("/usr/local/cuda".into(), PathBuf::from);
+        let (packages, mut paths) = (python_package_folders(), vec![]);
+        for (file, wheel) in RELEASES {
+            paths.extend([file.into(), toolkit.join("lib64").join(file)]);
+            paths.extend(packages.iter().map(|folder| folder.join(wheel).join(file)));
         }
-        let missed = |error: &_| {
-            tracing::warn!(
-                "{VARIABLE} is {path:?}, which did not load, so cuBLAS will not be used: {error}\n  \
-                 help: name the library's file, set it to off, or unset it"
-            );
-        };
-        Self::load(path.as_ref()).inspect_err(missed).ok()
+        paths
     }
 
     fn load(path: &Path) -> std::result::Result<Self, libloading::Error> {
@@ -136,17 +129,23 @@ impl BlasLibrary for Cublas {
     }
 
     /// The session belongs to the context that is current, which is the card's primary one.
-    unsafe fn open(&self, stream: Handle, workspace: DevicePointer, bytes: usize) -> Result<Handle> {
+    unsafe fn open(&self) -> Result<Handle> {
         let mut session = 0;
-        self.check("cublasCreate", unsafe { (self.create)(&mut session) })?;
-        let set_up = || {
-            // Setting the stream resets the workspace, so it comes first.
-            self.check("cublasSetStream", unsafe { (self.set_stream)(session, stream.0) })?;
-            self.check("cublasSetWorkspace", unsafe { (self.set_workspace)(session, workspace, bytes) })?;
-            let mode = MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
-            self.check("cublasSetMathMode", unsafe { (self.set_math_mode)(session, mode) })
-        };
-        set_up().map(|()| Handle(session)).inspect_err(|_| unsafe { self.close(Handle(session)) })
+        self.check("cublasCreate", unsafe { (self.create)(&mut session) }).map(|()| Handle(session))
+    }
+
+    unsafe fn bind(
+        &self,
+        session: Handle,
+        stream: Handle,
+        workspace: DevicePointer,
+        bytes: usize,
+    ) -> Result<()> {
+        // Setting the stream resets the workspace, so it comes first.
+        self.check("cublasSetStream", unsafe { (self.set_stream)(session.0, stream.0) })?;
+        self.check("cublasSetWorkspace", unsafe { (self.set_workspace)(session.0, workspace, bytes) })?;
+        let mode = MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
+        self.check("cublasSetMathMode", unsafe { (self.set_math_mode)(session.0, mode) })
     }
 
     unsafe fn close(&self, session: Handle) {

@@ -11,6 +11,7 @@ use everyarch_backend_gpu::{BlasLibrary, DevicePointer, Driver, Handle};
 
 use crate::cublas::Cublas;
 use crate::discovery::Device;
+use crate::wsl;
 
 /// Calls a function of the driver, and names it in any error.
 macro_rules! call {
@@ -103,7 +104,7 @@ impl Driver for CudaDriver {
     fn memory(&self) -> Result<Memory> {
         let (mut free, mut total) = (0, 0);
         unsafe { call_in!(self, cuMemGetInfo_v2(&mut free, &mut total)) }?;
-        Ok(Memory { total: Bytes(total as u64), free: Bytes(free as u64) })
+        Ok(wsl::resident(Memory { total: Bytes(total as u64), free: Bytes(free as u64) }))
     }
 
     fn allocate(&self, bytes: usize) -> Result<DevicePointer> {

@@ -1,10 +1,11 @@
 //! A set of kernels for some generations of card, and how a card is opened with it.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use everyarch_backend_api::{Backend, DType, DeviceInfo, Error, ErrorKind, Result};
-use everyarch_backend_gpu::{Card, CollectiveLibrary, Driver, OpImages};
+use everyarch_backend_gpu::{Card, CollectiveLibrary, Driver, OpImages, python_package_folders};
 
 use crate::discovery;
 use crate::driver::CudaDriver;
@@ -48,7 +49,11 @@ pub struct Family {
 impl Family {
     /// Opens a rank on each of the cards that the driver numbers `indices`. An index may repeat.
     pub fn open_ranks(&self, indices: &[usize]) -> Result<Box<dyn Backend>> {
-        let library = CollectiveLibrary { name: "NCCL", paths: vec!["libnccl.so.2".into()] };
+        let paths = || {
+            let wheels = python_package_folders().into_iter().map(|folder| folder.join("nvidia/nccl/lib"));
+            [PathBuf::new()].into_iter().chain(wheels).map(|folder| folder.join("libnccl.so.2")).collect()
+        };
+        let library = CollectiveLibrary { name: "NCCL", paths };
         everyarch_backend_gpu::open_ranks(indices, library, |index| self.connect(index))
     }
 

@@ -6,6 +6,7 @@ mod cublas;
 mod discovery;
 mod driver;
 mod family;
+mod wsl;
 
 use everyarch_backend_api::{Backend, DType, Result};
 

@@ -46,7 +46,7 @@ pub(crate) struct Gpu {
     pub(crate) modules: Arc<Modules>,
     pub(crate) driver: Arc<dyn Driver>,
     pub(crate) card: Card,
-    tuner: Arc<Tuner>,
+    pub(crate) tuner: Arc<Tuner>,
     /// `None` in the copy that the self-test itself runs on.
     self_tests: Option<SelfTests>,
 }
@@ -54,7 +54,7 @@ pub(crate) struct Gpu {
 impl Gpu {
     /// Loads a card's kernels.
     pub(crate) fn new(driver: Arc<dyn Driver>, card: Card) -> Result<Self> {
-        let tuner = Arc::new(Tuner::from_environment()?);
+        let tuner = Arc::new(Tuner::from_environment(&*driver)?);
         let modules = Arc::new(Modules::load(&driver, card.ops, card.image)?);
         Ok(Self { driver, card, modules, tuner, self_tests: Some(SelfTests::default()) })
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use everyarch_backend_api::{Bytes, DType, Limits, Program, Result};
 
 use crate::linear_plan::{LinearOp, Product};
-use crate::resources::{Allocation, Stream, release};
+use crate::resources::{Allocation, Stream, between_captures, release};
 use crate::{DevicePointer, Handle};
 
 /// What NVIDIA recommends for its largest cards. With a workspace of ours, a call allocates nothing.
@@ -49,9 +49,17 @@ pub struct Gemm {
 pub trait BlasLibrary: Sync {
     /// Its name and version.
     fn title(&self) -> &str;
-    /// Starts a session that queues on `stream`, and may use `workspace` until it is closed.
-    unsafe fn open(&self, stream: Handle, workspace: DevicePointer, bytes: usize) -> Result<Handle>;
-    /// Ends a session.
+    /// Starts a session.
+    unsafe fn open(&self) -> Result<Handle>;
+    /// Makes a session queue on `stream`, and lets it use `workspace` until it is closed.
+    unsafe fn bind(
+        &self,
+        session: Handle,
+        stream: Handle,
+        workspace: DevicePointer,
+        bytes: usize,
+    ) -> Result<()>;
+    /// Ends a session, and may synchronise the whole card.
     unsafe fn close(&self, session: Handle);
     /// Queues a product. A graph can capture it.
     unsafe fn multiply(&self, session: Handle, gemm: &Gemm) -> Result<()>;
@@ -63,7 +71,7 @@ pub(crate) struct Blas {
     session: Handle,
     stream: Arc<Stream>,
     pub(crate) sums: Allocation,
-    _workspace: Allocation,
+    workspace: Allocation,
 }
 
 fn sums_bytes(program: &Program, limits: &Limits) -> usize {
@@ -86,9 +94,12 @@ impl Blas {
         let workspace = Allocation::new(stream, WORKSPACE_BYTES)?;
         let sums = Allocation::new(stream, sums_bytes(program, limits))?;
         stream.driver.make_current()?;
+        // SAFETY: the device is current.
+        let blas =
+            Self { library, session: unsafe { library.open() }?, stream: stream.clone(), sums, workspace };
         // SAFETY: the stream and the workspace are kept until the session has been closed.
-        let session = unsafe { library.open(stream.handle, workspace.pointer(), WORKSPACE_BYTES) }?;
-        Ok(Self { library, session, stream: stream.clone(), sums, _workspace: workspace })
+        unsafe { library.bind(blas.session, stream.handle, blas.workspace.pointer(), WORKSPACE_BYTES) }?;
+        Ok(blas)
     }
 
     /// The rows of each of the fewest equal bands whose sums fit.
@@ -110,6 +121,7 @@ impl Drop for Blas {
     fn drop(&mut self) {
         let _ = self.stream.synchronize();
         // SAFETY: no work of the session is left, and this is its last use.
-        release(|| self.stream.driver.make_current().map(|()| unsafe { self.library.close(self.session) }));
+        let close = || unsafe { self.library.close(self.session) };
+        release(|| self.stream.driver.make_current().map(|()| between_captures(close)));
     }
 }

@@ -154,7 +154,9 @@ impl Backend for Ranks {
         self.check(shards)?;
         let plans = self.on_each(shards, |gpu, shard| gpu.trusted_plans(shard.program, limits, settings))?;
         // Before the weights, which can take minutes to load.
-        let (network, links) = self.switchboard.connect(Traffic::of(shards[0].program, limits), settings)?;
+        let (traffic, is_timed) =
+            (Traffic::of(shards[0].program, limits), self.cards[0].tuner.times(shards[0].program));
+        let (network, links) = self.switchboard.connect(traffic, settings, is_timed)?;
         let mut runners =
             self.on_each(shards.iter().zip(plans).zip(links), |gpu, ((shard, plans), links)| {
                 Ok(gpu.load(links.stream.clone(), *shard, limits, plans, settings)?.linked(links))

@@ -4,7 +4,7 @@
 
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Condvar, Mutex, Once, PoisonError};
 use std::time::Duration;
 
 use everyarch_backend_api::Result;
@@ -304,6 +304,33 @@ impl Drop for Event {
     }
 }
 
+/// How many captures are under way, and word of each that ends. A read-write lock would not do: NCCL may make
+/// one rank's capture wait for another's, which a waiting writer would keep from starting.
+static CAPTURES: (Mutex<usize>, Condvar) = (Mutex::new(0), Condvar::new());
+
+struct Capturing(());
+
+impl Capturing {
+    fn begin() -> Self {
+        *CAPTURES.0.lock().unwrap_or_else(PoisonError::into_inner) += 1;
+        Self(())
+    }
+}
+
+impl Drop for Capturing {
+    fn drop(&mut self) {
+        *CAPTURES.0.lock().unwrap_or_else(PoisonError::into_inner) -= 1;
+        CAPTURES.1.notify_all();
+    }
+}
+
+/// For a call that synchronises the whole card, which invalidates any thread's capture on it.
+pub(crate) fn between_captures<T>(call: impl FnOnce() -> T) -> T {
+    let count = CAPTURES.0.lock().unwrap_or_else(PoisonError::into_inner);
+    let _none = CAPTURES.1.wait_while(count, |count| *count > 0).unwrap_or_else(PoisonError::into_inner);
+    call()
+}
+
 /// Launches that replay as one.
 pub(crate) struct Graph {
     stream: Arc<Stream>,
@@ -313,6 +340,7 @@ pub(crate) struct Graph {
 impl Graph {
     /// Records what `launch` puts on the stream.
     pub(crate) fn capture(stream: &Arc<Stream>, launch: impl FnOnce() -> Result<()>) -> Result<Self> {
+        let _capturing = Capturing::begin();
         // SAFETY: the stream is alive, and the capture ends below on every path.
         unsafe { stream.driver.begin_capture(stream.handle) }?;
         let launched = launch();

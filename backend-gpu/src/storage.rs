@@ -3,12 +3,14 @@
 use std::sync::Arc;
 
 use everyarch_backend_api::{
-    BLOCK_TOKENS, Buffer, Bytes, Error, Footprint, KvFormat, KvGroup, Limits, NO_COLUMN, Precision, Program,
-    Result, Rows,
+    BLOCK_TOKENS, Buffer, Bytes, Footprint, KvFormat, KvGroup, Limits, NO_COLUMN, Precision, Program, Result,
+    Rows,
 };
 
+use crate::BlasLibrary;
 use crate::abi::{self, stride_of};
 use crate::blas::Blas;
+use crate::linear_plan::Choice;
 use crate::plans::Plans;
 use crate::regrouping;
 use crate::resources::{Allocation, Stream};
@@ -191,10 +193,14 @@ impl Storage {
             let half = || Allocation::new(stream, (limits.blocks + 1) * block_bytes(group));
             cache.push((0..group.layers).map(|_| Ok([half()?, half()?])).collect::<Result<_>>()?);
         }
-        let blas = plans.library.and_then(|library| {
-            let missed = |error: &Error| tracing::warn!("{} will not be used: {error}", library.title());
-            Blas::open(library, stream, program, limits).inspect_err(missed).ok()
-        });
+        let open = |library: &'static dyn BlasLibrary| match Blas::open(library, stream, program, limits) {
+            Err(error) if plans.linear.forced != Some(Choice::Library) => {
+                tracing::warn!("{} will not be used: {error}", library.title());
+                None
+            }
+            opened => Some(opened),
+        };
+        let blas = plans.library.and_then(open).transpose()?;
         Ok(Self { weights, cache, scratch, blas })
     }
 }

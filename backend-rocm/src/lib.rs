@@ -36,7 +36,7 @@ pub fn open(index: usize) -> Result<Box<dyn Backend>> {
 
 /// Opens a rank on each of the cards that HIP numbers `indices`. An index may repeat.
 pub fn open_ranks(indices: &[usize]) -> Result<Box<dyn Backend>> {
-    let paths = runtime::folders().map(|folder| folder.join("librccl.so.1")).collect();
+    let paths = || runtime::folders().map(|folder| folder.join("librccl.so.1")).collect();
     everyarch_backend_gpu::open_ranks(indices, CollectiveLibrary { name: "RCCL", paths }, connect)
 }
 

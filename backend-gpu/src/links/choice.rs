@@ -1,4 +1,5 @@
-//! Picks the best routes that pass their trials: peer memory and the vendor's library, or else the host.
+//! Picks the fastest routes that pass their trials: our kernels on the cards or on the host, and the vendor's
+//! library. One thread picks for all ranks, so they cannot disagree.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -6,6 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use everyarch_backend_api::{Bytes, Error, Result, Settings};
 
 use super::copies::HostCopies;
+use super::crossover::{crossover, is_clearly_faster, timed_sizes};
 use super::mailbox::{Geometry, Mailboxes};
 use super::message::{CHUNK, Traffic};
 use super::nccl::{Api, CollectiveLibrary, Nccl};
@@ -61,8 +63,9 @@ pub(crate) struct Switchboard {
     failed: Mutex<BTreeSet<String>>,
 }
 
-/// The largest message that goes in one shot. In published measurements on PCIe a push was three times as
-/// fast as NCCL at 16 KB and slower at 384 KB, and its cost grows with the number of copies.
+/// The largest message that goes in one shot, and that our kernels carry unless times say otherwise. In published
+/// measurements on PCIe a push was three times as fast as NCCL at 16 KB and slower at 384 KB, and its cost grows
+/// with the number of copies.
 fn small_bytes(ranks: usize) -> usize {
     ((512 << 10) / (ranks - 1)).min(256 << 10)
 }
@@ -72,11 +75,14 @@ impl Switchboard {
         Self { members, library, api: OnceLock::new(), failed: Mutex::default() }
     }
 
+    fn shares_a_card(&self) -> bool {
+        self.members.iter().any(|member| member.sharers(&self.members) > 1)
+    }
+
     /// The library, if it can serve. It refuses two ranks on a card, and adds in an order that depends on a
     /// message's size.
     fn api(&self, settings: Settings) -> Option<Api> {
-        let shares_a_card = self.members.iter().any(|member| member.sharers(&self.members) > 1);
-        if shares_a_card || settings.batch_invariant {
+        if self.shares_a_card() || settings.batch_invariant {
             return None;
         }
         *self.api.get_or_init(|| Api::find(&self.library))
@@ -123,6 +129,12 @@ impl Switchboard {
         build: impl Fn(&[Arc<Stream>]) -> Result<R>,
     ) -> Result<Candidate> {
         let (proven, streams) = prove(&self.members, name, demands, |streams| Ok(Arc::new(build(streams)?)))?;
+        let times = timed_sizes(demands.timed_sum).zip(&proven.times);
+        let times: Vec<_> =
+            times.map(|(size, time)| format!("{time:.1?} for {}", Bytes((size * CHUNK) as u64))).collect();
+        if !times.is_empty() {
+            tracing::info!("a sum through {name} takes {}", times.join(", "));
+        }
         Ok(Candidate { name: name.to_owned(), proven, streams })
     }
 
@@ -161,11 +173,31 @@ impl Switchboard {
         self.attempt(&name, demands, build).inspect_err(|error| self.give_up(&name, error, &help)).ok()
     }
 
+    fn host_memory(&self, traffic: Traffic, demands: Demands) -> Result<Candidate> {
+        self.attempt(HOST_MEMORY, demands, |streams| Mailboxes::on_host(&self.members, streams, traffic))
+    }
+
+    /// The faster place for our kernels' mailboxes. Both give the same bits.
+    fn mailboxes(&self, traffic: Traffic, demands: Demands) -> Option<Candidate> {
+        let peers = self.peer_memory(traffic, demands);
+        if demands.timed_sum == 0 || self.has_failed(HOST_MEMORY) {
+            return peers;
+        }
+        // Its failure is worth a warning only where it is needed, and `through_host` then gives one.
+        let missed = |error: &Error| tracing::info!("{HOST_MEMORY} was not timed: {}", error.message);
+        match (peers, self.host_memory(traffic, demands).inspect_err(missed).ok()) {
+            (Some(peers), Some(host)) if is_clearly_faster(&host.proven.times, &peers.proven.times) => {
+                Some(host)
+            }
+            (peers, host) => peers.or(host),
+        }
+    }
+
     fn through_host(&self, traffic: Traffic, brief: Demands, long: Demands) -> Result<Candidate> {
         const HELP: &str = "copies will serve, which are slower; under WSL2 this is expected";
         let members = &self.members;
         if !self.has_failed(HOST_MEMORY) {
-            match self.attempt(HOST_MEMORY, brief, |streams| Mailboxes::on_host(members, streams, traffic)) {
+            match self.host_memory(traffic, brief) {
                 Ok(candidate) => return Ok(candidate),
                 Err(error) => self.give_up(HOST_MEMORY, &error, HELP),
             }
@@ -173,30 +205,59 @@ impl Switchboard {
         let build = |streams: &[_]| {
             Wire::new(members, streams, traffic, HostCopies::new(members.len(), traffic.dtype))
         };
-        self.attempt(HOST_COPIES, Demands { graphs: false, ..long }, build).map_err(|mut error| {
-            error.message = format!("no route joins the ranks, not even {HOST_COPIES}: {}", error.message);
-            error
-        })
+        self.attempt(HOST_COPIES, Demands { graphs: false, timed_sum: 0, ..long }, build).map_err(
+            |mut error| {
+                error.message =
+                    format!("no route joins the ranks, not even {HOST_COPIES}: {}", error.message);
+                error
+            },
+        )
     }
 
     /// Each rank's links, in rank order. No collective is left running.
-    pub(crate) fn connect(&self, traffic: Traffic, settings: Settings) -> Result<(Arc<Network>, Vec<Links>)> {
+    pub(crate) fn connect(
+        &self,
+        traffic: Traffic,
+        settings: Settings,
+        is_timed: bool,
+    ) -> Result<(Arc<Network>, Vec<Links>)> {
         let (ranks, patience) = (self.members.len(), patience()?);
-        let Settings { graphs, custom_all_reduce: one_shot, .. } = settings;
-        // Our kernels' trial should take microseconds, but the library takes seconds to start and to connect.
+        let Settings { graphs, custom_all_reduce, .. } = settings;
+        // Between two ranks a second round saves no bytes.
+        let one_shot_bytes = match (custom_all_reduce, ranks) {
+            (false, _) => 0,
+            (true, 2) => usize::MAX,
+            (true, _) => small_bytes(ranks),
+        };
+        let has_choice = custom_all_reduce && !self.shares_a_card();
+        let timed_sum = if is_timed && has_choice { traffic.sum_chunks } else { 0 };
+        // Our kernels' trial should take milliseconds, but the library takes seconds to start and to connect.
         let usual = patience.max(DEFAULT_TIMEOUT);
-        let brief = Demands { graphs, one_shot, longest_sum: 0, patience: usual / 30, deadline: usual / 6 };
+        let brief = Demands {
+            graphs,
+            one_shot_bytes,
+            timed_sum,
+            longest_sum: 0,
+            patience: usual / 30,
+            deadline: usual / 6,
+        };
         let long = Demands { patience, deadline: patience.max(brief.deadline), ..brief };
 
-        let peers = if one_shot { self.peer_memory(traffic, brief) } else { None };
+        let ours = if custom_all_reduce { self.mailboxes(traffic, brief) } else { None };
         let library = self.api(settings).and_then(|api| self.library(api, traffic, long));
-        let (small, large) = match (peers, library) {
-            (Some(peers), library) => (peers, library),
-            (None, Some(library)) => (library, None),
-            (None, None) => (self.through_host(traffic, brief, long)?, None),
+        let (small, small_bytes, large) = match (ours, library) {
+            (Some(ours), Some(library)) => {
+                let sizes = Vec::from_iter(timed_sizes(timed_sum));
+                match crossover(&sizes, &ours.proven.times, &library.proven.times, small_bytes(ranks)) {
+                    0 => (library, usize::MAX, None),
+                    usize::MAX => (ours, usize::MAX, None),
+                    bytes => (ours, bytes, Some(library)),
+                }
+            }
+            (Some(only), None) | (None, Some(only)) => (only, usize::MAX, None),
+            (None, None) => (self.through_host(traffic, brief, long)?, usize::MAX, None),
         };
 
-        let small_bytes = small_bytes(ranks);
         let describe = |Candidate { name, proven, .. }: &Candidate| match graphs && !proven.is_capturable {
             true => format!("{name} (outside graphs)"),
             false => name.clone(),
@@ -220,12 +281,7 @@ impl Switchboard {
             large: large.as_ref().unwrap_or(&small).proven.clone(),
             small: small.proven,
             small_bytes,
-            // Between two ranks a second round saves no bytes.
-            one_shot_bytes: match (one_shot, ranks) {
-                (false, _) => 0,
-                (true, 2) => usize::MAX,
-                (true, _) => small_bytes,
-            },
+            one_shot_bytes,
             patience,
             description,
             stopped: OnceLock::new(),

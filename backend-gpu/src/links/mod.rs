@@ -1,10 +1,12 @@
 //! Carries `AllReduce` and `AllGather` between ranks, and sees that no rank waits for ever.
 //!
-//! `choice` picks the routes, and `trial` proves each before it serves. A route is either `mailbox`, where
-//! our kernels write to each other, or `wire`, where `nccl` or `copies` moves what a kernel has packed.
+//! `choice` picks the routes, once `trial` has proved and timed each and `crossover` has compared the times. A
+//! route is either `mailbox`, where our kernels write to each other, or `wire`, where `nccl` or `copies` moves
+//! what a kernel has packed.
 
 mod choice;
 mod copies;
+mod crossover;
 mod mailbox;
 mod message;
 mod nccl;
@@ -73,6 +75,8 @@ trait Route: Send + Sync {
 struct Proven {
     route: Arc<dyn Route>,
     is_capturable: bool,
+    /// Of a sum of each of the timed sizes, on the slowest rank.
+    times: Vec<Duration>,
 }
 
 /// The routes of one model, which its ranks share. Their memory is freed when the last rank lets go, since

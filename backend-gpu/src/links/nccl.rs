@@ -13,7 +13,7 @@ use super::message::CHUNK;
 use super::waiting::{lock, spawn, within};
 use super::wire::Carrier;
 use super::{Call, Member, another_rank_failed};
-use crate::{DevicePointer, Driver};
+use crate::{DevicePointer, Driver, find_library};
 
 const PATH_VARIABLE: &str = "VLLM_NCCL_SO_PATH";
 
@@ -33,7 +33,7 @@ pub struct CollectiveLibrary {
     /// `NCCL` or `RCCL`.
     pub name: &'static str,
     /// Where to look for it, in order. A bare name is left to the loader's search.
-    pub paths: Vec<PathBuf>,
+    pub paths: fn() -> Vec<PathBuf>,
 }
 
 /// The functions of a library that stays loaded, because it starts threads of its own.
@@ -50,19 +50,9 @@ pub(super) struct Api {
 }
 
 impl Api {
-    /// The library, if it is installed. One that the user has named is missed loudly.
-    pub(super) fn find(library: &CollectiveLibrary) -> Option<Self> {
-        let name = library.name;
-        let Some(path) = std::env::var_os(PATH_VARIABLE).filter(|path| !path.is_empty()) else {
-            return library.paths.iter().find_map(|path| Self::load(name, path).ok());
-        };
-        let missed = |error: &_| {
-            tracing::warn!(
-                "{PATH_VARIABLE} is {path:?}, which did not load, so {name} will not be used: {error}\n  \
-                 help: name the library's file, or unset it"
-            );
-        };
-        Self::load(name, path.as_ref()).inspect_err(missed).ok()
+    /// The library, if it is installed.
+    pub(super) fn find(&CollectiveLibrary { name, paths }: &CollectiveLibrary) -> Option<Self> {
+        find_library(name, PATH_VARIABLE, paths, |path| Self::load(name, path))
     }
 
     fn load(name: &'static str, path: &Path) -> std::result::Result<Self, libloading::Error> {

@@ -1,5 +1,5 @@
-//! Tries a route with known values before it serves. A link may be advertised and still lose or hold up what
-//! is written to it, so the ranks run on threads and streams that can be abandoned.
+//! Tries a route with known values, and times it, before it serves. A link may be advertised and still lose or
+//! hold up what is written to it, so the ranks run on threads and streams that can be abandoned.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,13 +9,14 @@ use std::time::{Duration, Instant};
 
 use everyarch_backend_api::{Error, ErrorKind, Result};
 
-use super::message::{Columns, Content, Message, Terms};
+use super::crossover::timed_sizes;
+use super::message::{CHUNK, Columns, Content, Message, Terms};
 use super::waiting::{Meeting, spawn, within};
 use super::{Call, Member, Proven, Route, read_stop_word, timed_out};
 use crate::abi::stride_of;
 use crate::kernels::Modules;
 use crate::launcher::Queue;
-use crate::resources::{Allocation, Graph, Stream, StuckStream};
+use crate::resources::{Allocation, Event, Graph, Stream, StuckStream};
 
 /// Both parities of the mailboxes are used twice, and a graph is replayed on new values.
 const ROUNDS: usize = 2;
@@ -28,11 +29,17 @@ const WIDTH: usize = 301;
 /// Long sums repeat their values with this period, which divides no size that a library would cut at.
 const PERIOD: usize = 8191;
 
+/// Sums in one timed run, so that the gap before a launch counts for little.
+const TIMED_SUMS: u32 = 8;
+
 /// What a trial asks of a route.
 #[derive(Clone, Copy)]
 pub(super) struct Demands {
     pub(super) graphs: bool,
-    pub(super) one_shot: bool,
+    /// The largest sum that takes one round.
+    pub(super) one_shot_bytes: usize,
+    /// Sums are timed for a model whose longest has this many chunks, or not at all if it is 0.
+    pub(super) timed_sum: usize,
     /// Longer sums are tried too, up to this many chunks. NCCL picks its algorithm by a message's size, and
     /// allocates for each at its first use, which must not be in a capture or beside a spinning kernel.
     pub(super) longest_sum: usize,
@@ -61,7 +68,7 @@ pub(super) fn prove(
     let meeting = Meeting::new(members.len());
     let trial = Trial { route, benches, meeting, demands, passed_eagerly: passed_eagerly.clone() };
     match trial.hold() {
-        Ok(route) => Ok((Proven { route, is_capturable: demands.graphs }, streams)),
+        Ok(proven) => Ok((proven, streams)),
         Err(error) if demands.graphs && passed_eagerly.load(Ordering::Relaxed) => {
             tracing::warn!("{name} failed inside a graph, so its steps will run eagerly: {}", error.message);
             prove(members, name, Demands { graphs: false, ..demands }, build)
@@ -94,7 +101,7 @@ impl Bench {
             sums: [floats(SUM_ELEMENTS)?, floats(SUM_ELEMENTS)?],
             part: floats(ROWS * stride_of(WIDTH))?,
             whole: floats(ROWS * stride_of(whole_width(ranks)))?,
-            long_sum: floats(8 * demands.longest_sum)?,
+            long_sum: floats(8 * timed_sizes(demands.timed_sum).fold(demands.longest_sum, usize::max))?,
         })
     }
 }
@@ -130,7 +137,7 @@ struct Trial {
 }
 
 impl Trial {
-    fn hold(self) -> Result<Arc<dyn Route>> {
+    fn hold(self) -> Result<Proven> {
         let (trial, (answer, answers)) = (Arc::new(self), channel());
         let deadline = trial.demands.deadline;
         let (end, mut threads) = (Instant::now() + deadline, vec![]);
@@ -139,13 +146,19 @@ impl Trial {
             spawn(move || _ = answer.send(trial.take_part(rank))).map(|thread| threads.push(thread))
         });
         let outcome = started.and_then(|()| {
-            threads.iter().try_for_each(|_| {
+            let none = vec![Duration::ZERO; timed_sizes(trial.demands.timed_sum).count()];
+            threads.iter().try_fold(none, |slowest, _| {
                 let answer = answers.recv_timeout(end.saturating_duration_since(Instant::now()));
-                answer.map_err(|_| timed_out("a checked sum did not end", deadline))?
+                let times = answer.map_err(|_| timed_out("a checked sum did not end", deadline))??;
+                Ok(slowest.into_iter().zip(times).map(|(slowest, time)| slowest.max(time)).collect())
             })
         });
         let suspicion = outcome.is_err().then(StuckStream::suspect);
-        let outcome = outcome.map(|()| trial.route.clone());
+        let outcome = outcome.map(|times| Proven {
+            route: trial.route.clone(),
+            is_capturable: trial.demands.graphs,
+            times,
+        });
         // If this never ends, it keeps all that the stuck kernels use.
         let _ = within(deadline, move || {
             if suspicion.is_some() {
@@ -161,7 +174,8 @@ impl Trial {
         outcome
     }
 
-    fn take_part(&self, rank: usize) -> Result<()> {
+    /// Gives the rank's time for each of the timed sizes.
+    fn take_part(&self, rank: usize) -> Result<Vec<Duration>> {
         for round in 0..ROUNDS {
             self.check_round(rank, round, || self.queue_collectives(rank))?;
         }
@@ -180,7 +194,53 @@ impl Trial {
             }
             self.meeting.attend(self.demands.deadline)?;
         }
-        Ok(())
+        timed_sizes(self.demands.timed_sum).map(|chunks| self.time_sum(rank, chunks)).collect()
+    }
+
+    /// The card's time for one sum, made as a step would make it.
+    fn time_sum(&self, rank: usize, chunks: usize) -> Result<Duration> {
+        let (bench, meet) = (&self.benches[rank], || self.meeting.attend(self.demands.deadline));
+        let one_shot = chunks * CHUNK <= self.demands.one_shot_bytes;
+        let queue_sums = || (0..TIMED_SUMS).try_for_each(|_| self.queue_long_sum(rank, chunks, one_shot));
+        // Zeros stay finite however often they are added.
+        bench.long_sum.fill(0, 0, 32 * chunks)?;
+        meet()?;
+        // NCCL allocates at the first sum of a size.
+        self.queue_long_sum(rank, chunks, one_shot)?;
+        bench.stream.synchronize()?;
+        meet()?;
+        let graph = self.demands.graphs.then(|| Graph::capture(&bench.stream, queue_sums)).transpose()?;
+        meet()?;
+        let run = || {
+            match &graph {
+                // SAFETY: the graph's buffer and route are this trial's.
+                Some(graph) => unsafe { graph.launch() },
+                None => queue_sums(),
+            }?;
+            Event::now(&bench.stream)
+        };
+        // The first run brings the ranks into step, and is not timed.
+        let [start, middle, end] = [run()?, run()?, run()?];
+        let time = end.since(&middle)?.min(middle.since(&start)?);
+        self.check_stop_word(rank)?;
+        meet().map(|()| time / TIMED_SUMS)
+    }
+
+    fn queue_long_sum(&self, rank: usize, chunks: usize, one_shot: bool) -> Result<()> {
+        let Bench { stream, modules, long_sum, .. } = &self.benches[rank];
+        let queue = &mut Queue::new(stream, modules);
+        let call = &mut Call { rank, queue, patience: self.demands.patience, one_shot };
+        let content = Content::Sum(Terms::new(long_sum.pointer(), 0.25));
+        // SAFETY: the buffer holds the longest sum, and waits for the stream.
+        unsafe { self.route.carry(call, Message { chunks, content }) }
+    }
+
+    /// The rank's stream must be idle.
+    fn check_stop_word(&self, rank: usize) -> Result<()> {
+        let Some(stop) = self.route.stop_word(rank) else { return Ok(()) };
+        let mut word = [0; 4];
+        stop.read(&mut word)?;
+        read_stop_word(u32::from_le_bytes(word), self.demands.patience)
     }
 
     fn queue_collectives(&self, rank: usize) -> Result<()> {
@@ -190,7 +250,7 @@ impl Trial {
         let out_width = whole_width(self.benches.len()) as u32;
         let columns = Columns { out: whole.pointer(), width: WIDTH as u32, out_width };
         for (chunks, content, one_shot) in [
-            (SUM_ELEMENTS / 8, sum(&sums[0]), self.demands.one_shot),
+            (SUM_ELEMENTS / 8, sum(&sums[0]), self.demands.one_shot_bytes > 0),
             (SUM_ELEMENTS / 8, sum(&sums[1]), false),
             (ROWS * stride_of(WIDTH) / 4, Content::Gather { input: part.pointer(), columns }, false),
         ] {
@@ -202,7 +262,7 @@ impl Trial {
     }
 
     fn check_long_sum(&self, rank: usize, chunks: usize) -> Result<()> {
-        let Bench { stream, modules, long_sum, .. } = &self.benches[rank];
+        let Bench { stream, long_sum, .. } = &self.benches[rank];
         let sum_over = |ranks: Range<usize>| {
             let sum = |index| ranks.clone().map(|rank| value(0, rank, index)).sum::<f32>();
             let mut values = (0..PERIOD).map(sum).collect::<Vec<_>>().repeat((8 * chunks).div_ceil(PERIOD));
@@ -211,11 +271,7 @@ impl Trial {
         };
         long_sum.write(bytemuck::cast_slice(&sum_over(rank..rank + 1)))?;
         self.meeting.attend(self.demands.deadline)?;
-        let queue = &mut Queue::new(stream, modules);
-        let call = &mut Call { rank, queue, patience: self.demands.patience, one_shot: false };
-        let content = Content::Sum(Terms::new(long_sum.pointer(), 0.25));
-        // SAFETY: the buffer holds the longest sum, and waits for the stream.
-        unsafe { self.route.carry(call, Message { chunks, content }) }?;
+        self.queue_long_sum(rank, chunks, false)?;
         stream.synchronize()?;
         expect("a long sum", long_sum, &sum_over(0..self.benches.len()))
     }
@@ -231,11 +287,7 @@ impl Trial {
         run()?;
         // A copy to ordinary memory may wait with a lock that a rank on the same card needs for its launches.
         bench.stream.synchronize()?;
-        if let Some(stop) = self.route.stop_word(rank) {
-            let mut word = [0; 4];
-            stop.read(&mut word)?;
-            read_stop_word(u32::from_le_bytes(word), self.demands.patience)?;
-        }
+        self.check_stop_word(rank)?;
         let sum = |index| (0..ranks).map(|rank| value(round, rank, index)).sum();
         let sums: Vec<f32> = (0..SUM_ELEMENTS).map(sum).collect();
         bench.sums.iter().try_for_each(|values| expect("a sum", values, &sums))?;

@@ -30,7 +30,7 @@ pub(super) fn tune(track: &mut Track<'_>, season: &mut Season) -> Result<()> {
         let key =
             format!("attention {}q{}kv{} {format} {keys} keys", group.heads, group.kv_heads, group.head_size);
         let winner = season.winner(key, &CANDIDATES, || contest(track, index, context))?;
-        adopt(track, index, winner);
+        adopt(track, index, winner.unwrap_or(CANDIDATES[0]));
     }
     Ok(())
 }

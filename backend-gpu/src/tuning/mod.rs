@@ -14,8 +14,8 @@ use everyarch_backend_api::{Error, ErrorKind, Limits, Program, Result};
 
 use self::cache::Cache;
 pub(crate) use self::track::Track;
-use crate::Card;
 use crate::linear_plan::{Choice, FEW_ROWS, LinearOp, MAX_SPLITS, Variant};
+use crate::{Card, Driver};
 
 const SECONDS_VARIABLE: &str = "EVERYARCH_TUNE_SECONDS";
 const CACHE_VARIABLE: &str = "EVERYARCH_CACHE_DIR";
@@ -72,10 +72,21 @@ pub(crate) struct Tuner {
 }
 
 impl Tuner {
-    pub(crate) fn from_environment() -> Result<Self> {
+    pub(crate) fn from_environment(driver: &dyn Driver) -> Result<Self> {
+        let forced = forced()?;
+        if forced == Some(Choice::Library) && driver.blas().is_none() {
+            let message = format!("{LINEAR_VARIABLE} is \"blas\", but cuBLAS is not loaded");
+            return Err(Error::new(ErrorKind::Unsupported, message)
+                .help("on an NVIDIA card, install it or name its file in EVERYARCH_CUBLAS; or unset it"));
+        }
         let chosen = std::env::var_os(CACHE_VARIABLE).filter(|folder| !folder.is_empty()).map(PathBuf::from);
         let folder = chosen.or_else(|| Some(dirs::cache_dir()?.join("everyarch")));
-        Ok(Self { forced: forced()?, budget: budget()?, folder, turn: Mutex::new(()) })
+        Ok(Self { forced, budget: budget()?, folder, turn: Mutex::new(()) })
+    }
+
+    /// Whether anything is timed for a program. One that is not a whole model is a test.
+    pub(crate) fn times(&self, program: &Program) -> bool {
+        !self.budget.is_zero() && program.vocabulary().is_some()
     }
 
     /// Whether a vendor's library could serve any product, and so is worth loading.
@@ -95,7 +106,8 @@ impl Tuner {
         let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
         let started = Instant::now();
         let cache = Cache::open(self.folder.as_deref(), card);
-        let mut season = Season { cache, deadline: started + self.budget, held: 0, missed: 0 };
+        let deadline = self.times(track.program).then(|| started + self.budget);
+        let mut season = Season { cache, deadline, held: 0, missed: 0 };
         contexts::tune(track, &mut season)?;
         if self.forced.is_none() && !track.plans.linear.is_plain() {
             products::tune(track, &mut season, card.l2_bytes)?;
@@ -116,32 +128,32 @@ impl Tuner {
 /// The contests of one start.
 struct Season {
     cache: Cache,
-    deadline: Instant,
+    /// `None` if nothing at all is to be timed.
+    deadline: Option<Instant>,
     held: usize,
     missed: usize,
 }
 
 impl Season {
-    /// The candidate that the cache names, or else what `contest` gives if there is time for it, or else the
-    /// first.
+    /// The candidate that the cache names, or else what `contest` gives if there is time for it.
     fn winner<T: Copy + ToString>(
         &mut self,
         key: String,
         candidates: &[T],
         contest: impl FnOnce() -> Result<T>,
-    ) -> Result<T> {
+    ) -> Result<Option<T>> {
         let cached = self.cache.winners.get(&key);
         if let Some(&winner) = candidates.iter().find(|candidate| Some(&candidate.to_string()) == cached) {
-            return Ok(winner);
+            return Ok(Some(winner));
         }
-        if candidates.len() == 1 || Instant::now() >= self.deadline {
+        if candidates.len() == 1 || self.deadline.is_none_or(|deadline| Instant::now() >= deadline) {
             self.missed += usize::from(candidates.len() > 1);
-            return Ok(candidates[0]);
+            return Ok(None);
         }
         let winner = contest()?;
         self.cache.winners.insert(key, winner.to_string());
         self.held += 1;
-        Ok(winner)
+        Ok(Some(winner))
     }
 }
 

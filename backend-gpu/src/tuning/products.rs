@@ -62,6 +62,17 @@ impl Contest<'_, '_> {
             is_checked = true;
             self.hold(candidates.clone())
         })?;
+        let winner = match winner {
+            Some(winner) => winner,
+            // Prompts come last, and the library may be far ahead of the rule there. A host that starts with an
+            // empty cache every time would never find out, so these two meet whatever the time. The rest of the
+            // field has not run, so the result is not cached.
+            None if season.deadline.is_some() && candidates.contains(&Choice::Library) => {
+                is_checked = true;
+                self.hold(vec![candidates[0], Choice::Library])?
+            }
+            None => candidates[0],
+        };
         // A library is checked at every start, since its version may not tell all that has changed.
         if is_checked || winner != Choice::Library || self.is_right(winner, candidates[0])? {
             self.track.plans.linear.adopt(self.product, winner);

@@ -1,11 +1,13 @@
 //! cuBLAS as a competitor. The stand-in is native code, so it beats any emulated kernel unless it is slowed.
 
-use everyarch_backend_api::Settings;
+use everyarch_backend_api::conformance::{Scale, cases};
+use everyarch_backend_api::{DType, Settings};
 
 use super::{Host, PROMPT, assert_close, invariant, on};
 use crate::rig::{self, FAULT};
 
 const OFFERED: (&str, &str) = ("EVERYARCH_EMULATOR_CUBLAS", "1");
+const FORCED: (&str, &str) = ("EVERYARCH_LINEAR", "blas");
 const SECONDS: &str = "EVERYARCH_TUNE_SECONDS";
 const TITLE: &str = "cuBLAS 12.2.5";
 const KEY: &str = "linear float16 70x512x128 16-bit gated with cuBLAS 12.2.5";
@@ -60,7 +62,7 @@ fn it_serves_each_of_two_ranks() {
 
 #[test]
 fn it_passes_the_conformance_cases_with_every_epilogue() {
-    on("a100", &[OFFERED, ("EVERYARCH_LINEAR", "blas")], |host| {
+    on("a100", &[OFFERED, FORCED], |host| {
         for case in ["bias-35x24", "gated-130x40", "full-33x67", "from-wide-128x70", "beyond-f16-40"] {
             let kernels = host.pass(&format!("linear/f16/{case},linear/bf16/{case}"));
             assert_eq!(kernels, [TITLE; 2], "{case}");
@@ -90,9 +92,61 @@ fn a_library_that_cannot_be_captured_is_passed_over() {
 
 #[test]
 fn a_named_file_that_is_no_library_is_a_warning() {
-    on("a100", &[("EVERYARCH_CUBLAS", "/dev/null"), ("EVERYARCH_LINEAR", "blas")], |host| {
+    on("a100", &[("EVERYARCH_CUBLAS", "/dev/null")], |host| {
         let mut model = host.start(Settings::default());
         model.logits(PROMPT);
         assert!(!model.has_run(TITLE) && host.take_log().contains("did not load"));
+    });
+}
+
+#[test]
+fn asking_for_it_where_it_is_not_loaded_is_an_error() {
+    on("a100", &[FORCED], |_| {
+        let error = rig::open(rig::card("a100").unwrap(), 1).err().unwrap().to_string();
+        assert!(error.contains("cuBLAS is not loaded"), "{error}");
+    });
+}
+
+#[test]
+fn asking_for_it_where_it_does_not_start_fails_the_case() {
+    on("a100", &[OFFERED, FORCED, (FAULT, "cublas:init")], |host| {
+        let case =
+            cases(&[DType::F16], Scale::Tiny).into_iter().find(|case| case.matches("full-33x67")).unwrap();
+        assert!(case.run(&*host.open(), Settings::default()).is_failure());
+    });
+}
+
+#[test]
+fn the_one_that_pip_installed_is_found() {
+    on("a100", &[FORCED], |host| {
+        host.install_wheel("nvidia/cublas/lib/libcublas.so.12");
+        rig::set("EVERYARCH_CUBLAS", "");
+        assert_eq!(host.pass("linear/f16/full-33x67"), [TITLE]);
+    });
+}
+
+#[test]
+fn it_is_tried_for_prompts_even_after_the_time_has_run_out() {
+    on("a100", &[OFFERED, (FAULT, "slow:linear_tile"), (SECONDS, "0.000001")], |host| {
+        let mut model = host.start(Settings::default());
+        model.logits(PROMPT);
+        assert!(model.has_run(TITLE));
+        assert!(host.cache_files().is_empty(), "a contest of two was kept as if all had run");
+    });
+}
+
+/// It loses, so the first rank closes its session just as the second starts to time its own kernels.
+#[test]
+fn its_session_is_not_closed_during_the_capture_of_another_rank_on_the_card() {
+    on("a100,a100", &[OFFERED, (FAULT, "slow:cublasDestroy,cublas:refuse"), (SECONDS, "600")], |host| {
+        // With a cache, the second rank would have nothing left to time.
+        rig::set("EVERYARCH_CACHE_DIR", "/dev/null");
+        let backend = everyarch_backend_cuda::open_ranks(&[0, 0]).unwrap();
+        assert!(
+            host.start_on(&*backend, Settings::default())
+                .logits(PROMPT)
+                .iter()
+                .all(|logit| logit.is_finite())
+        );
     });
 }

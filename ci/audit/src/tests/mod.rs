@@ -1,8 +1,10 @@
-//! Fusion, tuning and cuBLAS, on emulated cards. `cargo build --release --workspace` makes their drivers.
+//! Fusion, tuning, cuBLAS, timed routes and WSL2, on emulated cards. `cargo build --release --workspace` makes their drivers.
 
 mod cublas;
 mod launches;
+mod routes;
 mod tuning;
+mod wsl;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -57,10 +59,24 @@ impl Host {
 
     /// Starts a model in which one product is large enough to be tuned: gate-and-up, on each rank.
     fn start(&self, settings: Settings) -> Model {
+        self.start_on(&*self.open(), settings)
+    }
+
+    fn start_on(&self, backend: &dyn Backend, settings: Settings) -> Model {
         let ranks = self.cards.len();
         let mut config = rig::llama(2, 128, 512 * ranks, 64);
         config["num_attention_heads"] = 2.into();
-        Model::new(&*self.open(), &self.programs(&config), settings)
+        Model::new(backend, &self.programs(&config), settings)
+    }
+
+    /// Puts the stand-in library at `path` among Python's packages, where pip would put NVIDIA's.
+    fn install_wheel(&self, path: &str) {
+        let drivers = std::env::split_paths(&std::env::var_os("LD_LIBRARY_PATH").unwrap()).next().unwrap();
+        let (packages, file) =
+            (self.folder.join("site packages"), self.folder.join("site packages").join(path));
+        fs::create_dir_all(file.parent().unwrap()).unwrap();
+        std::os::unix::fs::symlink(drivers.join("libcuda.so.1"), file).unwrap();
+        rig::set("PYTHONPATH", packages);
     }
 
     /// What has been logged since the last call.

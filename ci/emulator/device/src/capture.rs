@@ -2,10 +2,11 @@
 
 use std::sync::{Arc, Mutex};
 use std::thread::{self, ThreadId};
+use std::time::{Duration, Instant};
 
 use crate::graph::{Node, Step};
-use crate::work::Work;
-use crate::{Code, Error, Graph, Result, Stream, lock};
+use crate::work::{DELAY, Work};
+use crate::{Code, Context, Error, Faults, Graph, Result, Stream, lock};
 
 /// Which threads may not make unsafe calls, such as allocating, while a capture lasts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -109,6 +110,28 @@ fn is_joined(nodes: &[Node], branches: usize) -> bool {
         }
         is_awaited || !matches!(node.step, Step::Run(_))
     })
+}
+
+impl Context {
+    /// Guards a call that synchronises the whole card, which ruins a capture on it by any thread and in any
+    /// mode. `slow:` stretches the call, so that a test need not be lucky to see that.
+    pub fn forbid_captures_on_card(&self, call: &str) -> Result {
+        let end = Instant::now() + if Faults::get()?.slows(call) { 5 * DELAY } else { Duration::ZERO };
+        let is_here = |capture: &Arc<Capture>| {
+            lock(&capture.streams).iter().any(|stream| Arc::ptr_eq(&stream.device, &self.device))
+        };
+        loop {
+            let active = lock(&ACTIVE).clone();
+            if let Some(capture) = active.into_iter().find(is_here) {
+                let cause = format!("{call} synchronises the card during a capture on it");
+                return Err(capture.invalidate(Code::CAPTURE_UNSUPPORTED, &cause));
+            }
+            if Instant::now() >= end {
+                return Ok(());
+            }
+            thread::yield_now();
+        }
+    }
 }
 
 /// Guards a call that a graph could not replay. If a capture forbids it, both fail.

@@ -9,6 +9,8 @@ use crate::{
 
 /// What the driver keeps for itself on each card.
 const RESERVED: usize = 400 << 20;
+/// Of a card under WSL2, what Windows lets no process keep there.
+const WINDOWS_PERCENT: usize = 12;
 /// A pinned allocation beyond this is a mistake on any host.
 const MOST_PINNED: usize = 1 << 40;
 
@@ -104,6 +106,10 @@ impl Context {
         let mut free = lock(&self.free);
         let left = footprint(size).and_then(|taken| free.checked_sub(taken));
         let left = left.ok_or(Error::refusal(Code::OUT_OF_MEMORY))?;
+        if Faults::get()?.wsl && left < self.gpu().card.memory / 100 * WINDOWS_PERCENT {
+            let cause = "under WSL2 this allocation would fail at its first use, or spill to the host";
+            return Err(Error::violation(Code::OUT_OF_MEMORY, cause));
+        }
         let address = self.device.memory.insert(Allocation::new(size, kind)?);
         *free = left;
         Ok(address)

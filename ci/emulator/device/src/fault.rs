@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use crate::{Code, Error, Result};
 
 const USAGE: &str = "matrix:NAME, nan:NAME, slow:NAME, launch:N, launch:N@CARD, hang, idle, while:FILE, no-pinned, \
-    no-peer, link:lost, link:hang, nccl:init, nccl:init-hang, nccl:hang, nccl:wrong, nccl:no-capture, \
-    cublas:init, cublas:refuse, cublas:no-capture, driver:VERSION, init:CODE, free:MIB or eager";
+    no-peer, link:lost, link:hang, link:slow, nccl:init, nccl:init-hang, nccl:hang, nccl:wrong, nccl:no-capture, \
+    cublas:init, cublas:refuse, cublas:no-capture, driver:VERSION, init:CODE, free:MIB, wsl or eager";
 
 /// What becomes of a write to a peer, over a link that is advertised all the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,6 +17,8 @@ pub enum LinkFault {
     Lost,
     /// `link:hang`: it never ends.
     Hang,
+    /// `link:slow`: a kernel that makes any takes longer, as between two sockets.
+    Slow,
 }
 
 /// What is wrong with NCCL or RCCL.
@@ -77,6 +79,8 @@ pub struct Faults {
     idle: bool,
     /// `free:MIB`: other programs hold all of each card's memory but this many bytes.
     pub(crate) free_memory: Option<usize>,
+    /// `wsl`: Windows keeps less on each card than the driver reports as free.
+    pub(crate) wsl: bool,
     /// `eager`: work runs as soon as it is queued, the opposite extreme to the default.
     pub(crate) eager: bool,
 }
@@ -155,12 +159,14 @@ impl Faults {
     fn add(&mut self, item: &str) -> Option<()> {
         match item.split_once(':') {
             None if item == "no-pinned" => self.no_pinned = true,
+            None if item == "wsl" => self.wsl = true,
             None if item == "hang" => self.hang = true,
             None if item == "idle" => self.idle = true,
             None if item == "eager" => self.eager = true,
             None if item == "no-peer" => self.no_peer = true,
             Some(("link", "lost")) => self.link = Some(LinkFault::Lost),
             Some(("link", "hang")) => self.link = Some(LinkFault::Hang),
+            Some(("link", "slow")) => self.link = Some(LinkFault::Slow),
             Some(("nccl", "init")) => self.nccl.push(NcclFault::Init),
             Some(("nccl", "init-hang")) => self.nccl.push(NcclFault::InitHang),
             Some(("nccl", "hang")) => self.nccl.push(NcclFault::Hang),

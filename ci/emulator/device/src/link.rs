@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::work::DELAY;
 use crate::{AddressSpace, Code, Context, Error, Faults, Gpu, LinkFault, Result, lock, pause};
 
 impl Gpu {
@@ -41,6 +42,10 @@ impl AddressSpace {
         match self.link_fault.filter(|_| self.of_peer(address).is_some()) {
             None => true,
             Some(LinkFault::Lost) => false,
+            Some(LinkFault::Slow) => {
+                self.delay.call_once(|| std::thread::sleep(DELAY));
+                true
+            }
             Some(LinkFault::Hang) => {
                 while self.check().is_ok() && Faults::get().is_ok_and(|faults| faults.link().is_some()) {
                     pause();

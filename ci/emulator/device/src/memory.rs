@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, LazyLock, Mutex, Once};
 
 use crate::allocation::GUARD;
 use crate::context::Device;
@@ -51,6 +51,8 @@ pub struct AddressSpace {
     pinned: Sorted,
     peers: Vec<Sorted>,
     pub(crate) link_fault: Option<LinkFault>,
+    /// The delay of a slow link.
+    pub(crate) delay: Once,
 }
 
 impl AddressSpace {
@@ -59,7 +61,7 @@ impl AddressSpace {
             lock(&device.peers).iter().filter_map(|peer| Some(peer.upgrade()?.memory.snapshot())).collect();
         let link_fault = Faults::get().ok().filter(|_| !peers.is_empty()).and_then(Faults::link);
         let (own, pinned) = (device.memory.snapshot(), PINNED.snapshot());
-        Self { device: Arc::clone(device), own, pinned, peers, link_fault }
+        Self { device: Arc::clone(device), own, pinned, peers, link_fault, delay: Once::new() }
     }
 
     /// Fails once any work on the card has failed, which ends all of its kernels.

@@ -14,7 +14,7 @@ use crate::{AddressSpace, Code, Counters, Error, Faults, Result};
 const POISON: u8 = 0xff;
 
 /// What the fault `slow` adds to a kernel.
-const DELAY: Duration = Duration::from_millis(100);
+pub(crate) const DELAY: Duration = Duration::from_millis(100);
 
 /// One launch of a kernel, with its shape and arguments frozen. A graph runs it many times.
 pub trait Kernel: Send + Sync {

@@ -4,7 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use everyarch_emulator_device::{AddressSpace, Counters, Faults, Kernel, NcclFault, Result, pause};
+use everyarch_emulator_device::{
+    AddressSpace, Counters, Faults, Kernel, LinkFault, NcclFault, Result, pause,
+};
 use half::{bf16, f16};
 
 use crate::communicator::Communicator;
@@ -125,7 +127,8 @@ impl Drop for Collective {
 fn hangs() -> Result<bool> {
     let faults = Faults::get()?;
     let uses_links = || std::env::var_os("NCCL_P2P_DISABLE").is_none_or(|value| value != "1");
-    Ok(faults.nccl_has(NcclFault::Hang) || faults.link().is_some() && uses_links())
+    Ok(faults.nccl_has(NcclFault::Hang)
+        || faults.link().is_some_and(|fault| fault != LinkFault::Slow) && uses_links())
 }
 
 impl Kernel for Collective {

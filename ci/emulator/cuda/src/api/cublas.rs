@@ -181,7 +181,7 @@ driver_calls! {
 
     fn cublasDestroy_v2(handle: usize) {
         forbid_during_capture()?;
-        session(handle)?;
+        session(handle)?.context.forbid_captures_on_card("cublasDestroy")?;
         SESSIONS.remove(handle).map(drop)
     }
 
