@@ -25,12 +25,11 @@ jobs:
           persist-credentials: false
       - run: rustup toolchain install stable --profile minimal --no-self-update
       - run: cargo +stable build --release --locked
-      # An artifact loses its files' modes, and an archive keeps them.
-      - run: tar -cf everyarch.tar -C target/release everyarch -C ../../ci hardware hardware_targets.py hardware_torch.py
+      - run: ci/bundle --binary target/release/everyarch
       - uses: actions/upload-artifact@v4
         with:
           name: everyarch
-          path: everyarch.tar
+          path: target/everyarch-hardware.tar.gz
           if-no-files-found: error
 
   card:
@@ -41,7 +40,7 @@ jobs:
       matrix:
         card: ${{ fromJSON(vars.HARDWARE_CARDS || '["a100", "l20", "h100", "2080ti", "t4", "mi210"]') }}
     runs-on: [self-hosted, linux, "${{ matrix.card }}"]
-    timeout-minutes: 30
+    timeout-minutes: 65
     steps:
       # The runner empties its temporary folder for each job, and leaves its workspace as it was.
       - uses: actions/download-artifact@v4
@@ -53,12 +52,11 @@ jobs:
         env:
           OUT: ${{ runner.temp }}/logs
         run: |
-          tar -xf everyarch.tar
-          ./hardware --binary ./everyarch
-          OUT=$OUT/targets ./hardware --binary ./everyarch --targets
+          tar -xzf everyarch-hardware.tar.gz
+          everyarch-hardware/hardware
       - name: Show the table
         if: ${{ !cancelled() }}
-        run: sed 's/^/    /' "$RUNNER_TEMP"/logs/{,targets/}summary.txt >> "$GITHUB_STEP_SUMMARY"
+        run: sed 's/^/    /' "$RUNNER_TEMP/logs/summary.txt" >> "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
