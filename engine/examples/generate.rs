@@ -18,7 +18,8 @@ fn answer(question: &str, model: &str) -> Result<(), Box<dyn Error>> {
     let engine = Engine::start(everyarch_backend_cpu::open()?, &checkpoint, &EngineOptions::default())?;
 
     let messages = [serde_json::json!({ "role": "user", "content": question })];
-    let prompt = tokenizer.encode(&template.render(&messages, &ChatOptions::default())?, false)?;
+    let prompt =
+        template.prompt(&messages, &ChatOptions::default(), &tokenizer)?.encode(&tokenizer, false)?;
     let mut decoder = tokenizer.decoder(&[], true);
     let mut request = checkpoint.generation().request(prompt);
     request.temperature = 0.0;

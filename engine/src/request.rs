@@ -9,7 +9,7 @@ use everyarch_backend_api::{Bias, MAX_BIASES, MAX_TOP_LOGPROBS, TokenId};
 
 use crate::FinishReason;
 use crate::scheduler::Chain;
-use crate::text::Grammar;
+use crate::text::{Grammar, ThinkingBudget};
 
 /// The longest `cache_salt`, in bytes.
 const MAX_SALT: usize = 4096;
@@ -55,6 +55,8 @@ pub struct Request {
     pub cache_salt: Option<String>,
     /// The reply must match this. It ends where the grammar does, whatever `ignore_eos` says.
     pub grammar: Option<Grammar>,
+    /// Ends the reply's thinking after this budget, so that its answer follows.
+    pub thinking_budget: Option<ThinkingBudget>,
 }
 
 impl Request {
@@ -79,6 +81,7 @@ impl Request {
             prompt_logprobs: None,
             cache_salt: None,
             grammar: None,
+            thinking_budget: None,
         }
     }
 }
@@ -140,7 +143,7 @@ pub(crate) struct Decoding {
     pub(crate) sampling: Sampling,
     pub(crate) logprobs: Option<u8>,
     pub(crate) prompt_logprobs: Option<u8>,
-    /// Each draw needs a grammar's mask.
+    /// Each draw needs a mask.
     pub(crate) guided: bool,
     min_tokens: usize,
     /// Sorted by token.
@@ -179,8 +182,7 @@ impl Rules {
         require(min_tokens <= max_tokens, "min_tokens", || {
             format!("min_tokens is {min_tokens}, but at most {max_tokens} tokens can be generated")
         })?;
-        let guided = request.grammar.is_some();
-        require(min_tokens == 0 || !guided, "min_tokens", || {
+        require(min_tokens == 0 || request.grammar.is_none(), "min_tokens", || {
             "min_tokens cannot be used with structured output, whose grammar decides where a reply ends"
                 .into()
         })?;
@@ -193,7 +195,7 @@ impl Rules {
             sampling: sampling(&request, seed)?,
             logprobs: alternatives("logprobs", request.logprobs)?,
             prompt_logprobs: alternatives("prompt_logprobs", request.prompt_logprobs)?,
-            guided,
+            guided: request.grammar.is_some() || request.thinking_budget.is_some(),
             min_tokens,
             early_biases: if min_tokens > 0 { self.forbid(&stops, &biases)? } else { Vec::new() },
             stops,

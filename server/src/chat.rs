@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Context, anyhow};
-use everyarch_engine::text::{ChatOptions, ChatTemplate, Part, ReplyParser, Thinking, Tokenizer};
+use everyarch_engine::text::{ChatOptions, ChatTemplate, Part, ReplyParser, ReplyReader, Stops, Tokenizer};
 use everyarch_engine::{Engine, FinishReason, Generation, Request, TokenId};
 use rustyline::error::ReadlineError;
 use serde_json::{Value, json};
@@ -140,15 +140,15 @@ impl Chat {
     async fn answer(&mut self, message: &str) -> anyhow::Result<()> {
         let message = json!({"role": "user", "content": message});
         let mut request = self.settings.clone();
-        let thinking;
-        (request.prompt, thinking) = self.fit(&message)?;
+        let parser;
+        (request.prompt, parser) = self.fit(&message)?;
         let room = self.engine.info().max_model_len - request.prompt.len();
         request.max_tokens = request.max_tokens.filter(|&wanted| wanted <= room);
         let cut = match request.max_tokens {
             Some(_) => "The reply reached --max-tokens.",
             None => "The reply filled the context.",
         };
-        let (reply, finish) = self.print_reply(self.engine.submit(request)?, thinking).await?;
+        let (reply, finish) = self.print_reply(self.engine.submit(request)?, parser).await?;
         if finish == Some(FinishReason::Length) {
             note(cut);
         }
@@ -162,17 +162,17 @@ impl Chat {
     }
 
     /// The prompt for `message`, after forgetting as few of the oldest turns as leaves room for a reply.
-    fn fit(&mut self, message: &Value) -> anyhow::Result<(Vec<TokenId>, Thinking)> {
+    fn fit(&mut self, message: &Value) -> anyhow::Result<(Vec<TokenId>, ReplyParser)> {
         let context = self.engine.info().max_model_len;
         let room = self.settings.max_tokens.unwrap_or(REPLY_ROOM).min(context.div_ceil(4));
         let mut forgotten = 0;
-        let (text, prompt) = loop {
+        let (rendered, prompt) = loop {
             let turns = self.turns[forgotten..].iter().flatten();
             let messages: Vec<_> = self.system.iter().chain(turns).chain([message]).cloned().collect();
-            let text = self.template.render(&messages, &self.rendering)?;
-            let prompt = self.tokenizer.encode(&text, false)?;
+            let rendered = self.template.prompt(&messages, &self.rendering, &self.tokenizer)?;
+            let prompt = rendered.encode(&self.tokenizer, false)?;
             if prompt.len() + room <= context || forgotten == self.turns.len() {
-                break (text, prompt);
+                break (rendered, prompt);
             }
             forgotten += 1;
         };
@@ -188,19 +188,19 @@ impl Chat {
             1 => note("The context is full, so the oldest turn is forgotten."),
             _ => note(&format!("The context is full, so the oldest {forgotten} turns are forgotten.")),
         }
-        Ok((prompt, if self.template.thinks() { Thinking::after(&text) } else { Thinking::Off }))
+        Ok((prompt, rendered.reply_parser(self.template.thinks(), None)))
     }
 
     /// Gives the reply's answer and why it ended, which is `None` after Ctrl-C.
     async fn print_reply(
         &self,
         mut generation: Generation,
-        thinking: Thinking,
+        parser: ReplyParser,
     ) -> anyhow::Result<(String, Option<FinishReason>)> {
-        let mut printer = Printer::new(thinking);
-        let mut decoder = self.tokenizer.decoder(&[], true).showing(printer.parser.markers());
+        let mut printer = Printer::default();
+        let mut reader = ReplyReader::new(self.tokenizer.decoder(&[], true), parser, &Stops::default());
         let mut interrupt = std::pin::pin!(tokio::signal::ctrl_c());
-        let (mut text, mut tokens) = (String::new(), 0);
+        let (mut parts, mut tokens) = (Vec::new(), 0);
         let mut first_token = None;
         let finish = loop {
             // From a pipe, Ctrl-C keeps its usual meaning and ends the program.
@@ -216,15 +216,16 @@ impl Chat {
             first_token.get_or_insert_with(Instant::now);
             tokens += 1;
             if let Some(token) = update.token.filter(|_| update.finish != Some(FinishReason::End)) {
-                decoder.push(token, &mut text);
+                reader.push(token, true, &mut parts);
             }
             if update.finish.is_some() {
-                decoder.finish(&mut text);
                 break Ok(update.finish);
             }
-            printer.print(&take(&mut text), false)?;
+            printer.print(take(&mut parts), reader.parser().is_thinking())?;
         };
-        printer.print(&text, true)?;
+        reader.finish(true, &mut parts);
+        printer.print(parts, false)?;
+        writeln!(io::stdout())?;
         if let Some(start) = first_token.filter(|_| self.interactive && tokens > 1) {
             note(&format!(
                 "{tokens} tokens, {:.1} a second",
@@ -236,24 +237,16 @@ impl Chat {
 }
 
 /// Shows a reply as it comes: its answer on standard output, and its thinking among the notes.
+#[derive(Default)]
 struct Printer {
-    parser: ReplyParser,
     answer: String,
     /// The thinking's last line is not yet ended.
     mid_thought: bool,
 }
 
 impl Printer {
-    fn new(thinking: Thinking) -> Self {
-        Self { parser: ReplyParser::new(thinking, None), answer: String::new(), mid_thought: false }
-    }
-
-    fn print(&mut self, text: &str, is_last: bool) -> io::Result<()> {
-        let (mut parts, printed) = (Vec::new(), self.answer.len());
-        self.parser.push(text, &mut parts);
-        if is_last {
-            self.parser.finish(&mut parts);
-        }
+    fn print(&mut self, parts: Vec<Part>, is_thinking: bool) -> io::Result<()> {
+        let printed = self.answer.len();
         for part in parts {
             match part {
                 Part::Reasoning(thought) => {
@@ -264,12 +257,12 @@ impl Printer {
                 Part::Call { .. } | Part::Arguments { .. } => {}
             }
         }
-        if (is_last || !self.parser.is_thinking()) && take(&mut self.mid_thought) {
+        if !is_thinking && take(&mut self.mid_thought) {
             note("\n");
         }
         let (mut out, new) = (io::stdout().lock(), &self.answer[printed..]);
         let new = if out.is_terminal() { &printable(new) } else { new };
-        write!(out, "{new}{}", if is_last { "\n" } else { "" })?;
+        write!(out, "{new}")?;
         out.flush()
     }
 }

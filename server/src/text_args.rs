@@ -1,9 +1,9 @@
 //! The flags that choose how text becomes tokens and replies are read, for the commands that deal in text.
 
-use std::path::PathBuf;
+use std::path::Path;
 
 use anyhow::bail;
-use everyarch_engine::text::{ChatTemplate, Tokenizer, ToolFormat};
+use everyarch_engine::text::{ChatTemplate, ContentFormat, Tokenizer, ToolFormat};
 use everyarch_engine::{Checkpoint, CheckpointOptions, LoadFormat};
 use serde_json::{Map, Value};
 
@@ -14,13 +14,24 @@ pub(crate) struct TextArgs {
     #[arg(long, alias = "tokenizer-path", value_name = "NAME")]
     tokenizer: Option<String>,
 
-    /// A Jinja chat template to use in place of the model's own
+    /// A Jinja chat template to use in place of the model's own: a file, or the template itself
     #[arg(long, value_name = "FILE")]
-    chat_template: Option<PathBuf>,
+    chat_template: Option<String>,
+
+    /// Whether the template gets each message's content as a string or as a list of parts
+    #[arg(long, value_name = "FORMAT", ignore_case = true, default_value = "auto")]
+    chat_template_content_format: ContentFormatName,
 
     /// Variables for the template, such as '{"enable_thinking": false}'
     #[arg(long, value_name = "JSON", value_parser = object)]
     default_chat_template_kwargs: Option<Map<String, Value>>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum ContentFormatName {
+    Auto,
+    String,
+    Openai,
 }
 
 #[derive(clap::Args)]
@@ -103,9 +114,22 @@ impl TextArgs {
             );
         }
         let template = match &self.chat_template {
-            Some(file) => Some(ChatTemplate::from_file(file, &folder)?),
+            // As in vLLM, these characters tell a template from a mistyped path.
+            Some(source)
+                if source.is_empty()
+                    || (source.contains(['{', '}', '\n']) && !Path::new(source).exists()) =>
+            {
+                Some(ChatTemplate::from_source(source, "--chat-template", &folder)?)
+            }
+            Some(file) => Some(ChatTemplate::from_file(Path::new(file), &folder)?),
             None => ChatTemplate::open(&folder)?,
         };
+        let format = match self.chat_template_content_format {
+            ContentFormatName::Auto => ContentFormat::Auto,
+            ContentFormatName::String => ContentFormat::String,
+            ContentFormatName::Openai => ContentFormat::Parts,
+        };
+        let template = template.map(|template| template.with_content_format(format));
         Ok(Text {
             tokenizer,
             tokenizer_path: other.unwrap_or(checkpoint.name()).to_owned(),

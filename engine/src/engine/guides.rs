@@ -1,4 +1,4 @@
-//! The masks of requests that have a grammar, made on other threads while the device works.
+//! The masks of requests that have a grammar or a thinking budget, made on other threads while the device works.
 //!
 //! A step waits a moment for its masks, and then goes on without the late ones. A request whose mask
 //! took longer than that joins a step only once it has the next, so it delays the others once.
@@ -11,8 +11,9 @@ use everyarch_backend_api::{Error, ErrorKind, Masks, Result, TokenId};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::step_loop::Command;
+use crate::Request;
 use crate::scheduler::{GuidedDraw, RequestId};
-use crate::text::{Grammar, Matcher};
+use crate::text::{self, Matcher, ThinkingBudget};
 
 /// A step waits this share of its own time for masks, and at least [`LEAST_PATIENCE`].
 const PATIENCE: f64 = 0.25;
@@ -20,11 +21,45 @@ const LEAST_PATIENCE: Duration = Duration::from_millis(3);
 /// Matchers recurse over their grammars.
 const STACK_BYTES: usize = 16 << 20;
 
+/// What decides a request's masks.
+pub(super) struct Guidance {
+    matcher: Option<Matcher>,
+    budget: Option<ThinkingBudget>,
+}
+
+impl Guidance {
+    pub(super) fn of(request: &Request) -> Option<Box<Self>> {
+        let (matcher, budget) =
+            (request.grammar.as_ref().map(text::Grammar::matcher), request.thinking_budget.clone());
+        (matcher.is_some() || budget.is_some()).then(|| Box::new(Self { matcher, budget }))
+    }
+
+    fn next_mask(
+        &mut self,
+        previous: Option<TokenId>,
+        words: &mut [u32],
+    ) -> std::result::Result<(), text::Error> {
+        match &mut self.matcher {
+            Some(matcher) => matcher.next_mask(previous, words)?,
+            None => words.fill(u32::MAX),
+        }
+        if let Some(token) = self.budget.as_mut().and_then(|budget| budget.next_token(previous)) {
+            let (word, bit) = (token as usize / 32, 1 << (token % 32));
+            // A grammar first has its reply finish a character.
+            if words.get(word).is_some_and(|allowed| allowed & bit != 0) {
+                words.fill(0);
+                words[word] = bit;
+            }
+        }
+        Ok(())
+    }
+}
+
 enum State {
     /// No step has asked for its first mask.
-    Unstarted(Grammar),
+    Unstarted(Box<Guidance>),
     Making,
-    Made(Matcher, Vec<u32>),
+    Made(Box<Guidance>, Vec<u32>),
 }
 
 struct Guide {
@@ -37,7 +72,7 @@ struct Guide {
 
 struct Made {
     id: RequestId,
-    outcome: Result<(Matcher, Vec<u32>)>,
+    outcome: Result<(Box<Guidance>, Vec<u32>)>,
     took: Duration,
 }
 
@@ -60,8 +95,8 @@ impl Guides {
         Self { words, by_id, pools, made, wake, patience: LEAST_PATIENCE, failed }
     }
 
-    pub(super) fn add(&mut self, id: RequestId, grammar: Grammar) {
-        self.by_id.insert(id, Guide { state: State::Unstarted(grammar), is_slow: false, is_late: false });
+    pub(super) fn add(&mut self, id: RequestId, guidance: Box<Guidance>) {
+        self.by_id.insert(id, Guide { state: State::Unstarted(guidance), is_slow: false, is_late: false });
     }
 
     pub(super) fn remove(&mut self, id: RequestId) {
@@ -89,13 +124,13 @@ impl Guides {
         let Some(guide) = self.by_id.get_mut(&id) else { return };
         let (state, words) = (std::mem::replace(&mut guide.state, State::Making), self.words);
         let make = move || {
-            let (mut matcher, mut mask) = match state {
-                State::Unstarted(grammar) => (grammar.matcher(), vec![0; words]),
-                State::Made(matcher, mask) => (matcher, mask),
+            let (mut guidance, mut mask) = match state {
+                State::Unstarted(guidance) => (guidance, vec![0; words]),
+                State::Made(guidance, mask) => (guidance, mask),
                 State::Making => return Err(gave_up("a token was drawn without its mask".into())),
             };
-            matcher.next_mask(token, &mut mask).map_err(|error| gave_up(error.to_string()))?;
-            Ok((matcher, mask))
+            guidance.next_mask(token, &mut mask).map_err(|error| gave_up(error.to_string()))?;
+            Ok((guidance, mask))
         };
         let pools = match &mut self.pools {
             Some(pools) => pools,
@@ -123,9 +158,9 @@ impl Guides {
 
     fn take(&mut self, Made { id, outcome, took }: Made) {
         match (self.by_id.get_mut(&id), outcome) {
-            (Some(guide), Ok((matcher, mask))) => {
+            (Some(guide), Ok((guidance, mask))) => {
                 let is_slow = took > self.patience;
-                *guide = Guide { state: State::Made(matcher, mask), is_slow, is_late: false };
+                *guide = Guide { state: State::Made(guidance, mask), is_slow, is_late: false };
             }
             (Some(_), Err(error)) => {
                 self.by_id.remove(&id);

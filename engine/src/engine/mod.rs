@@ -76,12 +76,12 @@ impl Engine {
     ) -> std::result::Result<Vec<Generation>, RequestError> {
         let mut submissions = Vec::new();
         for mut request in requests {
-            let (number, grammar) =
-                (self.0.submitted.fetch_add(1, Ordering::Relaxed), request.grammar.clone());
+            let (number, guidance) =
+                (self.0.submitted.fetch_add(1, Ordering::Relaxed), guides::Guidance::of(&request));
             request.prompt.shrink_to_fit();
             // Rotated, so that neighbouring engine seeds do not give the same requests' seeds, shifted.
             let request = self.0.rules.check(request, self.0.seed.rotate_left(32) ^ !number)?;
-            submissions.push(Submission { id: RequestId(number), request, grammar });
+            submissions.push(Submission { id: RequestId(number), request, guidance });
         }
         let lengths: Vec<_> = submissions.iter().map(|one| (one.id, one.request.prompt.len())).collect();
         let receivers = self.0.callers.open(&lengths)?;

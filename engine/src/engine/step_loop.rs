@@ -11,14 +11,13 @@ use everyarch_backend_api::{
 use tokio::sync::watch;
 
 use super::callers::Callers;
-use super::guides::Guides;
+use super::guides::{Guidance, Guides};
 use super::host_memory::{self, HostMemory};
 use super::trace::Recorder;
 use super::watchdog::Watchdog;
 use super::{Kernels, Stats};
 use crate::request::ValidRequest;
 use crate::scheduler::{Event, GuidedDraw, NotFinite, RequestId, Scheduler};
-use crate::text::Grammar;
 use crate::{Cost, CostModel, Update, Work};
 
 /// The most commands that are obeyed between two steps, so that a flood of arrivals stalls no stream.
@@ -43,7 +42,7 @@ pub(super) enum Command {
 pub(super) struct Submission {
     pub(super) id: RequestId,
     pub(super) request: ValidRequest,
-    pub(super) grammar: Option<Grammar>,
+    pub(super) guidance: Option<Box<Guidance>>,
 }
 
 /// What the loop is given.
@@ -251,8 +250,8 @@ impl StepLoop {
         for command in first.into_iter().chain(inbox.try_iter().take(COMMANDS_PER_STEP)) {
             match command {
                 Command::Submit(submissions) => {
-                    for Submission { id, request, grammar } in submissions {
-                        grammar.into_iter().for_each(|grammar| guides.add(id, grammar));
+                    for Submission { id, request, guidance } in submissions {
+                        guidance.into_iter().for_each(|guidance| guides.add(id, guidance));
                         scheduler.add(id, request, &mut self.events);
                     }
                 }

@@ -1,5 +1,6 @@
 //! Text from tokens, one token at a time.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use everyarch_backend_api::TokenId;
@@ -8,6 +9,7 @@ use super::vocabulary::Vocabulary;
 
 /// Decodes a stream of tokens. Its pieces, joined, are the lossy UTF-8 of all the tokens' bytes,
 /// however those were cut into tokens.
+#[derive(Clone)]
 pub struct Decoder {
     vocabulary: Arc<Vocabulary>,
     skip_special_tokens: bool,
@@ -33,8 +35,7 @@ impl Decoder {
 
     /// Appends to `text` the characters that `token` completes, which may be none.
     pub fn push(&mut self, token: TokenId, text: &mut String) {
-        let is_marker = self.markers.iter().any(|marker| marker.as_bytes() == self.vocabulary.bytes(token));
-        let mut bytes = shown(&self.vocabulary, token, self.skip_special_tokens && !is_marker);
+        let mut bytes = shown(&self.vocabulary, token, self.skips(token));
         if !bytes.is_empty() && std::mem::take(&mut self.at_start) && self.vocabulary.adds_leading_space {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
         }
@@ -44,6 +45,16 @@ impl Decoder {
         let ready = self.unfinished.len() - if may_finish { tail.len() } else { 0 };
         text.push_str(&String::from_utf8_lossy(&self.unfinished[..ready]));
         self.unfinished.drain(..ready);
+    }
+
+    /// The text of `token` if it is left out, and otherwise none.
+    pub(super) fn skipped(&self, token: TokenId) -> Cow<'_, str> {
+        String::from_utf8_lossy(if self.skips(token) { self.vocabulary.bytes(token) } else { &[] })
+    }
+
+    fn skips(&self, token: TokenId) -> bool {
+        let is_marker = |marker: &&str| marker.as_bytes() == self.vocabulary.bytes(token);
+        self.skip_special_tokens && self.vocabulary.is_special(token) && !self.markers.iter().any(is_marker)
     }
 
     /// Ends the stream. A character that was never finished becomes U+FFFD.

@@ -4,8 +4,6 @@
 
 mod decoder;
 mod grammar;
-mod python_json;
-mod python_text;
 mod reply;
 mod sentencepiece;
 mod stop;
@@ -23,9 +21,9 @@ use serde_json::{Map, Value};
 
 pub use decoder::Decoder;
 pub use grammar::{Constraint, Grammar, GrammarCompiler, Matcher, Tool, isolate_grammars};
-pub use reply::{Part, ReplyParser, Thinking, ToolFormat};
+pub use reply::{Part, ReplyParser, ReplyReader, Stops, Thinking, ThinkingBudget, ToolFormat};
 pub use stop::{StopScanner, StopStrings};
-pub use template::{ChatOptions, ChatTemplate, Ending};
+pub use template::{ChatOptions, ChatTemplate, ContentFormat, Ending, Prompt};
 pub use tokenizer::Tokenizer;
 
 /// Why text could not be turned into tokens.
@@ -51,6 +49,9 @@ pub enum Error {
     /// A schema, regular expression or grammar is invalid, not supported or too large.
     #[error("{0}")]
     Grammar(String),
+    /// The grammars in use leave no memory for this one now.
+    #[error("{0}")]
+    GrammarMemory(String),
     /// A grammar failed in the middle of a reply, most often by passing its limit on work.
     #[error("the reply cannot be held to its grammar: {0}")]
     Match(String),

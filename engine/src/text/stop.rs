@@ -50,6 +50,7 @@ impl StopStrings {
 
 /// Passes a reply's text on, up to the stop string that ends first (the longest, if several do).
 /// The result is the same however the text is cut into pieces.
+#[derive(Clone)]
 pub struct StopScanner {
     stops: StopStrings,
     /// How many bytes of each stop string the text now ends with.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::response::Response;
-use everyarch_engine::text::Thinking;
+use everyarch_engine::text::ToolFormat;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -15,10 +15,10 @@ use super::messages::Conversation;
 use super::openai::{self, AboutPrompt, ChoiceHead, Envelope, Head};
 use super::openapi::all_of;
 use super::reply::{self, Delivery, Shape};
-use super::splitter::{Aside, Splitting, ToolCall};
+use super::splitter::{Aside, CallRules, Splitting, ToolCall};
 use super::submission::Job;
 use super::usage::Usage;
-use super::{Model, Ready, constraint, sampling, tools, unsupported};
+use super::{Model, Ready, constraint, sampling, thinking, tools, unsupported};
 
 #[derive(Deserialize, ToSchema)]
 struct Fields {
@@ -36,7 +36,7 @@ struct Fields {
     separate_reasoning: Option<bool>,
 }
 
-all_of!(ChatRequest: Conversation, Fields, tools::Fields, openai::Fields, sampling::Fields, constraint::Fields; requires "messages");
+all_of!(ChatRequest: Conversation, Fields, thinking::Fields, tools::Fields, openai::Fields, sampling::Fields, constraint::Fields; requires "messages");
 
 /// Answers a conversation, through the model's chat template.
 #[utoipa::path(
@@ -113,23 +113,32 @@ impl Shape for Chat {
             _ => return Err(ApiError::invalid("top_logprobs", "top_logprobs needs logprobs to be true")),
         };
         let (conversation, tools) = (Conversation::read(body)?, tools::Fields::read(body)?);
-        let text = conversation.render(&model)?;
-        if model.text.thinks {
-            settings.thinking = Thinking::after(&text);
+        settings.thinking_budget = settings.thinking_budget.or(conversation.thinking.budget());
+        let shows_reasoning = fields.include_reasoning != Some(false) && !conversation.thinking.is_excluded();
+        let prompt = conversation.prompt(&model)?;
+        let (at_most_one, forced) = (!tools.allows_parallel_calls(), tools.forces_a_call());
+        let format = tools.apply(&model, &mut settings)?;
+        let parser = prompt.reply_parser(model.text.thinks, format);
+        if settings.structure.is_some() && parser.is_in_arguments() {
+            let message = "the last message ends inside a tool call, but a forced call, a strict tool or a response \
+                           format needs the reply to start outside one; leave out one or the other";
+            return Err(ApiError::invalid("continue_final_message", message));
         }
-        settings.splitting = Some(Splitting {
-            thinking: if fields.separate_reasoning == Some(false) {
-                Thinking::Off
+        settings.thinking = parser.thinking();
+        settings.set_thinking(&model, parser.thinking())?;
+        let has_exact_form = settings.structure.as_ref().is_some_and(|structure| structure.param != "tools");
+        settings.splitting = Splitting {
+            parser: if fields.separate_reasoning == Some(false) {
+                parser.with_inline_thinking()
             } else {
-                settings.thinking
+                parser
             },
-            shows_reasoning: fields.include_reasoning != Some(false),
-            parallel_calls: tools.allows_parallel_calls(),
-            forced_call: tools.forces_a_call(),
-            tool_format: tools.apply(&model, &mut settings)?,
-        });
+            starts_a_text: !prompt.is_mid_message() && !has_exact_form,
+            shows_reasoning,
+            calls: CallRules { at_most_one, forced, id_length: format.and_then(ToolFormat::id_length) },
+        };
         // The template has written BOS if the model wants one, and the tokenizer would add a second.
-        let tokens = model.encode("messages", &text, fields.add_special_tokens.unwrap_or(false))?;
+        let tokens = model.encode_chat(&prompt, fields.add_special_tokens.unwrap_or(false))?;
         let chat = Self { envelope, logprobs: settings.request.logprobs.is_some() };
         Ok((chat, vec![Job { prompt: Encoded { tokens, echo: None }, settings }]))
     }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use axum::http::StatusCode;
 use everyarch_backend_api::{Error, ErrorKind};
-use everyarch_engine::text::{Decoder, StopScanner};
+use everyarch_engine::text::{Part, ReplyReader};
 use everyarch_engine::{FinishReason, Generation, Logprobs, TokenId};
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -87,14 +87,14 @@ pub(super) struct Choice {
     generation: Option<Generation>,
     /// Until the first piece takes it.
     prompt: Option<Arc<Encoded>>,
-    decoder: Option<Decoder>,
-    scanner: StopScanner,
-    splitter: Option<Splitter>,
+    /// A model without a tokenizer has none, and its replies have no text.
+    reader: Option<ReplyReader>,
+    splitter: Splitter,
     include_stop: bool,
     min_tokens: usize,
     generated: usize,
-    /// Characters decoded so far, with the echo and with what is held back.
-    characters: usize,
+    /// Characters in the echo.
+    echoed: usize,
 }
 
 impl Choice {
@@ -105,10 +105,11 @@ impl Choice {
         model: &Arc<Model>,
         settings: &Settings,
     ) -> Self {
-        let splitter = settings.splitting.map(Splitter::new);
-        let decoder = model.text.tokenizer.as_ref().map(|tokenizer| {
-            let decoder = tokenizer.decoder(&prompt.tokens, settings.skip_special_tokens);
-            splitter.iter().fold(decoder, |decoder, splitter| splitter.adapt(decoder))
+        let splitting = &settings.splitting;
+        let reader = model.text.tokenizer.as_ref().map(|tokenizer| {
+            let before = if splitting.starts_a_text { &[][..] } else { &prompt.tokens };
+            let decoder = tokenizer.decoder(before, settings.skip_special_tokens);
+            ReplyReader::new(decoder, splitting.parser.clone(), &settings.stops)
         });
         Self {
             index,
@@ -116,13 +117,12 @@ impl Choice {
             prompt_tokens: prompt.tokens.len(),
             generation: Some(generation),
             prompt: Some(Arc::clone(prompt)),
-            decoder,
-            splitter,
-            scanner: settings.stops.scanner(settings.include_stop),
+            reader,
+            splitter: Splitter::new(splitting),
             include_stop: settings.include_stop,
             min_tokens: settings.request.min_tokens,
             generated: 0,
-            characters: prompt.echo.as_ref().map_or(0, |echo| echo.text.chars().count()),
+            echoed: prompt.echo.as_ref().map_or(0, |echo| echo.text.chars().count()),
         }
     }
 
@@ -135,16 +135,10 @@ impl Choice {
         let prompt = self.prompt.take();
         let echo = prompt.as_ref().and_then(|prompt| prompt.echo.as_ref());
         let mut text = echo.map(|echo| echo.text.clone()).unwrap_or_default();
-        let offset = self.characters;
-        let mut finish = self.decode(update.token, update.finish, &mut text);
-        let mut aside = Aside::default();
-        if let Some(splitter) = &mut self.splitter {
-            aside = splitter.split(&mut text, finish.is_some());
-            let stopped = matches!(finish, Some(Finish::End | Finish::Stop(_)));
-            if splitter.is_full || (stopped && splitter.has_calls()) {
-                finish = Some(Finish::ToolCalls);
-            }
-        }
+        let offset = self.echoed + self.reader.as_ref().map_or(0, ReplyReader::characters);
+        self.generated += usize::from(update.token.is_some());
+        let aside = self.read(update.token, update.finish, &mut text);
+        let finish = self.finish(update.token, update.finish);
         if let Some(finish) = &finish {
             self.model.outcomes.record(matches!(finish, Finish::Length), self.prompt_tokens, self.generated);
             self.generation = None;
@@ -163,34 +157,42 @@ impl Choice {
         }))
     }
 
-    fn decode(
-        &mut self,
-        token: Option<TokenId>,
-        reason: Option<FinishReason>,
-        text: &mut String,
-    ) -> Option<Finish> {
+    fn read(&mut self, token: Option<TokenId>, reason: Option<FinishReason>, text: &mut String) -> Aside {
+        let (mut aside, mut parts) = (Aside::default(), Vec::new());
+        let Some(reader) = &mut self.reader else { return aside };
         let is_stop = matches!(reason, Some(FinishReason::End | FinishReason::StopToken));
-        let mut decoded = String::new();
-        if let Some(decoder) = &mut self.decoder {
-            if let Some(token) = token.filter(|_| !is_stop || self.include_stop) {
-                decoder.push(token, &mut decoded);
-            }
-            if reason.is_some() {
-                decoder.finish(&mut decoded);
-            }
+        let was_thinking = reader.parser().is_thinking();
+        if let Some(token) = token.filter(|_| !is_stop || self.include_stop) {
+            reader.push(token, self.generated > self.min_tokens, &mut parts);
         }
-        self.characters += decoded.chars().count();
-        self.generated += usize::from(token.is_some());
-        if let Some(stop) = self.scanner.push(&decoded, self.generated > self.min_tokens, text) {
-            return Some(Finish::Stop(Stop::Text(stop.to_owned())));
+        aside.reasoning_tokens = usize::from(was_thinking || reader.parser().is_thinking());
+        if reason.is_some() {
+            reader.finish(is_stop, &mut parts);
         }
-        let finish = match (reason?, token) {
-            (FinishReason::End, _) => Finish::End,
-            (FinishReason::StopToken, Some(token)) => Finish::Stop(Stop::Token(token)),
-            _ => Finish::Length,
+        if self.splitter.calls.forced && !was_thinking && (reason.is_some() || reader.stop().is_some()) {
+            // What was held back of a forced call is its markup, cut short.
+            parts.retain(|part| !matches!(part, Part::Content(_)));
+        }
+        self.splitter.split(parts, text, &mut aside);
+        aside
+    }
+
+    fn finish(&self, token: Option<TokenId>, reason: Option<FinishReason>) -> Option<Finish> {
+        let finish = match (self.reader.as_ref().and_then(ReplyReader::stop), reason, token) {
+            _ if self.splitter.is_full => return Some(Finish::ToolCalls),
+            (Some(stop), ..) => Finish::Stop(Stop::Text(stop.to_owned())),
+            (_, None, _) => return None,
+            (_, Some(FinishReason::End), _) => Finish::End,
+            (_, Some(FinishReason::StopToken), Some(token)) => Finish::Stop(Stop::Token(token)),
+            _ => return Some(Finish::Length),
         };
-        self.scanner.finish(text);
-        Some(finish)
+        Some(match self.reader.as_ref().map(ReplyReader::parser) {
+            // Clients know no other reason that says a call is not whole.
+            Some(parser) if parser.is_in_arguments() => Finish::Length,
+            Some(parser) if parser.calls() > 0 => Finish::ToolCalls,
+            _ if self.splitter.calls.forced => Finish::Length,
+            _ => finish,
+        })
     }
 }
 
@@ -200,6 +202,7 @@ fn failure(error: &Error) -> ApiError {
     match error.kind {
         // A grammar may show only as it runs that it is too costly.
         ErrorKind::Unsupported => ApiError::new(StatusCode::BAD_REQUEST, excerpt(&message)),
+        ErrorKind::OutOfMemory => ApiError::unavailable(message),
         _ => ApiError::internal(message),
     }
 }

@@ -90,7 +90,8 @@ impl Shape for Completion {
         let context = model.engine.info().max_model_len;
         let mut jobs = Vec::new();
         for prompt in prompts.each {
-            jobs.push(Job { prompt: fields.encode(&model, prompt)?, settings: settings.clone() });
+            let prompt = fields.encode(&model, prompt)?;
+            jobs.push(Job { settings: settings.for_prompt(&model, &prompt.tokens)?, prompt });
             // The engine will refuse this one, and the rest with it.
             if jobs.last().is_some_and(|job| job.prompt.tokens.len() > context) {
                 break;

@@ -1,17 +1,19 @@
 //! A chat's messages, and the prompt that the model's template makes of them.
 
-use everyarch_engine::text::{ChatOptions, Ending, ToolFormat};
+use everyarch_engine::text::{ChatOptions, Ending, Prompt, ToolFormat};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
+use sha2::{Digest, Sha256};
 use utoipa::ToSchema;
 
 use super::body::{Body, required};
 use super::error::{ApiError, at_most, excerpt};
-use super::splitter::MISTRAL_ID_LENGTH;
-use super::{Model, unsupported};
+use super::{Model, thinking, unsupported};
 
 const MAX_MESSAGES: usize = 16_384;
+const MAX_PARTS: usize = 65_536;
 /// A template's own values take up to a hundred times their size as JSON.
 const MAX_STRUCTURED_BYTES: usize = 2 << 20;
 
@@ -44,8 +46,8 @@ pub(super) struct Conversation {
     chat_template_kwargs: Option<Map<String, Value>>,
     tools: Option<Vec<Value>>,
     documents: Option<Vec<Value>>,
-    /// Goes to the template. `none` also turns `enable_thinking` off.
-    reasoning_effort: Option<String>,
+    #[serde(skip)]
+    pub(super) thinking: thinking::Fields,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -56,8 +58,16 @@ struct Message {
     /// Only the assistant's may be null.
     content: Option<Content>,
     name: Option<String>,
+    /// An earlier turn's thinking, like `reasoning_content` and `thinking`.
     reasoning: Option<String>,
     reasoning_content: Option<String>,
+    thinking: Option<String>,
+    /// What an assistant said in place of a content.
+    refusal: Option<String>,
+    #[schema(ignore, value_type = Option<Value>)]
+    function_call: Option<IgnoredAny>,
+    #[schema(ignore, value_type = Option<Value>)]
+    audio: Option<IgnoredAny>,
     tool_call_id: Option<String>,
     /// The calls of an earlier reply, as it gave them.
     #[schema(value_type = Option<Vec<Object>>)]
@@ -76,7 +86,7 @@ enum Content {
 struct Part {
     #[schema(examples("text"))]
     r#type: String,
-    #[serde(alias = "refusal")]
+    #[serde(alias = "refusal", alias = "thinking")]
     text: Option<String>,
 }
 
@@ -98,21 +108,24 @@ impl Conversation {
                 return Err(ApiError::invalid(param, message));
             }
         }
-        body.fields()
+        Ok(Self { thinking: body.fields()?, ..body.fields()? })
     }
 
     pub(super) fn is_given(&self) -> bool {
         self.messages.is_some()
     }
 
-    pub(super) fn render(self, model: &Model) -> Result<String, ApiError> {
+    pub(super) fn prompt(self, model: &Model) -> Result<Prompt, ApiError> {
         let messages = required("messages", self.messages)?;
         if messages.is_empty() {
             return Err(ApiError::invalid("messages", "messages is empty; it needs at least one message"));
         }
         at_most("messages", messages.len(), MAX_MESSAGES, "messages")?;
-        model.tokenizer("messages")?;
-        let template = model.template()?;
+        let parts = |message: &Message| {
+            if let Some(Content::Parts(parts)) = &message.content { parts.len() } else { 0 }
+        };
+        at_most("messages", messages.iter().map(parts).sum(), MAX_PARTS, "parts of content")?;
+        let (tokenizer, template) = (model.tokenizer("messages")?, model.template()?);
 
         let mut options = ChatOptions::default();
         options.ending = match (self.continue_final_message, self.add_generation_prompt) {
@@ -125,37 +138,52 @@ impl Conversation {
             _ => Ending::GenerationPrompt,
         };
         options.variables = model.text.template_variables.clone();
-        if self.reasoning_effort.as_deref() == Some("none") {
-            options.variables.insert("enable_thinking".into(), false.into());
-        }
+        self.thinking.apply(&mut options.variables);
         let given = self.chat_template_kwargs.into_iter().flatten();
         options.variables.extend(given.filter(|(_, value)| !value.is_null()));
         options.variables.extend(present([
             ("tools", self.tools.filter(|tools| !tools.is_empty()).into()),
             ("documents", self.documents.into()),
-            ("reasoning_effort", self.reasoning_effort.into()),
         ]));
-        let format = model.text.tool_format;
+        let id_length = model.text.tool_format.and_then(ToolFormat::id_length);
         let messages =
-            messages.into_iter().enumerate().map(|(index, message)| message.for_template(index, format));
+            messages.into_iter().enumerate().map(|(index, message)| message.for_template(index, id_length));
         let messages: Vec<_> = messages.collect::<Result<_, _>>()?;
         template
-            .render(&messages, &options)
+            .prompt(&messages, &options, tokenizer)
             .map_err(|error| ApiError::invalid("messages", excerpt(&error.to_string())))
     }
 }
 
 impl Message {
-    /// The message as templates expect it: one string of content, and tool arguments as objects.
-    fn for_template(mut self, index: usize, format: Option<ToolFormat>) -> Result<Value, ApiError> {
+    /// The message as templates expect it: with a content, and tool arguments as objects.
+    fn for_template(mut self, index: usize, id_length: Option<usize>) -> Result<Value, ApiError> {
         let param = format!("messages[{index}].content");
         let role = template_role(self.role);
-        let content = match self.content {
-            Some(Content::Text(text)) => text,
+        let lacking = [("function_call", self.function_call), ("audio", self.audio)];
+        if let Some((name, _)) = lacking.iter().find(|(_, value)| value.is_some()) {
+            return Err(unsupported::error(
+                &format!("messages[{index}].{name}"),
+                &format!("{name} in a message"),
+            ));
+        }
+        let content: Value = match self.content {
+            Some(Content::Text(text)) => text.into(),
             Some(Content::Parts(parts)) => {
-                parts.into_iter().map(|part| part.text(&param)).collect::<Result<Vec<_>, _>>()?.join("\n")
+                let (thoughts, parts): (Vec<_>, _) =
+                    parts.into_iter().partition(|part| part.r#type == "thinking");
+                let texts = |parts: Vec<Part>| {
+                    parts.into_iter().map(|part| part.text(&param)).collect::<Result<Vec<_>, _>>()
+                };
+                if !thoughts.is_empty() {
+                    self.reasoning.get_or_insert(texts(thoughts)?.join("\n"));
+                }
+                match texts(parts)? {
+                    texts if texts.is_empty() => "".into(),
+                    texts => texts.into_iter().map(|text| json!({"type": "text", "text": text})).collect(),
+                }
             }
-            None if role == "assistant" => String::new(),
+            None if role == "assistant" => self.refusal.unwrap_or_default().into(),
             None => required(&param, None)?,
         };
         let mut calls = self.tool_calls.filter(|calls| !calls.is_empty());
@@ -166,17 +194,17 @@ impl Message {
                 parse_arguments(arguments);
             }
             if let Some(Value::String(id)) = call.get_mut("id") {
-                fit_id(id, format);
+                fit_id(id, id_length);
             }
         }
-        self.tool_call_id.iter_mut().for_each(|id| fit_id(id, format));
-        let reasoning = self.reasoning.or(self.reasoning_content);
+        self.tool_call_id.iter_mut().for_each(|id| fit_id(id, id_length));
         let fields = present([
             ("role", role.into()),
-            ("content", content.into()),
+            ("content", content),
             ("name", self.name.into()),
-            ("reasoning", reasoning.clone().into()),
-            ("reasoning_content", reasoning.into()),
+            ("reasoning", self.reasoning.into()),
+            ("reasoning_content", self.reasoning_content.into()),
+            ("thinking", self.thinking.into()),
             ("tool_call_id", self.tool_call_id.into()),
             ("tool_calls", calls.into()),
         ]);
@@ -187,9 +215,7 @@ impl Message {
 /// Templates know the standard roles only in lower case, and some silently drop a message with any other.
 fn template_role(role: String) -> String {
     match role.trim().to_ascii_lowercase().as_str() {
-        // OpenAI's newer name for the system role, which these models were not trained on.
-        "developer" => "system".into(),
-        standard @ ("system" | "user" | "assistant" | "tool") => standard.into(),
+        standard @ ("system" | "developer" | "user" | "assistant" | "tool") => standard.into(),
         _ => role,
     }
 }
@@ -202,17 +228,23 @@ fn parse_arguments(arguments: &mut Value) {
     }
 }
 
-/// Keeps the end of an id that is too long for Mistral's templates, as vLLM does.
-fn fit_id(id: &mut String, format: Option<ToolFormat>) {
-    if format.is_some_and(ToolFormat::is_mistral) {
-        *id = id.chars().skip(id.chars().count().saturating_sub(MISTRAL_ID_LENGTH)).collect();
-    }
+/// Gives an id the `length` that the template wants. A long one keeps its end, as in vLLM.
+fn fit_id(id: &mut String, length: Option<usize>) {
+    let Some(length) = length else { return };
+    *id = match id.chars().count().checked_sub(length) {
+        Some(extra) => id.chars().skip(extra).collect(),
+        None => Sha256::digest(&id)
+            .iter()
+            .take(length)
+            .filter_map(|&byte| char::from_digit(u32::from(byte) % 36, 36))
+            .collect(),
+    };
 }
 
 impl Part {
     fn text(self, param: &str) -> Result<String, ApiError> {
         match self.r#type.as_str() {
-            "text" | "input_text" | "output_text" | "refusal" => self
+            "text" | "input_text" | "output_text" | "refusal" | "thinking" => self
                 .text
                 .ok_or_else(|| ApiError::invalid(param, format!("a text part of {param} has no text"))),
             other => Err(unsupported::error(param, &format!("content of type {:?}", excerpt(other)))),

@@ -26,6 +26,7 @@ mod sampling;
 mod splitter;
 mod status;
 mod submission;
+mod thinking;
 mod tokenize;
 mod tools;
 mod unsupported;

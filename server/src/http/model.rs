@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use axum::http::StatusCode;
-use everyarch_engine::text::{ChatTemplate, GrammarCompiler, Tokenizer};
+use everyarch_engine::text::{ChatTemplate, GrammarCompiler, Prompt, Tokenizer};
 use everyarch_engine::{Checkpoint, Engine, Form, GenerationDefaults, TokenId};
 use tokio::sync::watch;
 
@@ -92,13 +92,24 @@ impl Model {
         self.text.template.as_ref().ok_or_else(|| ApiError::invalid("messages", message))
     }
 
-    /// A prompt's ids. A text that cannot fit the context is refused before the slow work.
+    /// A prompt's ids.
     pub(super) fn encode(
         &self,
         param: &str,
         text: &str,
         add_special: bool,
     ) -> Result<Vec<TokenId>, ApiError> {
+        let tokens = self.tokenizer_for(param, text)?.encode(text, add_special);
+        tokens.map_err(|error| ApiError::invalid(param, error.to_string()))
+    }
+
+    pub(super) fn encode_chat(&self, prompt: &Prompt, add_special: bool) -> Result<Vec<TokenId>, ApiError> {
+        let tokens = prompt.encode(self.tokenizer_for("messages", prompt.text())?, add_special);
+        tokens.map_err(|error| ApiError::invalid("messages", error.to_string()))
+    }
+
+    /// The tokenizer, unless `text` cannot fit the context, which is found before the slow work.
+    fn tokenizer_for(&self, param: &str, text: &str) -> Result<&Tokenizer, ApiError> {
         let tokenizer = self.tokenizer(param)?;
         let (context, characters) = (self.engine.info().max_model_len, text.chars().count());
         if characters > context.saturating_mul(tokenizer.longest_token()) {
@@ -108,7 +119,7 @@ impl Model {
             );
             return Err(ApiError::invalid(param, message).code("context_length_exceeded"));
         }
-        tokenizer.encode(text, add_special).map_err(|error| ApiError::invalid(param, error.to_string()))
+        Ok(tokenizer)
     }
 
     /// Ends every open request with an error, because the server is about to exit.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use everyarch_engine::text::{StopStrings, Thinking};
+use everyarch_engine::text::{Stops, Thinking, ThinkingBudget};
 use everyarch_engine::{Request, TokenId};
 use serde::Deserialize;
 use utoipa::ToSchema;
@@ -18,6 +18,7 @@ const MAX_N: usize = 128;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_SALT_BYTES: usize = 1024;
+const BUDGET: &str = "thinking_token_budget";
 
 #[derive(Deserialize, ToSchema)]
 pub(super) struct Fields {
@@ -60,6 +61,10 @@ pub(super) struct Fields {
     /// SGLang's name for `include_stop_str_in_output`.
     no_stop_trim: Option<bool>,
     skip_special_tokens: Option<bool>,
+    /// Ends the model's thinking after this many tokens; -1 is no limit.
+    #[schema(minimum = -1)]
+    #[serde(default, deserialize_with = "whole")]
+    thinking_token_budget: Option<i64>,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -87,14 +92,15 @@ pub(super) struct Settings {
     token_limit: Option<usize>,
     pub(super) names: Names,
     pub(super) n: usize,
-    pub(super) stops: StopStrings,
+    pub(super) stops: Stops,
     pub(super) include_stop: bool,
     pub(super) skip_special_tokens: bool,
     /// Until it is compiled into `request`.
     pub(super) structure: Option<Arc<Structure>>,
     pub(super) thinking: Thinking,
-    /// In a chat.
-    pub(super) splitting: Option<Splitting>,
+    /// The most tokens of thinking, until [`Self::set_thinking`] puts it in `request`.
+    pub(super) thinking_budget: Option<usize>,
+    pub(super) splitting: Splitting,
 }
 
 /// What the caller calls the fields of the engine's [`Request`].
@@ -137,19 +143,42 @@ impl Settings {
         if !(1..=MAX_N).contains(&n) {
             return Err(ApiError::invalid("n", format!("n must be from 1 to {MAX_N}, but is {n}")));
         }
+        let include_stop = fields.include_stop_str_in_output.or(fields.no_stop_trim).unwrap_or(false);
         Ok(Self {
+            thinking_budget: fields.thinking_budget(model)?,
             request: fields.request(model)?,
             default_max_tokens: model.defaults.max_new_tokens,
             token_limit: model.defaults.token_limit,
             names: Names::ENGINES,
             n,
-            stops: stop_strings(model, fields.stop)?,
-            include_stop: fields.include_stop_str_in_output.or(fields.no_stop_trim).unwrap_or(false),
+            stops: stop_strings(model, fields.stop, include_stop)?,
+            include_stop,
             skip_special_tokens: fields.skip_special_tokens.unwrap_or(true),
             structure: constraint::read(body)?.map(Arc::new),
             thinking: Thinking::Off,
-            splitting: None,
+            splitting: Splitting::default(),
         })
+    }
+
+    /// Applies any budget to a reply that starts with this `thinking`.
+    pub(super) fn set_thinking(&mut self, model: &Model, thinking: Thinking) -> Result<(), ApiError> {
+        if let Some(tokens) = self.thinking_budget.filter(|_| thinking != Thinking::Off) {
+            let budget = ThinkingBudget::new(tokens, thinking, model.tokenizer(BUDGET)?);
+            self.request.thinking_budget =
+                Some(budget.map_err(|error| ApiError::invalid(BUDGET, error.to_string()))?);
+        }
+        Ok(())
+    }
+
+    /// The settings for a prompt that no template has made.
+    pub(super) fn for_prompt(&self, model: &Model, prompt: &[TokenId]) -> Result<Self, ApiError> {
+        let mut settings = self.clone();
+        if self.thinking_budget.is_some() {
+            let context = model.engine.info().max_model_len;
+            let text = model.tokenizer(BUDGET)?.decode(&prompt[..prompt.len().min(context)], false);
+            settings.set_thinking(model, Thinking::within(&text))?;
+        }
+        Ok(settings)
     }
 
     /// The `n` requests for one prompt. Their seeds count up from the caller's, as in vLLM.
@@ -182,6 +211,18 @@ pub(super) fn salt(salt: Option<&str>, key: Option<&str>) -> Result<Option<Strin
 }
 
 impl Fields {
+    fn thinking_budget(&self, model: &Model) -> Result<Option<usize>, ApiError> {
+        let refuse = |reason: &str| Err(ApiError::invalid(BUDGET, format!("{BUDGET} {reason}")));
+        match self.thinking_token_budget.filter(|&tokens| tokens != -1).map(usize::try_from) {
+            Some(Err(_)) => refuse("must be 0 or more, or -1 for no limit"),
+            Some(_) if !model.text.thinks => refuse(
+                "needs a model whose thinking can be told from its answer; leave it out, or serve the model with \
+                 --reasoning-parser",
+            ),
+            tokens => Ok(tokens.and_then(Result::ok)),
+        }
+    }
+
     fn request(&self, model: &Model) -> Result<Request, ApiError> {
         let mut request = model.defaults.request(Vec::new());
         request.temperature = self.temperature.unwrap_or(request.temperature);
@@ -218,16 +259,15 @@ impl Fields {
     }
 }
 
-fn stop_strings(model: &Model, stop: Option<Stop>) -> Result<StopStrings, ApiError> {
-    let strings = match stop {
+fn stop_strings(model: &Model, stop: Option<Stop>, include_stop: bool) -> Result<Stops, ApiError> {
+    let mut strings = match stop {
         Some(Stop::One(string)) => vec![string],
         Some(Stop::Many(strings)) => strings,
         None => Vec::new(),
     };
     at_most("stop", strings.len(), MAX_STOPS, "strings")?;
-    for string in strings.iter().filter(|string| !string.is_empty()) {
-        at_most("stop", string.len(), MAX_STOP_BYTES, "bytes in a string")?;
-        model.tokenizer("stop")?;
-    }
-    Ok(StopStrings::new(strings))
+    strings.retain(|string| !string.is_empty());
+    let Some(longest) = strings.iter().map(String::len).max() else { return Ok(Stops::default()) };
+    at_most("stop", longest, MAX_STOP_BYTES, "bytes in a string")?;
+    Ok(Stops::new(strings, model.tokenizer("stop")?, include_stop))
 }

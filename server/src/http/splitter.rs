@@ -1,22 +1,33 @@
-//! Takes a model's thinking and its tool calls out of a chat's text.
+//! A reply's parts, sorted into a choice's text, its thinking and its tool calls.
 
-use everyarch_engine::text::{Decoder, Part, ReplyParser, Thinking, ToolFormat};
+use everyarch_engine::text::{Part, ReplyParser, Thinking};
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::request_id;
 
-/// The length of a call's id in Mistral's templates, which refuse any other.
-pub(super) const MISTRAL_ID_LENGTH: usize = 9;
-
-/// What to look for in a reply.
-#[derive(Clone, Copy)]
+/// How a reply is read. By default it is all text, which goes on from the prompt's.
+#[derive(Clone)]
 pub(super) struct Splitting {
-    pub(super) thinking: Thinking,
+    pub(super) parser: ReplyParser,
+    /// The reply is a text of its own, so a space that the tokenizer puts before every text is no part of it.
+    pub(super) starts_a_text: bool,
     pub(super) shows_reasoning: bool,
-    pub(super) tool_format: Option<ToolFormat>,
-    pub(super) parallel_calls: bool,
-    pub(super) forced_call: bool,
+    pub(super) calls: CallRules,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct CallRules {
+    pub(super) at_most_one: bool,
+    pub(super) forced: bool,
+    pub(super) id_length: Option<usize>,
+}
+
+impl Default for Splitting {
+    fn default() -> Self {
+        let parser = ReplyParser::new(Thinking::Off, None);
+        Self { parser, starts_a_text: false, shows_reasoning: true, calls: CallRules::default() }
+    }
 }
 
 /// What a piece of a reply holds besides its content.
@@ -62,52 +73,26 @@ impl Aside {
 }
 
 pub(super) struct Splitter {
-    parser: ReplyParser,
-    splitting: Splitting,
+    shows_reasoning: bool,
+    pub(super) calls: CallRules,
     /// The model has begun a second call where only one is allowed, so the reply is over.
     pub(super) is_full: bool,
 }
 
 impl Splitter {
-    pub(super) fn new(splitting: Splitting) -> Self {
-        Self {
-            parser: ReplyParser::new(splitting.thinking, splitting.tool_format),
-            splitting,
-            is_full: false,
-        }
+    pub(super) fn new(splitting: &Splitting) -> Self {
+        Self { shows_reasoning: splitting.shows_reasoning, calls: splitting.calls, is_full: false }
     }
 
-    /// Makes `decoder` keep the special tokens that mark the parts.
-    pub(super) fn adapt(&self, decoder: Decoder) -> Decoder {
-        decoder.showing(self.parser.markers())
-    }
-
-    pub(super) fn has_calls(&self) -> bool {
-        self.parser.calls() > 0
-    }
-
-    /// Takes one token's text, and leaves only the content in it.
-    pub(super) fn split(&mut self, text: &mut String, is_last: bool) -> Aside {
-        let (mut parts, was_thinking) = (Vec::new(), self.parser.is_thinking());
-        self.parser.push(&std::mem::take(text), &mut parts);
-        let reasoning_tokens = usize::from(was_thinking || self.parser.is_thinking());
-        if is_last {
-            let mut rest = Vec::new();
-            self.parser.finish(&mut rest);
-            // What was held back of a forced call is its markup, cut short.
-            rest.retain(|part| !(self.splitting.forced_call && matches!(part, Part::Content(_))));
-            parts.append(&mut rest);
-        }
-        let mut aside = Aside { reasoning_tokens, ..Aside::default() };
+    /// Appends the content of `parts` to `text`, and the rest to `aside`.
+    pub(super) fn split(&mut self, parts: Vec<Part>, text: &mut String, aside: &mut Aside) {
         for part in parts {
             match part {
+                _ if self.is_full => return,
                 Part::Content(content) => text.push_str(&content),
-                Part::Reasoning(thought) if self.splitting.shows_reasoning => aside.reasoning += &thought,
+                Part::Reasoning(thought) if self.shows_reasoning => aside.reasoning += &thought,
                 Part::Reasoning(_) => {}
-                Part::Call { index: 1.., .. } if !self.splitting.parallel_calls => {
-                    self.is_full = true;
-                    break;
-                }
+                Part::Call { index: 1.., .. } if self.calls.at_most_one => self.is_full = true,
                 Part::Call { index, name } => {
                     let function = FunctionCall { name: Some(name), arguments: String::new() };
                     aside.add(ToolCall {
@@ -123,15 +108,10 @@ impl Splitter {
                 }
             }
         }
-        aside
     }
 
     fn call_id(&self) -> String {
         let unique = request_id::unique();
-        if self.splitting.tool_format.is_some_and(ToolFormat::is_mistral) {
-            unique[..MISTRAL_ID_LENGTH].to_owned()
-        } else {
-            format!("call_{unique}")
-        }
+        self.calls.id_length.map_or_else(|| format!("call_{unique}"), |length| unique[..length].to_owned())
     }
 }

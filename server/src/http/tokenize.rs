@@ -12,8 +12,7 @@ use super::messages::Conversation;
 use super::openapi::all_of;
 use super::{Ready, blocking, unsupported};
 
-/// Clients count tokens to learn whether a text fits, so these are far above any context. The
-/// tokenizer takes about a hundred times a text's size in memory.
+/// Clients count tokens to learn whether a text fits, so these are far above any context.
 pub(super) const MAX_TEXT_BYTES: usize = 4 << 20;
 const MAX_TOKENS: usize = 1 << 20;
 
@@ -46,14 +45,18 @@ pub(super) async fn tokenize(Ready(model): Ready, body: Body) -> Result<Response
         let (fields, conversation): (Tokenize, Conversation) = (body.fields()?, Conversation::read(&body)?);
         model.resolve(fields.model.as_deref())?;
         unsupported::refuse_among(&body, unsupported::IN_TOKENIZE)?;
-        let (param, text) = match (fields.prompt, conversation.is_given()) {
-            (Some(prompt), false) => ("prompt", prompt),
-            (None, true) => ("messages", conversation.render(&model)?),
+        let tokenizer = |param, text: &str| {
+            at_most(param, text.len(), MAX_TEXT_BYTES, "bytes").and(model.tokenizer(param))
+        };
+        let add_special = fields.add_special_tokens.unwrap_or(!conversation.is_given());
+        let (param, tokens) = match (fields.prompt, conversation.is_given()) {
+            (Some(text), false) => ("prompt", tokenizer("prompt", &text)?.encode(&text, add_special)),
+            (None, true) => {
+                let prompt = conversation.prompt(&model)?;
+                ("messages", prompt.encode(tokenizer("messages", prompt.text())?, add_special))
+            }
             _ => return Err(ApiError::invalid("prompt", "give either prompt or messages")),
         };
-        at_most(param, text.len(), MAX_TEXT_BYTES, "bytes")?;
-        let tokens =
-            model.tokenizer(param)?.encode(&text, fields.add_special_tokens.unwrap_or(param == "prompt"));
         let tokens = tokens.map_err(|error| ApiError::invalid(param, error.to_string()))?;
         let max_model_len = model.engine.info().max_model_len;
         Ok(Json(Tokens { count: tokens.len(), max_model_len, tokens }).into_response())

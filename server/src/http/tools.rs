@@ -102,6 +102,11 @@ impl Fields {
             }
             ToolChoice::Mode(ToolMode::Auto) => match settings.structure.take() {
                 Some(answer) => instead = Some(answer),
+                None if tools.iter().any(|tool| tool.strict) => {
+                    let calls = Constraint::TextOrToolCalls { format, tools, parallel };
+                    settings.structure = Some(Arc::new(Structure::new("tools", calls)));
+                    return Ok(Some(format));
+                }
                 None => return Ok(Some(format)),
             },
             ToolChoice::Mode(ToolMode::Required) => {}

@@ -14,6 +14,7 @@ mod refusals;
 mod routes;
 mod scripted_model;
 mod server;
+mod stops;
 mod streams;
 mod structured;
 mod terminal_chat;

@@ -37,9 +37,12 @@ fn template_shows_whether_the_model_thinks_and_whether_it_has_begun() {
     assert_eq!(parts(&server, json!({})), json!(["Let me see.", "Maybe"]));
     let begun = json!({"chat_template_kwargs": {"opening": "<think>"}});
     assert_eq!(parts(&server, begun), json!(["Let me see.", "Maybe"]));
-    for off in
-        [json!({"chat_template_kwargs": {"enable_thinking": false}}), json!({"reasoning_effort": "none"})]
-    {
+    for off in [
+        json!({"chat_template_kwargs": {"enable_thinking": false}}),
+        json!({"reasoning_effort": "none"}),
+        json!({"thinking": {"type": "disabled"}}),
+        json!({"reasoning": {"enabled": false}}),
+    ] {
         assert_eq!(parts(&server, off), json!([null, "\n\nMaybe"]));
     }
     let messages = json!([{"role": "assistant", "reasoning": "Old"}, {"role": "assistant", "reasoning_content": "Older"}]);
@@ -56,5 +59,41 @@ fn grammar_applies_only_after_the_thinking() {
     assert_eq!(
         [&message["reasoning"], &message["tool_calls"][0]["function"]["name"]],
         ["Let me see.", "now"]
+    );
+}
+
+#[test]
+fn budget_ends_the_thinking_and_the_answer_follows() {
+    let phrases = ["<think>", "A", "B", "C", "D", "E", "F", "G"]
+        .map(|text| format!("{text}{}", if text.len() == 1 { "." } else { "" }));
+    let phrases = [&phrases.each_ref().map(String::as_str)[..], &THOUGHT[3..]].concat();
+    let server = Server::serving(ScriptedModel::saying(&phrases), QWEN3);
+    let budgeted = |budget, more| parts(&server, with(&json!({"thinking_token_budget": budget}), more));
+    assert_eq!(budgeted(5, json!({"min_tokens": 2})), json!(["A.B.C.D.E.", "Maybe"]));
+    assert_eq!(budgeted(0, json!({})), json!([null, "Maybe"]));
+    assert_eq!(budgeted(1, json!({"guided_choice": ["No"]})), json!(["A.", "No"]));
+    for enough in [-1, 7, 100] {
+        assert_eq!(budgeted(enough, json!({})), json!(["A.B.C.D.E.F.G.", "Maybe"]));
+    }
+    assert_eq!(
+        parts(&server, json!({"thinking": {"type": "enabled", "budget_tokens": 2}})),
+        json!(["A.B.", "Maybe"])
+    );
+    let completion = server.complete(json!({"prompt": "<think>A.", "thinking_token_budget": 1}));
+    assert_eq!(completion["text"], "B.</think>\n\nMaybe");
+
+    server.refuses(CHAT, with(&hello(), json!({"thinking_token_budget": -2})), "thinking_token_budget", "-1");
+    let unknown = with(&hello(), json!({"thinking_token_budget": 5}));
+    Server::start(&[]).refuses(CHAT, unknown, "thinking_token_budget", "--reasoning-parser");
+}
+
+#[test]
+fn message_that_is_continued_may_end_inside_its_thinking() {
+    let server = Server::serving(ScriptedModel::saying(THOUGHT), QWEN3);
+    let messages =
+        json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "<think>\nLet me"}]);
+    assert_eq!(
+        parts(&server, json!({"messages": messages, "continue_final_message": true})),
+        json!([" see.", "Maybe"])
     );
 }

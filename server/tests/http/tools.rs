@@ -117,6 +117,37 @@ fn with_a_response_format_the_model_chooses_between_a_call_and_an_answer() {
 }
 
 #[test]
+fn strict_tool_is_held_to_its_schema_when_the_model_chooses_to_call_it() {
+    let phrases = [
+        "Wait.",
+        "<tool_call>",
+        "\n{\"name\": \"pick\", \"arguments\": {\"n\":",
+        "2}}",
+        "\n",
+        "</tool_call>",
+    ];
+    let server = Server::serving(ScriptedModel::saying(&phrases), HERMES);
+    let parameters = json!({"type": "object", "properties": {"n": {"const": 1}}, "required": ["n"]});
+    for (strict, arguments) in [(false, r#"{"n":2}"#), (true, r#"{"n":1}"#)] {
+        let tools = json!([{"function": {"name": "pick", "parameters": parameters, "strict": strict}}]);
+        let fields =
+            json!({"tools": tools, "parallel_tool_calls": false, "logit_bias": {"32": -50, "10": -50}});
+        assert_eq!(outcome(&server, fields), json!(["Wait.", [["pick", arguments]], "tool_calls"]));
+    }
+}
+
+#[test]
+fn call_in_a_thinking_that_is_never_closed_is_made() {
+    let phrases = ["<think>", "Let me see.", "\n<tool_call>", "{\"name\": \"now\"}", "</tool_call>"];
+    let server = Server::serving(
+        ScriptedModel::saying(&phrases),
+        &[HERMES, &["--reasoning-parser", "qwen3"]].concat(),
+    );
+    assert_eq!(outcome(&server, json!({})), json!([null, [["now", "{}"]], "tool_calls"]));
+    assert_eq!(server.chat(asking(json!({})))["message"]["reasoning"], "Let me see.");
+}
+
+#[test]
 fn template_gets_the_tools_as_sent_and_earlier_calls_as_objects() {
     let template = "{{ tools[1] | tojson }}{% for m in messages %}|{{ m.tool_call_id }}{{ m.content }}\
         {% for c in m.tool_calls %}{{ c.id }}{{ c.function.arguments | tojson }}{% endfor %}{% endfor %}";
@@ -125,11 +156,12 @@ fn template_gets_the_tools_as_sent_and_earlier_calls_as_objects() {
         {"role": "assistant", "content": null, "tool_calls": [call("call_0123456789", "{\"b\":1,\"a\":\"é\"}"), call("x", "")]},
         {"role": "tool", "tool_call_id": "call_0123456789", "content": "Rain"},
     ]);
-    for (parser, id) in [("qwen25", "call_0123456789"), ("mistral", "123456789")] {
+    // The last is each of the first nine bytes of the SHA-256 of "x", modulo 36.
+    for (parser, id, short) in [("qwen25", "call_0123456789", "x"), ("mistral", "123456789", "95mu32ww1")] {
         let server =
             Server::serving(ScriptedModel::new().with_template(template), &["--tool-call-parser", parser]);
         let expected = format!(
-            r#"{{"type": "function", "function": {{"name": "now"}}}}|{id}{{"b": 1, "a": "é"}}x{{}}|{id}Rain"#
+            r#"{{"type": "function", "function": {{"name": "now"}}}}|{id}{{"b": 1, "a": "é"}}{short}{{}}|{id}Rain"#
         );
         assert_eq!(server.prompt(&asking(json!({"messages": messages}))), expected);
     }

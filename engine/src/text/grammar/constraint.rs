@@ -49,6 +49,15 @@ pub enum Constraint {
         /// Whether it may make more than one.
         parallel: bool,
     },
+    /// Any text, which may end in calls of these tools.
+    TextOrToolCalls {
+        /// How the model writes them.
+        format: ToolFormat,
+        /// Those that it may choose from.
+        tools: Vec<Tool>,
+        /// Whether it may make more than one.
+        parallel: bool,
+    },
     /// Whichever of these the model turns out to write.
     AnyOf(Vec<Constraint>),
 }
@@ -69,7 +78,7 @@ impl Constraint {
             Self::Regex(_) => "the regular expression",
             Self::Choice(_) => "the choices",
             Self::Grammar(_) | Self::AnyOf(_) => "the grammar",
-            Self::ToolCalls { .. } => "the tools' parameters",
+            Self::ToolCalls { .. } | Self::TextOrToolCalls { .. } => "the tools' parameters",
         }
     }
 
@@ -94,31 +103,44 @@ impl Constraint {
                 lark(format!("start: CHOICE\nCHOICE: {}", bounded(&choices.join("|"))?))
             }
             Self::Grammar(text) => lark(bounded(text)?.trim_start_matches('\u{feff}').into()),
-            Self::ToolCalls { format, tools, parallel } => {
-                forced_calls::grammars(*format, tools, *parallel, tokens)?
+            Self::ToolCalls { format, tools, parallel }
+            | Self::TextOrToolCalls { format, tools, parallel } => {
+                let are_required = matches!(self, Self::ToolCalls { .. });
+                forced_calls::grammars(*format, tools, *parallel, are_required, tokens)?
             }
             Self::AnyOf(_) => unreachable!("its alternatives are compiled one by one"),
         };
-        if let Some(reply) = after_thinking(thinking, tokens) {
+        if let Some(reply) = after_thinking(thinking, self.may_cut_thinking_short(tokens), tokens) {
             grammars[0].name = Some("answer".into());
             grammars.insert(0, GrammarWithLexer::from_lark(reply));
         }
         Ok(grammars)
     }
+
+    /// Whether its first token shows that the thinking is over, with no marker to close it.
+    fn may_cut_thinking_short(&self, tokens: &Tokens) -> bool {
+        let (Self::ToolCalls { format, .. } | Self::TextOrToolCalls { format, .. }) = self else {
+            return false;
+        };
+        !format.syntax().may_omit_open && tokens.is_token(format.syntax().open)
+    }
 }
 
-fn after_thinking(thinking: Thinking, tokens: &Tokens) -> Option<String> {
+fn after_thinking(thinking: Thinking, may_be_unclosed: bool, tokens: &Tokens) -> Option<String> {
+    const LAYOUT: &str = r"/\n\n?/?";
+    let (thought, rule) = if tokens.is_token(THINK_END) {
+        let end =
+            format!("({} {LAYOUT}){}", tokens.marker(THINK_END), if may_be_unclosed { "?" } else { "" });
+        (format!("/(?s:.+)/? {end}"), String::new())
+    } else {
+        (format!("thought {LAYOUT}"), format!("thought[lazy]: /(?s:.*)/ {}", literal(THINK_END)))
+    };
     let start = match thinking {
         Thinking::Off => return None,
-        Thinking::Possible => format!("({} thought /\\n\\n?/?)?", tokens.marker(THINK)),
-        Thinking::Begun => "thought /\\n\\n?/?".into(),
+        Thinking::Possible => format!("({} {thought})?", tokens.marker(THINK)),
+        Thinking::Begun => thought,
     };
-    let thought = if tokens.is_token(THINK_END) {
-        format!("thought: /(?s:.+)/? {}", tokens.marker(THINK_END))
-    } else {
-        format!("thought[lazy]: /(?s:.*)/ {}", literal(THINK_END))
-    };
-    Some(format!("start: {start} @answer\n{thought}"))
+    Some(format!("start: {start} @answer\n{rule}"))
 }
 
 fn bounded(text: &str) -> Result<&str, String> {

@@ -8,7 +8,7 @@ use llguidance::ParserFactory;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 
 use super::constraint::literal;
-use crate::text::reply::ALL_MARKERS;
+use crate::text::reply::all_markers;
 use crate::text::vocabulary::Vocabulary;
 
 /// The trie cannot hold a longer token. A model can always write the same text in shorter ones.
@@ -24,11 +24,11 @@ impl Tokens {
     /// `size` is the model's, which may be more or less than the tokenizer's.
     pub(super) fn new(vocabulary: &Vocabulary, size: usize, end_tokens: &[TokenId]) -> Result<Self, String> {
         let first_end = *end_tokens.first().ok_or("it has no end token to finish a reply with")?;
-        let mut markers = HashMap::new();
+        let (known, mut markers) = (all_markers(), HashMap::new());
         let words: Vec<_> = (0..size as TokenId)
             .map(|token| {
                 let bytes = vocabulary.bytes(token);
-                let marker = ALL_MARKERS.into_iter().find(|marker| marker.as_bytes() == bytes);
+                let marker = known.iter().copied().find(|marker| marker.as_bytes() == bytes);
                 markers.extend(marker.map(|marker| (marker, token)));
                 if bytes.is_empty() || bytes.len() > MAX_TOKEN_BYTES {
                     Vec::new()

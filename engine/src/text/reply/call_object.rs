@@ -7,10 +7,10 @@ use serde_json::Value;
 use super::json_value::{Step, ValueScanner};
 
 const ARGUMENT_KEYS: [&str; 2] = ["arguments", "parameters"];
-/// The other keys that an object may have and still be taken for a call with no marker before it.
-const OTHER_KEYS: [&str; 3] = ["name", "type", "id"];
+/// The keys that an object may have and still be taken for a call with no marker before it.
+pub(in crate::text) const CALL_KEYS: [&str; 5] = ["name", "type", "id", ARGUMENT_KEYS[0], ARGUMENT_KEYS[1]];
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 enum Place {
     #[default]
     BeforeKey,
@@ -24,7 +24,7 @@ enum Place {
 }
 
 /// Reads from after the opening brace.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct CallObject {
     /// No marker says that this is a call, so it must look like nothing else.
     unmarked: bool,
@@ -96,6 +96,10 @@ impl CallObject {
         self.name.as_deref().filter(|_| self.has_arguments)
     }
 
+    pub(super) fn is_in_arguments(&self) -> bool {
+        matches!(self.place, Place::Arguments(_))
+    }
+
     pub(super) fn take_arguments(&mut self) -> String {
         take(&mut self.arguments)
     }
@@ -109,7 +113,7 @@ impl CallObject {
         let value: Value = serde_json::from_str(&take(&mut self.text)).ok()?;
         if matches!(self.place, Place::Key(_)) {
             self.key = value.as_str()?.into();
-            let known = ARGUMENT_KEYS.iter().chain(&OTHER_KEYS).any(|&key| key == self.key);
+            let known = CALL_KEYS.contains(&self.key.as_str());
             return (known || !self.unmarked).then_some(Place::BeforeColon);
         }
         if self.key == "name" && self.name.is_none() {

@@ -7,51 +7,10 @@ use std::mem::take;
 
 use super::call_object::CallObject;
 use super::json_value::{Step, ValueScanner};
-use super::marker::{ARGS, CALL, CALL_END, CALL_ID, MarkerScanner, PYTHON_TAG, TOOL_CALLS};
-use super::{Part, Parts};
+use super::marker::MarkerScanner;
+use super::{CallSyntax, Part, Parts, ToolFormat};
 
-/// How a family of models writes its tool calls.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ToolFormat {
-    /// `<tool_call>{"name": "f", "arguments": {}}</tool_call>`, as in Qwen.
-    Hermes,
-    /// `{"name": "f", "parameters": {}}`, at the start or after `<|python_tag|>`.
-    Llama3,
-    /// `[TOOL_CALLS][{"name": "f", "arguments": {}}]`.
-    Mistral,
-    /// `[TOOL_CALLS]f[ARGS]{}`. Either of Mistral's formats reads the other's calls too.
-    MistralArgs,
-}
-
-impl ToolFormat {
-    /// Whether it is one of Mistral's, whose templates need call ids of nine letters and digits.
-    pub fn is_mistral(self) -> bool {
-        matches!(self, Self::Mistral | Self::MistralArgs)
-    }
-
-    /// The format that a chat template teaches its model.
-    pub(in crate::text) fn of_template(source: &str) -> Option<Self> {
-        let has = |text| source.contains(text);
-        if has(TOOL_CALLS) {
-            Some(if has(ARGS) { Self::MistralArgs } else { Self::Mistral })
-        } else if has(CALL) {
-            // Qwen3-Coder and GLM put XML between the same markers.
-            (!has("<function=") && !has("<arg_key>")).then_some(Self::Hermes)
-        } else {
-            (has("ipython") && has("\"parameters\"")).then_some(Self::Llama3)
-        }
-    }
-
-    /// The marker that opens a call comes first.
-    pub(in crate::text) fn markers(self) -> &'static [&'static str] {
-        match self {
-            Self::Hermes => &[CALL, CALL_END],
-            Self::Llama3 => &[PYTHON_TAG],
-            Self::Mistral | Self::MistralArgs => &[TOOL_CALLS, CALL_ID, ARGS],
-        }
-    }
-}
-
+#[derive(Clone)]
 enum State {
     Text,
     /// A call may start here.
@@ -65,33 +24,43 @@ enum State {
     /// The object after a header.
     Arguments(ValueScanner),
     AfterCall,
-    /// The first bytes of `</tool_call>` have come.
+    /// The first bytes of the closing marker have come.
     Closing(usize),
 }
 
+#[derive(Clone)]
 pub(super) struct CallParser {
-    format: ToolFormat,
+    syntax: &'static CallSyntax,
     state: State,
     opening: MarkerScanner,
     /// The text that is content unless a call begins.
     held: String,
-    count: usize,
+    /// The index of the next call.
+    next: usize,
+    has_called: bool,
 }
 
 impl CallParser {
     pub(super) fn new(format: ToolFormat) -> Self {
-        let state = if format == ToolFormat::Llama3 { State::Opened } else { State::Text };
-        Self {
-            format,
-            state,
-            opening: MarkerScanner::new(format.markers()[0]),
-            held: String::new(),
-            count: 0,
+        let syntax = format.syntax();
+        let state = if syntax.may_omit_open { State::Opened } else { State::Text };
+        let opening = MarkerScanner::new(syntax.open);
+        Self { syntax, state, opening, held: String::new(), next: 0, has_called: false }
+    }
+
+    pub(super) fn is_in_arguments(&self) -> bool {
+        match &self.state {
+            State::Object { object, begun } => *begun && object.is_in_arguments(),
+            state => matches!(state, State::Arguments(_)),
         }
     }
 
-    pub(super) fn count(&self) -> usize {
-        self.count
+    /// Drops the text that is held back, and counts calls anew. Says whether one is unfinished, and so is call 0.
+    pub(super) fn forget_text(&mut self) -> bool {
+        self.held.clear();
+        self.opening.forget_text();
+        self.next = self.is_in_arguments().into();
+        self.next > 0
     }
 
     pub(super) fn push(&mut self, character: char, parts: &mut Parts) {
@@ -101,7 +70,7 @@ impl CallParser {
     pub(super) fn finish(&mut self, parts: &mut Parts) {
         let mut held = take(&mut self.held) + &self.opening.release();
         let closing = matches!(self.state, State::Closing(_));
-        if self.count > 0 && (closing || held.trim().is_empty()) {
+        if self.has_called && (closing || held.trim().is_empty()) {
             held.clear();
         }
         parts.content(&held);
@@ -109,7 +78,8 @@ impl CallParser {
 
     /// Returns false if it only changed the state, and the character is still to be taken.
     fn take(&mut self, character: char, parts: &mut Parts) -> bool {
-        let mistral = self.format.is_mistral();
+        let (syntax, header_markers) = (self.syntax, self.syntax.header());
+        let ([id, arguments], close) = (header_markers.unwrap_or_default(), syntax.close.unwrap_or_default());
         match (&mut self.state, character) {
             (State::Text, _) => {
                 if let Some(marker) = self.opening.push(character, |text| parts.content(text)) {
@@ -124,21 +94,21 @@ impl CallParser {
                     self.state = State::AfterCall;
                 }
                 if step != Step::Outside {
-                    parts.arguments(self.count - 1, character.encode_utf8(&mut [0; 4]));
+                    parts.arguments(self.next - 1, character.encode_utf8(&mut [0; 4]));
                 }
                 return step != Step::Outside;
             }
             (State::Opened | State::AfterCall, '{') => {
-                let object = CallObject::new(self.format == ToolFormat::Llama3);
+                let object = CallObject::new(syntax.may_omit_open);
                 self.state = State::Object { object, begun: false };
             }
             (State::Opened | State::AfterCall, _) if character.is_whitespace() => {}
-            (State::Opened, '[') if mistral && !self.held.trim_end().ends_with('[') => {}
-            (State::Opened, _) if mistral && is_in_name(character) => {
+            (State::Opened, '[') if !syntax.may_omit_open && !self.held.trim_end().ends_with('[') => {}
+            (State::Opened, _) if header_markers.is_some() && is_in_name(character) => {
                 self.state = State::Header(character.into());
             }
             (State::Header(header), '{') => {
-                match name_in(header) {
+                match name_in(header, id, arguments) {
                     Some(name) => {
                         self.begin(name, parts);
                         self.state = State::Arguments(ValueScanner::default());
@@ -147,16 +117,20 @@ impl CallParser {
                 }
                 return false;
             }
-            (State::Header(header), _) if is_in_name(character) || "[]".contains(character) => {
+            (State::Header(header), _)
+                if is_in_name(character) || id.contains(character) || arguments.contains(character) =>
+            {
                 header.push(character);
             }
-            (State::Header(header), _) if character.is_whitespace() && header.ends_with(ARGS) => {}
+            (State::Header(header), _) if character.is_whitespace() && header.ends_with(arguments) => {}
             // What separates calls, closes their list, or is one brace too many.
             (State::AfterCall, ',' | ';' | ']' | '}') => return true,
-            (State::AfterCall, '<') if self.format == ToolFormat::Hermes => self.state = State::Closing(1),
-            (State::Closing(matched), _) if CALL_END[*matched..].starts_with(character) => {
-                *matched += 1;
-                if *matched == CALL_END.len() {
+            (State::AfterCall, _) if close.starts_with(character) => {
+                self.state = State::Closing(character.len_utf8())
+            }
+            (State::Closing(matched), _) if close[*matched..].starts_with(character) => {
+                *matched += character.len_utf8();
+                if *matched == close.len() {
                     self.state = State::Text;
                     self.held.clear();
                     return true;
@@ -187,7 +161,7 @@ impl CallParser {
             begun = true;
         }
         if begun {
-            parts.arguments(self.count - 1, &object.take_arguments());
+            parts.arguments(self.next.saturating_sub(1), &object.take_arguments());
         } else if step != Step::Outside {
             self.held.push(character);
         }
@@ -200,8 +174,8 @@ impl CallParser {
     }
 
     fn begin(&mut self, name: String, parts: &mut Parts) {
-        parts.0.push(Part::Call { index: self.count, name });
-        self.count += 1;
+        parts.0.push(Part::Call { index: self.next, name });
+        (self.next, self.has_called) = (self.next + 1, true);
         self.held.clear();
     }
 
@@ -220,8 +194,8 @@ pub(in crate::text) fn is_in_name(character: char) -> bool {
 }
 
 /// The `f` of `f`, `f[ARGS]` or `f[CALL_ID]id[ARGS]`.
-fn name_in(header: &str) -> Option<String> {
-    let name = header.strip_suffix(ARGS).unwrap_or(header);
-    let name = name.split_once(CALL_ID).map_or(name, |(name, _)| name);
+fn name_in(header: &str, id: &str, arguments: &str) -> Option<String> {
+    let name = header.strip_suffix(arguments).unwrap_or(header);
+    let name = name.split_once(id).map_or(name, |(name, _)| name);
     name.chars().all(is_in_name).then(|| name.into())
 }

@@ -9,7 +9,7 @@ pub(super) enum Step {
     Outside,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct ValueScanner {
     depth: usize,
     in_string: bool,

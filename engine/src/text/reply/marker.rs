@@ -1,19 +1,9 @@
-//! The texts with which models mark the parts of a reply, and finding one in a stream.
+//! Finds, in a stream, a text with which models mark a part of their reply.
 
 use std::mem::take;
 
-pub(in crate::text) const THINK: &str = "<think>";
-pub(in crate::text) const THINK_END: &str = "</think>";
-pub(super) const CALL: &str = "<tool_call>";
-pub(in crate::text) const CALL_END: &str = "</tool_call>";
-pub(in crate::text) const PYTHON_TAG: &str = "<|python_tag|>";
-pub(super) const TOOL_CALLS: &str = "[TOOL_CALLS]";
-pub(super) const CALL_ID: &str = "[CALL_ID]";
-pub(in crate::text) const ARGS: &str = "[ARGS]";
-pub(in crate::text) const ALL_MARKERS: [&str; 8] =
-    [THINK, THINK_END, CALL, CALL_END, PYTHON_TAG, TOOL_CALLS, CALL_ID, ARGS];
-
 /// Passes text on up to a marker, without the white space before it.
+#[derive(Clone)]
 pub(super) struct MarkerScanner {
     /// Its first character does not come again, so a match never starts inside a failed one.
     marker: &'static str,
@@ -41,6 +31,11 @@ impl MarkerScanner {
             self.held.clear();
         }
         (self.matched == self.marker.len()).then(|| self.release())
+    }
+
+    /// Drops the text that is held back, but not the part of the marker that it matches.
+    pub(super) fn forget_text(&mut self) {
+        self.held.clear();
     }
 
     /// The text that was held back.

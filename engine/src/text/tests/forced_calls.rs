@@ -75,6 +75,41 @@ fn reply_may_be_a_call_or_an_answer_that_starts_alike() {
 }
 
 #[test]
+fn text_is_free_but_whatever_is_read_as_a_call_is_held_to_its_schema() {
+    let written = [
+        (Hermes, "<tool_call>\n{\"name\": \"get_sky\", \"arguments\": {\"city\": \"Rome\"}}\n</tool_call>"),
+        (Llama3, r#"<|python_tag|>{"name": "get_sky", "parameters": {"city": "Rome"}}"#),
+        (Mistral, r#"[TOOL_CALLS][{"name": "get_sky", "arguments": {"city": "Rome"}}]"#),
+    ];
+    for model in [Model::plain(), Model::with_markers()] {
+        for (format, call) in written {
+            let Constraint::ToolCalls { tools, parallel, .. } = calls(format, true) else { unreachable!() };
+            let grammar = model.grammar(&Constraint::TextOrToolCalls { format, tools, parallel });
+            let (led, bare) =
+                (format!("Let me [see] <it>.\n{call}"), call.trim_start_matches("<|python_tag|>"));
+            let bad = [call, &led, bare].map(|text| text.replace("Rome", "Paris"));
+            model.check(
+                &grammar,
+                &["", "Hi", "{\"a\": 1} <tool_", call, &led, bare],
+                &bad.each_ref().map(String::as_str),
+            );
+        }
+    }
+}
+
+#[test]
+fn forced_call_may_end_the_thinking_where_its_marker_is_a_token() {
+    let (model, call) =
+        (Model::with_markers(), "<tool_call>\n{\"name\": \"get\", \"arguments\": {}}\n</tool_call>");
+    let grammar = model.compiler.compile(&calls(Hermes, true), Thinking::Begun).unwrap();
+    model.check(
+        &grammar,
+        &[&format!("Hm.\n{call}")],
+        &["Hm.", &format!("Hm.{}", call.replace("get", "put"))],
+    );
+}
+
+#[test]
 fn hundreds_of_tools_fit() {
     let model = Model::plain();
     let tools = (0..512).map(|n| Tool {
@@ -105,7 +140,8 @@ fn thinking_is_free_and_only_what_follows_is_held() {
             let opened = format!("<think>{thought}");
             let twice = format!("<think></think>no</think>{answer}");
             model.check(&grammar(Thinking::Possible), &[answer, &opened], &[&thought, "<think>a", &twice]);
-            model.check(&grammar(Thinking::Begun), &[&thought, &format!("</think>{answer}")], &[answer]);
+            let unclosed = if answer == call { "{}" } else { answer };
+            model.check(&grammar(Thinking::Begun), &[&thought, &format!("</think>{answer}")], &[unclosed]);
             model.check(&grammar(Thinking::Off), &[answer], &[&opened]);
         }
     }

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::tokens::{added, byte_level, open};
-use crate::text::reply::ALL_MARKERS;
+use crate::text::reply::all_markers;
 use crate::text::{Constraint, Grammar, GrammarCompiler, Matcher, Thinking, Tokenizer};
 
 /// More than either tokenizer has.
@@ -28,7 +28,7 @@ impl Model {
     /// Its markers are special tokens, and some tokens span several of a grammar's lexemes.
     pub(super) fn with_markers() -> Self {
         let mut json = byte_level();
-        let markers = ALL_MARKERS.into_iter().map(|marker| (marker, true));
+        let markers = all_markers().into_iter().map(|marker| (marker, true));
         let more = markers.chain(["\"}}", "\": {\"", "\n\n", "}\n"].map(|text| (text, false)));
         let more = (259..).zip(more).map(|(id, (text, special))| added(id, text, special));
         json["added_tokens"].as_array_mut().unwrap().extend(more);

@@ -1,9 +1,11 @@
 //! Expected ids, texts and prompts are those of the tokenizers library, Python's `json` and Jinja.
 
+mod conversations;
 mod forced_calls;
 mod grammars;
 mod masks;
 mod prompts;
+mod reader;
 mod replies;
 mod sentencepiece;
 mod stops;

@@ -1,4 +1,5 @@
 use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use crate::text::ToolFormat::{Hermes, Llama3, Mistral, MistralArgs};
@@ -165,19 +166,49 @@ fn call_inside_the_thinking_is_only_a_thought() {
     assert_eq!((reply.reasoning, reply.content.as_str(), reply.calls.len()), (calls, "", 2));
 }
 
-fn formats() -> impl Strategy<Value = ToolFormat> {
-    prop::sample::select(&[Hermes, Llama3, Mistral, MistralArgs][..])
+#[test]
+fn call_ends_a_thinking_that_is_never_closed() {
+    let (calls, parse) =
+        (written(Hermes, "{}", "{}"), |text: &str| parse(Thinking::Possible, Some(Hermes), text));
+    let two = vec![("f".into(), "{}".into()), ("g".into(), "{}".into())];
+    let expected = Reply { reasoning: "Use <tool_call>.".into(), content: String::new(), calls: two.clone() };
+    assert_eq!(parse(&format!("<think>Use <tool_call>.\n{calls}\n")), expected);
+    assert_eq!(parse(&format!("<think>{calls} Done.")).calls, two);
+    let draft = r#"<tool_call>{"name": "h"}</tool_call>"#;
+    assert_eq!(parse(&format!("<think>{draft} No. {calls}")).calls, two);
+
+    let (mut parser, mut parts) = (ReplyParser::new(Thinking::Begun, Some(Hermes)), Vec::new());
+    parser.push(&calls, &mut parts);
+    parser.cut(&mut parts);
+    assert_eq!(parts, [Part::Reasoning(calls)]);
+}
+
+pub(super) fn formats() -> impl Strategy<Value = ToolFormat> {
+    prop::sample::select(&ToolFormat::ALL[..])
+}
+
+/// `PROPTEST_CASES` and `PROPTEST_RNG_SEED` make a longer run, or another.
+pub(super) fn seeded() -> ProptestConfig {
+    let config = ProptestConfig::default();
+    let rng_seed = if config.rng_seed == RngSeed::Random { RngSeed::Fixed(1) } else { config.rng_seed };
+    ProptestConfig { rng_seed, ..config }
 }
 
 /// Scraps of every format, in any order.
-fn scraps() -> impl Strategy<Value = String> {
+pub(super) fn scraps() -> impl Strategy<Value = String> {
     const SCRAPS: &str = "<tool_call>~</tool_call>~<|python_tag|>~[TOOL_CALLS]~[ARGS]~<think>~</think>~{~}~[~]~<~\"~\\~\
                           ,~:~ ~\n~é~f~{\"name\": \"f\", ~\"arguments\": ~\"parameters\": {";
     let scrap = prop::sample::select(SCRAPS.split('~').collect::<Vec<_>>());
-    prop::collection::vec(scrap, 0..12).prop_map(|scraps| scraps.concat())
+    prop::collection::vec(
+        prop_oneof![9 => scrap.prop_map(String::from), 1 => any::<char>().prop_map(String::from)],
+        0..16,
+    )
+    .prop_map(|scraps| scraps.concat())
 }
 
 proptest! {
+    #![proptest_config(seeded())]
+
     #[test]
     fn any_arguments_survive_any_cut(format in formats(), key in scraps(), text in scraps(), pretty: bool) {
         let value: Value = json!({key: [text, {}, 1.5]});
@@ -186,8 +217,22 @@ proptest! {
     }
 
     #[test]
+    fn nothing_of_the_prompt_is_given_again(format in formats(), prompt in scraps(), text in scraps()) {
+        for thinking in [Thinking::Off, Thinking::Possible, Thinking::Begun] {
+            let reply = join(ReplyParser::new(thinking, Some(format)).after(&prompt), [text.as_str()]);
+            prop_assert!(reply.reasoning.len() + reply.content.len() <= text.len(), "{reply:?}");
+            prop_assert!(reply.calls.iter().all(|(_, arguments)| arguments.starts_with('{')), "{reply:?}");
+        }
+    }
+
+    #[test]
     fn text_without_a_call_is_never_lost(format in formats(), text in scraps()) {
         parse(Thinking::Possible, Some(format), &text);
+        parse(Thinking::Begun, Some(format), &text);
+        for thinking in [Thinking::Possible, Thinking::Begun] {
+            let inline = join(ReplyParser::new(thinking, Some(format)).with_inline_thinking(), [text.as_str()]);
+            prop_assert!(!inline.calls.is_empty() || inline.content == text, "{inline:?}");
+        }
         let reply = parse(Thinking::Off, Some(format), &text);
         prop_assert!(reply.calls.iter().all(|(_, arguments)| arguments.starts_with('{')), "{reply:?}");
         prop_assert!(!reply.calls.is_empty() || reply.content == text, "{reply:?}");

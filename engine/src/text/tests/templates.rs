@@ -1,6 +1,7 @@
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::folder;
+use crate::text::template::strftime;
 use crate::text::{ChatOptions, ChatTemplate, Ending, Error};
 
 const TURNS: &str = "{% for m in messages %}<{{ m.role }}>{{ m.content }}</>{% endfor %}\
@@ -84,6 +85,32 @@ fn environment_is_that_of_transformers() {
     for (source, expected) in cases {
         assert_eq!(render(source, json!({"enable_thinking": true})).unwrap(), expected, "{source}");
     }
+}
+
+/// `ci/fixtures/jinja.py` took the texts from transformers and Python.
+#[test]
+fn expressions_and_times_are_pythons() {
+    let mut lines = include_str!("../../../tests/data/jinja.jsonl").lines();
+    let (variables, time, times): (Value, String, Map<String, Value>) =
+        serde_json::from_str(lines.next().unwrap()).unwrap();
+    let time = time.parse::<jiff::civil::DateTime>().unwrap().in_tz("UTC").unwrap();
+    for (format, expected) in times {
+        assert_eq!(strftime(&format, time.clone()).unwrap(), expected, "{format}");
+    }
+    let differences = lines.filter_map(|line| {
+        let (source, theirs): (String, Option<String>) = serde_json::from_str(line).unwrap();
+        let ours = render(&source, variables.clone());
+        (ours.as_ref().ok() != theirs.as_ref()).then(|| format!("{source}\n  {ours:?}\n  {theirs:?}\n"))
+    });
+    let differences: String = differences.collect();
+    assert!(differences.is_empty(), "{differences}");
+}
+
+#[test]
+fn empty_template_is_refused_as_a_file_and_absent_in_a_config() {
+    assert!(render("\u{feff} \r\n", Value::Null).unwrap_err().to_string().contains("is empty"));
+    let config = folder(&[("tokenizer_config.json", r#"{"chat_template": ""}"#)]);
+    assert!(ChatTemplate::open(config.path()).unwrap().is_none());
 }
 
 #[test]

@@ -1,20 +1,10 @@
-//! Values as Python prints them and strings as it strips them, where MiniJinja differs.
+//! Values as Python prints them, where MiniJinja differs.
 
+use minijinja::Value;
 use minijinja::value::{Tuple, ValueKind};
-use minijinja::{Environment, Error, State, Value};
-use minijinja_contrib::pycompat::unknown_method_callback;
-
-pub(super) fn install(environment: &mut Environment) {
-    environment.set_formatter(|output, _, value| Ok(output.write_str(&text(value))?));
-    environment.add_filter("string", text);
-    environment.add_filter("trim", |value: &Value, characters: Option<&str>| {
-        text(value).trim_matches(|c| characters.map_or(is_space(c), |listed| listed.contains(c))).to_owned()
-    });
-    environment.set_unknown_method_callback(method);
-}
 
 /// Python counts the four separators of ASCII as white space.
-pub(super) fn is_space(character: char) -> bool {
+pub(in crate::text::template) fn is_space(character: char) -> bool {
     character.is_whitespace() || ('\x1c'..='\x1f').contains(&character)
 }
 
@@ -27,28 +17,36 @@ pub(super) fn float(number: f64) -> String {
     }
 }
 
-fn method(state: &mut State, value: &Value, name: &str, arguments: &[Value]) -> Result<Value, Error> {
-    match (value.as_str(), name, arguments) {
-        (Some(text), "strip", []) => Ok(text.trim_matches(is_space).into()),
-        (Some(text), "lstrip", []) => Ok(text.trim_start_matches(is_space).into()),
-        (Some(text), "rstrip", []) => Ok(text.trim_end_matches(is_space).into()),
-        _ => unknown_method_callback(state, value, name, arguments),
+/// A value for the library's formatting to print as Python does. Numbers keep their kind, for `%d` and the like.
+pub(super) fn printable(value: &Value) -> Value {
+    if matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable | ValueKind::Map) && !value.is_kwargs() {
+        str(value).into()
+    } else {
+        value.clone()
     }
 }
 
 /// `str(value)`.
-fn text(value: &Value) -> String {
-    value.as_str().map_or_else(|| repr(value), str::to_owned)
+pub(super) fn str(value: &Value) -> String {
+    match value.as_str() {
+        Some(text) => text.into(),
+        None if value.is_undefined() => String::new(),
+        None => repr(value),
+    }
 }
 
-fn repr(value: &Value) -> String {
+pub(super) fn repr(value: &Value) -> String {
     let list = |spell: &dyn Fn(Value) -> String| {
         value.try_iter().into_iter().flatten().map(spell).collect::<Vec<_>>().join(", ")
     };
     match value.kind() {
         ValueKind::String => format!("{value:?}").chars().fold(String::new(), push_printable),
         ValueKind::Number if !value.is_integer() => float(f64::try_from(value.clone()).unwrap_or(f64::NAN)),
-        ValueKind::Seq if value.downcast_object_ref::<Tuple>().is_none() => {
+        ValueKind::Undefined => "Undefined".into(),
+        ValueKind::Seq if value.downcast_object_ref::<Tuple>().is_some() => {
+            format!("({}{})", list(&|item| repr(&item)), if value.len() == Some(1) { "," } else { "" })
+        }
+        ValueKind::Seq | ValueKind::Iterable => {
             format!("[{}]", list(&|item| repr(&item)))
         }
         ValueKind::Map => {

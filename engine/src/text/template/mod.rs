@@ -1,22 +1,34 @@
 //! Chat templates, rendered as transformers renders them.
 
-use std::path::Path;
+mod environment;
+mod literal;
+mod messages;
+mod prompt;
+mod python;
+mod reading;
+mod source;
 
-use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Serde, ValueKind};
-use minijinja::{Environment, ErrorKind};
+use std::path::Path;
+use std::sync::OnceLock;
+
+use minijinja::Environment;
+use minijinja::value::Serde;
 use serde_json::{Map, Value};
 
-use super::python_text::{self, is_space};
+#[cfg(test)]
+pub(super) use environment::strftime;
+pub use messages::ContentFormat;
+pub use prompt::Prompt;
+
 use super::reply::{THINK, THINK_END};
 use super::token_config::TokenConfig;
-use super::{Error, ToolFormat, python_json, read, read_if_present, read_object};
+use super::{Error, ToolFormat, read, read_if_present, read_object};
+use python::is_space;
+use reading::Reading;
 
 /// The names that transformers gives a checkpoint's templates. With no extension, nothing is escaped.
 const DEFAULT: &str = "default";
 const TOOL_USE: &str = "tool_use";
-/// Bounds a render to about this many instructions, far above what any conversation needs.
-const FUEL: u64 = 20_000_000;
 /// Marks the end of a message that is to be continued. Its last character shows whether the
 /// template trims.
 const OPEN_END: &str = "THE_FINAL_MESSAGE_GOES_ON_HERE ";
@@ -47,10 +59,38 @@ pub struct ChatOptions {
 /// Turns a conversation into a model's prompt.
 pub struct ChatTemplate {
     environment: Environment<'static>,
-    /// The template for a conversation with tools.
-    with_tools: &'static str,
+    default: Variant,
+    /// For a conversation with tools, if the default is not.
+    tool_use: Option<Variant>,
+    content_format: ContentFormat,
     tool_format: Option<ToolFormat>,
     thinks: bool,
+}
+
+/// One of a checkpoint's templates.
+struct Variant {
+    name: &'static str,
+    reading: OnceLock<Reading>,
+}
+
+impl Variant {
+    fn named(name: &'static str) -> Self {
+        Self { name, reading: OnceLock::new() }
+    }
+
+    fn reading(&self, owner: &ChatTemplate) -> &Reading {
+        self.reading.get_or_init(|| {
+            let template = owner.environment.get_template(self.name).expect("it was compiled");
+            let tool = serde_json::json!({"type": "function", "function": {"name": "f", "description": "x",
+                "parameters": {"type": "object", "properties": {}, "required": []}}});
+            let tools = (self.name == TOOL_USE).then_some([tool]);
+            Reading::probe(template.source(), |messages| {
+                let context =
+                    serde_json::json!({"messages": messages, "tools": tools, "add_generation_prompt": true});
+                template.render(Serde(context)).ok()
+            })
+        })
+    }
 }
 
 impl ChatTemplate {
@@ -72,7 +112,7 @@ impl ChatTemplate {
                 Value::Object(by_name) => by_name.get(name)?,
                 single => (name == DEFAULT).then_some(single)?,
             };
-            Some((source.as_str()?, path.as_path()))
+            Some((source.as_str().filter(|source| !source.trim().is_empty())?, path.as_path()))
         };
         named(DEFAULT).map(|default| Self::compile(default, named(TOOL_USE), folder)).transpose()
     }
@@ -87,30 +127,49 @@ impl ChatTemplate {
         Self::compile((&source, path), None, folder)
     }
 
+    /// The same for a template's own text. An error calls it `name`.
+    pub fn from_source(source: &str, name: &str, folder: &Path) -> Result<Self, Error> {
+        Self::compile((source, Path::new(name)), None, folder)
+    }
+
+    /// Overrides the form of content that [`Self::prompt`] would choose.
+    #[must_use]
+    pub fn with_content_format(self, content_format: ContentFormat) -> Self {
+        Self { content_format, ..self }
+    }
+
     /// Each source comes with the file that holds it.
     fn compile(
         default: (&str, &Path),
         tool_use: Option<(&str, &Path)>,
         folder: &Path,
     ) -> Result<Self, Error> {
-        let broken = |origin: &Path, error: minijinja::Error| Error::File {
+        let unusable = |origin: &Path, reason| Error::File {
             path: origin.to_owned(),
-            reason: format!("its chat template does not compile: {error}"),
+            reason,
             help: "correct the template, or name another with --chat-template",
         };
-        let mut environment = environment().map_err(|error| broken(default.1, error))?;
+        let broken = |origin, error| {
+            unusable(origin, format!("its chat template does not compile: {}", explain(&error)))
+        };
+        let mut environment = environment::new().map_err(|error| broken(default.1, error))?;
         for (role, text) in TokenConfig::read(folder)?.roles() {
             environment.add_global(role.to_owned(), text);
         }
         for (name, template) in [(DEFAULT, Some(default)), (TOOL_USE, tool_use)] {
             let Some((source, origin)) = template else { continue };
-            // Jinja reads every kind of line end as "\n".
-            let source = without_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n"));
-            environment.add_template_owned(name, source).map_err(|error| broken(origin, error))?;
+            if source.trim().is_empty() {
+                return Err(unusable(origin, "its chat template is empty".into()));
+            }
+            let added =
+                source::translate(source).and_then(|source| environment.add_template_owned(name, source));
+            added.map_err(|error| broken(origin, error))?;
         }
         Ok(Self {
             environment,
-            with_tools: if tool_use.is_some() { TOOL_USE } else { DEFAULT },
+            default: Variant::named(DEFAULT),
+            tool_use: tool_use.map(|_| Variant::named(TOOL_USE)),
+            content_format: ContentFormat::Auto,
             tool_format: ToolFormat::of_template(tool_use.unwrap_or(default).0),
             thinks: default.0.contains(THINK) || default.0.contains(THINK_END),
         })
@@ -126,13 +185,20 @@ impl ChatTemplate {
         self.thinks
     }
 
-    /// The prompt for `messages`, which are objects with at least a `role` and a `content`. It
-    /// holds its own special tokens, so encode it without adding any.
+    /// What transformers renders for `messages`, which are objects with at least a `role` and a `content`. It
+    /// holds its own special tokens, and any that the messages spell: for others' text, use [`Self::prompt`].
     pub fn render(&self, messages: &[Value], options: &ChatOptions) -> Result<String, Error> {
-        let mut messages = messages.to_vec();
-        let continued = (options.ending == Ending::Open).then(|| mark_open_end(&mut messages)).transpose()?;
+        self.fill(messages.to_vec(), options)
+    }
+
+    fn variant(&self, options: &ChatOptions) -> &Variant {
         let has_tools = options.variables.get("tools").is_some_and(|tools| !tools.is_null());
-        let name = if has_tools { self.with_tools } else { DEFAULT };
+        self.tool_use.as_ref().filter(|_| has_tools).unwrap_or(&self.default)
+    }
+
+    fn fill(&self, mut messages: Vec<Value>, options: &ChatOptions) -> Result<String, Error> {
+        let continued = (options.ending == Ending::Open).then(|| mark_open_end(&mut messages)).transpose()?;
+        let name = self.variant(options).name;
         let mut context = options.variables.clone();
         context.insert("messages".into(), messages.into());
         context.insert("add_generation_prompt".into(), (options.ending == Ending::GenerationPrompt).into());
@@ -162,48 +228,10 @@ fn mark_open_end(messages: &mut [Value]) -> Result<String, Error> {
     Ok(trimmed)
 }
 
-/// Jinja, set up as transformers sets it up.
-fn environment() -> Result<Environment<'static>, minijinja::Error> {
-    let mut environment = Environment::new();
-    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-    environment.set_fuel(Some(FUEL));
-    python_text::install(&mut environment);
-    environment.add_filter("tojson", python_json::tojson);
-    environment.add_function("raise_exception", |message: String| -> Result<(), _> {
-        Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
-    });
-    environment.add_function("strftime_now", |format: &str| {
-        jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now())
-            .map_err(|error| minijinja::Error::new(ErrorKind::InvalidOperation, error.to_string()))
-    });
-    // Python cannot iterate over None, and templates test `tools` that way.
-    environment.add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());
-    environment.add_test("sequence", |value: &minijinja::Value| {
-        matches!(value.kind(), ValueKind::Seq | ValueKind::Map | ValueKind::String | ValueKind::Undefined)
-    });
-    environment.add_global("tools", ());
-    environment.add_global("documents", ());
-    Ok(environment)
-}
-
 fn explain(error: &minijinja::Error) -> String {
     let what = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
     match error.line() {
         Some(line) => format!("{what} (line {line} of the template)"),
         None => what,
     }
-}
-
-/// `{% generation %}` marks the assistant's text for training. It renders as its body, like a
-/// condition that always holds.
-fn without_generation_tags(source: &str) -> String {
-    let pieces = source.split("{%").enumerate().map(|(index, piece)| {
-        let tag = piece.split_once("%}").filter(|_| index > 0).map(|(tag, _)| tag);
-        match tag.map(|tag| tag.trim_matches(['-', '+']).trim()) {
-            Some("generation") => piece.replacen("generation", "if true", 1),
-            Some("endgeneration") => piece.replacen("endgeneration", "endif", 1),
-            _ => piece.to_owned(),
-        }
-    });
-    pieces.collect::<Vec<_>>().join("{%")
 }

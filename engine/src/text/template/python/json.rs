@@ -5,7 +5,7 @@ use minijinja::value::Kwargs;
 use minijinja::{Error, ErrorKind, State};
 use serde_json::Value;
 
-use super::python_text::float;
+use super::text::float;
 
 /// Deeper indents are a mistake, and would multiply the prompt's size.
 const MAX_INDENT: usize = 64;

@@ -1,0 +1,110 @@
+//! A conversation as a model's prompt: its text, which of that is only text, and where it leaves the reply.
+
+use std::ops::Range;
+
+use everyarch_backend_api::TokenId;
+use serde_json::Value;
+
+use super::literal::Marker;
+use super::python::is_space;
+use super::{ChatOptions, ChatTemplate, Ending, messages};
+use crate::text::reply::{THINK, THINK_END, all_markers};
+use crate::text::{Error, ReplyParser, Thinking, Tokenizer, ToolFormat};
+
+/// What [`ChatTemplate::prompt`] makes of a conversation.
+pub struct Prompt {
+    text: String,
+    /// No control token may overlap these bytes.
+    literal: Vec<Range<usize>>,
+    /// Where the text begins of the message that is continued. Without one, the end.
+    continued: usize,
+    /// Where the open turn's thinking stands after its last marker, and where that marker ends.
+    marker: Option<(Thinking, usize)>,
+}
+
+impl ChatTemplate {
+    /// The prompt for `messages` as a client sends them. Unlike [`Self::render`], it first puts them in the form that
+    /// the template reads, and it keeps users' messages, tools' results and `documents` from spelling special tokens.
+    pub fn prompt(
+        &self,
+        messages: &[Value],
+        options: &ChatOptions,
+        tokenizer: &Tokenizer,
+    ) -> Result<Prompt, Error> {
+        let mut messages =
+            messages::adapt(messages, self.variant(options).reading(self), self.content_format);
+        let (last, earlier) = match messages.split_last().filter(|_| options.ending == Ending::Open) {
+            Some((last, earlier)) => (Some(last), earlier.last()),
+            None => (None, messages.last()),
+        };
+        let [last, earlier] =
+            [last, earlier].map(|message| message.and_then(|message| messages::joined(&message["content"])));
+
+        let (mut marker, mut options) = (Marker::new(tokenizer), options.clone());
+        let outside = messages.iter_mut().filter(|message| messages::is_from_outside(message));
+        outside.chain(options.variables.get_mut("documents")).try_for_each(|value| marker.mark(value))?;
+        // A template may refuse a name that it reads, as gpt-oss's does beside a call's content.
+        let rendered =
+            messages::with_all_names_of_thinking(&messages).and_then(|named| self.fill(named, &options).ok());
+        let (text, literal) = marker.unmark(rendered.map_or_else(|| self.fill(messages, &options), Ok)?);
+
+        let mut prompt = Prompt {
+            continued: start_of_ending(&text, &last.unwrap_or_default()),
+            text,
+            literal,
+            marker: None,
+        };
+        prompt.marker = prompt.last_marker(tokenizer, &earlier.unwrap_or_default());
+        Ok(prompt)
+    }
+}
+
+/// Where `content` starts, if `text` ends with it. Templates may trim it.
+fn start_of_ending(text: &str, content: &str) -> usize {
+    let trimmed = content.trim_matches(is_space);
+    let before = text.trim_end_matches(is_space).strip_suffix(trimmed).filter(|_| !trimmed.is_empty());
+    before.map_or(text.len(), str::len)
+}
+
+impl Prompt {
+    /// The prompt as text, in which what came from outside can no longer be told apart.
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// Its ids. A template writes its own special tokens, so `add_special_tokens` is false as a rule.
+    pub fn encode(&self, tokenizer: &Tokenizer, add_special_tokens: bool) -> Result<Vec<TokenId>, Error> {
+        tokenizer.encode_literal(&self.text, &self.literal, add_special_tokens)
+    }
+
+    /// Whether the reply goes on with a message's words, so that a space at its start is its own.
+    pub fn is_mid_message(&self) -> bool {
+        self.continued < self.text.len()
+    }
+
+    /// A parser for the reply, which starts from all that the open turn holds.
+    pub fn reply_parser(&self, thinks: bool, format: Option<ToolFormat>) -> ReplyParser {
+        let unmarked = (if thinks { Thinking::Possible } else { Thinking::Off }, self.continued);
+        let (thinking, start) = self.marker.filter(|_| thinks).unwrap_or(unmarked);
+        ReplyParser::new(thinking, format).after(self.text[start..].trim_start_matches('\n'))
+    }
+
+    /// The open turn starts after the last control token that is no marker, and after the `earlier` message's text.
+    fn last_marker(&self, tokenizer: &Tokenizer, earlier: &str) -> Option<(Thinking, usize)> {
+        let lead = &self.text[..self.continued];
+        let is_literal = |start| self.literal.binary_search_by_key(&start, |range| range.start).is_ok();
+        let ends = [(THINK, Thinking::Begun), (THINK_END, Thinking::Off)].into_iter().filter_map(
+            |(marker, thinking)| {
+                let (start, _) = lead.rmatch_indices(marker).find(|&(start, _)| !is_literal(start))?;
+                Some((thinking, start + marker.len()))
+            },
+        );
+        let (thinking, end) = ends.max_by_key(|&(_, end)| end)?;
+        let (after, markers, earlier) = (&lead[end..], all_markers(), earlier.trim_matches(is_space));
+        let ends_a_turn =
+            |found: Range<usize>| !is_literal(end + found.start) && !markers.contains(&&after[found]);
+        let is_earlier = tokenizer.find_control_tokens(after).ok()?.into_iter().any(ends_a_turn)
+            || (!earlier.is_empty() && after.contains(earlier));
+        (!is_earlier).then_some((thinking, end))
+    }
+}

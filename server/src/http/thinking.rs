@@ -1,0 +1,64 @@
+//! The fields of a chat that say whether the model thinks and how hard, in OpenAI's and SGLang's spellings.
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use super::body::whole;
+
+#[derive(Default, Deserialize, ToSchema)]
+pub(super) struct Fields {
+    /// Goes to the template. `none` turns `enable_thinking` off, and any other turns it on.
+    reasoning_effort: Option<String>,
+    reasoning: Option<ThinkingOptions>,
+    /// Wins over `reasoning`.
+    thinking: Option<ThinkingOptions>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(expecting = "an object")]
+struct ThinkingOptions {
+    r#type: Option<ThinkingType>,
+    #[serde(alias = "enable")]
+    enabled: Option<bool>,
+    #[serde(alias = "reasoning_effort")]
+    effort: Option<String>,
+    /// Like `thinking_token_budget`. Also called `max_tokens`.
+    #[serde(default, alias = "max_tokens", deserialize_with = "whole")]
+    budget_tokens: Option<usize>,
+    /// Leaves the thinking out of the reply.
+    exclude: Option<bool>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum ThinkingType {
+    Enabled,
+    Adaptive,
+    Disabled,
+}
+
+impl Fields {
+    fn option<'a, T>(&'a self, read: impl Fn(&'a ThinkingOptions) -> Option<T>) -> Option<T> {
+        self.thinking.iter().chain(&self.reasoning).find_map(read)
+    }
+
+    /// Sets the variables that templates read. Some know the switch as `thinking`.
+    pub(super) fn apply(&self, variables: &mut Map<String, Value>) {
+        let effort = self.option(|options| options.effort.as_deref()).or(self.reasoning_effort.as_deref());
+        let switch = self
+            .option(|options| options.r#type.map(|kind| kind != ThinkingType::Disabled).or(options.enabled));
+        if let Some(is_on) = switch.or(effort.map(|effort| effort != "none")) {
+            variables.extend(["enable_thinking", "thinking"].map(|name| (name.into(), is_on.into())));
+        }
+        variables.extend(effort.map(|effort| ("reasoning_effort".into(), effort.into())));
+    }
+
+    pub(super) fn budget(&self) -> Option<usize> {
+        self.option(|options| options.budget_tokens)
+    }
+
+    pub(super) fn is_excluded(&self) -> bool {
+        self.option(|options| options.exclude) == Some(true)
+    }
+}
