@@ -75,10 +75,6 @@ const IN_A_CHAT: Fields = &[("input_ids", &[]), ("return_prompt_token_ids", &["f
 
 pub(super) const IN_TOKENIZE: Fields = &[("chat_template", &[]), ("return_token_strs", &["false"])];
 
-/// OpenAI's names for the lengths, which SGLang refuses there too.
-pub(super) const IN_SAMPLING_PARAMS: Fields =
-    &[("max_tokens", &[]), ("max_completion_tokens", &[]), ("min_tokens", &[])];
-
 type Given<'a> = HashMap<String, Option<&'a RawValue>>;
 
 /// Checks a body that asks to generate.

@@ -27,6 +27,7 @@ fn sampling_params_go_by_sglangs_names() {
     let server = Server::start(&[]);
     let run = |prompt, params| server.post(GENERATE, json!({"text": prompt, "sampling_params": params}));
     assert_eq!(run("y", json!({"min_new_tokens": 3, "max_new_tokens": 4}))["text"], "z~ab");
+    assert_eq!(run("y", json!({"min_tokens": 3, "max_tokens": 4}))["text"], "z~ab");
     let stopped = run("2", json!({"stop": "56", "no_stop_trim": true}));
     assert_eq!([&stopped["text"], &stopped["meta_info"]["finish_reason"]["matched"]], ["3456", "56"]);
     let drawn =

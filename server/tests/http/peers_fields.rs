@@ -85,6 +85,4 @@ fn a_field_that_is_lacking_is_refused_only_when_it_asks_for_something() {
         let error = server.refuses(CHAT, with(&hello(), json!({field: something})), field, "not support");
         assert_eq!(error["code"], "unsupported_parameter");
     }
-    let lengths = json!({"text": "a", "sampling_params": {"max_tokens": 2}});
-    server.refuses("/generate", lengths, "max_tokens", "not support");
 }

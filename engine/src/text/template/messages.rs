@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 
 use super::reading::{ContentForms, Fate, Reading};
 
-/// Templates and clients each know an earlier turn's thinking by one of these.
-const THINKING_KEYS: [&str; 3] = ["reasoning", "reasoning_content", "thinking"];
+/// Templates and clients each know an earlier turn's thinking by one of these. The first counts most.
+const THINKING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
 /// The form in which a template gets a message's `content`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -90,18 +90,12 @@ fn with_instructions_in_place(messages: &[Value], reading: &Reading) -> Vec<Valu
     kept
 }
 
-/// The messages with their thinking under every name, if that adds any.
-pub(super) fn with_all_names_of_thinking(messages: &[Value]) -> Option<Vec<Value>> {
-    let thought =
-        |message: &Value| THINKING_KEYS.iter().find_map(|&key| message[key].as_str().map(Value::from));
-    let named = |message: &Value| {
-        let mut named = message.clone();
-        if let (Some(thought), Some(fields)) = (thought(message), named.as_object_mut()) {
-            for key in THINKING_KEYS {
-                fields.entry(key).or_insert_with(|| thought.clone());
-            }
+/// Puts a message's thinking under each name that it lacks.
+pub(super) fn name_thinking(message: &mut Value) {
+    let thought = THINKING_KEYS.iter().map(|&key| &message[key]).find(|thought| !thought.is_null()).cloned();
+    if let (Some(thought), Some(fields)) = (thought, message.as_object_mut()) {
+        for key in THINKING_KEYS {
+            fields.entry(key).or_insert_with(|| thought.clone());
         }
-        named
-    };
-    messages.iter().any(|message| thought(message).is_some()).then(|| messages.iter().map(named).collect())
+    }
 }

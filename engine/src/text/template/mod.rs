@@ -197,6 +197,7 @@ impl ChatTemplate {
     }
 
     fn fill(&self, mut messages: Vec<Value>, options: &ChatOptions) -> Result<String, Error> {
+        messages.iter_mut().for_each(messages::name_thinking);
         let continued = (options.ending == Ending::Open).then(|| mark_open_end(&mut messages)).transpose()?;
         let name = self.variant(options).name;
         let mut context = options.variables.clone();

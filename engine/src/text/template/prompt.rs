@@ -43,10 +43,7 @@ impl ChatTemplate {
         let (mut marker, mut options) = (Marker::new(tokenizer), options.clone());
         let outside = messages.iter_mut().filter(|message| messages::is_from_outside(message));
         outside.chain(options.variables.get_mut("documents")).try_for_each(|value| marker.mark(value))?;
-        // A template may refuse a name that it reads, as gpt-oss's does beside a call's content.
-        let rendered =
-            messages::with_all_names_of_thinking(&messages).and_then(|named| self.fill(named, &options).ok());
-        let (text, literal) = marker.unmark(rendered.map_or_else(|| self.fill(messages, &options), Ok)?);
+        let (text, literal) = marker.unmark(self.fill(messages, &options)?);
 
         let mut prompt = Prompt {
             continued: start_of_ending(&text, &last.unwrap_or_default()),

@@ -153,8 +153,6 @@ fn earlier_thinking_reaches_a_template_under_any_name() {
         let message = json!({"role": "assistant", "content": "", given: "Hm"});
         assert_eq!(text(&format!("{{{{ messages[0].{read} }}}}"), &[message]), "Hm");
     }
-    let picky = "{{ raise_exception('Not both') if messages[0].thinking else messages[0].content }}";
-    assert_eq!(text(picky, &[json!({"role": "assistant", "content": "So", "reasoning": "Hm"})]), "So");
 }
 
 #[test]

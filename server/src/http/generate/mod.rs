@@ -56,6 +56,11 @@ struct Lengths {
     max_new_tokens: Option<usize>,
     #[serde(default, deserialize_with = "whole")]
     min_new_tokens: Option<usize>,
+    /// OpenAI's and vLLM's names for the two.
+    #[serde(default, alias = "max_completion_tokens", deserialize_with = "whole")]
+    max_tokens: Option<usize>,
+    #[serde(default, deserialize_with = "whole")]
+    min_tokens: Option<usize>,
 }
 
 all_of!(SamplingParams: Lengths, sampling::Fields, constraint::Fields);
@@ -126,6 +131,7 @@ impl Shape for Outputs {
                 Prompt::Text(text) => model.encode(param, &text, true)?,
                 Prompt::Tokens(tokens) => tokens,
             };
+            let settings = settings.for_prompt(&model, &tokens)?;
             jobs.push(Job { prompt: Encoded { tokens, echo: None }, settings });
         }
         Ok((outputs, jobs))
@@ -156,10 +162,9 @@ impl GenerateRequest {
                 ));
             }
             let params = Body::of(json);
-            unsupported::refuse_among(&params, unsupported::IN_SAMPLING_PARAMS)?;
             let (mut settings, lengths) = (Settings::read(model, &params)?, params.fields::<Lengths>()?);
-            settings.request.max_tokens = lengths.max_new_tokens;
-            settings.request.min_tokens = lengths.min_new_tokens.unwrap_or(0);
+            settings.request.max_tokens = lengths.max_new_tokens.or(lengths.max_tokens);
+            settings.request.min_tokens = lengths.min_new_tokens.or(lengths.min_tokens).unwrap_or(0);
             settings.default_max_tokens = Some(DEFAULT_MAX_TOKENS);
             let logprobs = "top_logprobs_num";
             let (max_tokens, min_tokens) = ("max_new_tokens", "min_new_tokens");
