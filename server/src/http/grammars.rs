@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use everyarch_engine::text::{Constraint, Grammar, Thinking};
+use everyarch_engine::text::{Constraint, Error, Grammar, Thinking};
 use tokio::sync::{OnceCell, Semaphore, oneshot};
 
 use super::Model;
@@ -45,8 +45,9 @@ impl Structure {
             let param = self.param;
             let compiled = model.grammar_compiler(param).and_then(|compiler| {
                 let compiled = compiler.compile(&self.constraint, thinking);
-                compiled.map_err(|error| {
-                    ApiError::invalid(param, format!("{param}: {}", excerpt(&error.to_string())))
+                compiled.map_err(|error| match error {
+                    Error::GrammarMemory(reason) => ApiError::unavailable(reason),
+                    error => ApiError::invalid(param, format!("{param}: {}", excerpt(&error.to_string()))),
                 })
             });
             drop((turn, done.send(compiled)));

@@ -1,10 +1,13 @@
 //! Structured output: what a reply must look like, turned by llguidance into a mask of tokens at
 //! each step.
 
+mod budget;
 mod constraint;
 mod forced_calls;
 mod gbnf;
+mod lexemes;
 mod lexer_cost;
+mod lowering;
 mod matcher;
 mod schema;
 mod tokens;
@@ -16,7 +19,8 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread;
 
 use everyarch_backend_api::TokenId;
-use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
+use llguidance::api::GrammarWithLexer;
+use llguidance::{Logger, TokenParser};
 use sha2::{Digest, Sha256};
 
 pub use constraint::{Constraint, Tool};
@@ -25,16 +29,19 @@ pub use trial::isolate_grammars;
 
 use super::vocabulary::Vocabulary;
 use super::{Error, Thinking, Tokenizer};
+use budget::Budget;
+use lowering::Lowered;
 use tokens::Tokens;
 
-/// How many of the latest grammars are kept.
+/// For a model's compiled grammars and their replies. Compiling has limits of its own, in [`trial`].
+const BUDGET_BYTES: usize = 1 << 30;
+/// How many of the latest grammars are kept, in at most an eighth of the budget.
 const CACHED: usize = 32;
-/// llguidance recurses once for each rule of a chain and each property of an object. This is far
-/// more than a [`trial`] has; only the pages that are used take memory.
-const STACK_BYTES: usize = 512 << 20;
+/// What llguidance's rules and its source of the lexer take, for each byte of their Lark.
+const BYTES_A_BYTE: usize = 32;
 /// How the lines of llguidance's errors start that add to the first, and how much is kept of each.
 const DETAILS: [&str; 2] = ["error: ", "while processing "];
-const LINE_CHARACTERS: usize = 200;
+const LINE_CHARACTERS: usize = 300;
 
 /// Compiles constraints for one model. Before it takes any from strangers, call [`isolate_grammars`].
 pub struct GrammarCompiler {
@@ -44,6 +51,7 @@ pub struct GrammarCompiler {
     tokens: OnceLock<Result<Tokens, String>>,
     /// By the hash of their source, with the latest at the front.
     cache: Mutex<VecDeque<([u8; 32], Grammar)>>,
+    budget: Arc<Budget>,
 }
 
 impl GrammarCompiler {
@@ -56,7 +64,19 @@ impl GrammarCompiler {
             end_tokens: end_tokens.iter().copied().filter(|&token| (token as usize) < vocabulary).collect(),
             tokens: OnceLock::new(),
             cache: Mutex::default(),
+            budget: Budget::new(BUDGET_BYTES),
         }
+    }
+
+    /// The same, with another budget than 1 GiB for all that it compiles and all their matchers.
+    #[must_use]
+    pub fn with_budget(self, bytes: usize) -> Self {
+        Self { budget: Budget::new(bytes), ..self }
+    }
+
+    /// About how much of the budget is taken.
+    pub fn bytes_in_use(&self) -> usize {
+        self.budget.used()
     }
 
     /// The grammar of a reply that meets `constraint` once its thinking, which is free, has ended.
@@ -78,19 +98,36 @@ impl GrammarCompiler {
         let cached = self.cache().iter().find(|(known, _)| *known == key).map(|(_, grammar)| grammar.clone());
         let grammar = match cached {
             Some(grammar) => grammar,
-            None => {
-                let starts = on_large_stack(|| {
-                    let start = |(noun, grammars)| start(grammars, tokens).map_err(|why| refusal(noun, why));
-                    sources.into_iter().map(start).collect()
-                })?;
-                Grammar::new(starts, self.end_tokens.clone())
-            }
+            None => self.build(sources, tokens)?,
         };
         let mut cache = self.cache();
         cache.retain(|(known, _)| *known != key);
         cache.push_front((key, grammar.clone()));
         cache.truncate(CACHED);
+        while cache.iter().map(|(_, grammar)| grammar.bytes()).sum::<usize>() > self.budget.total / 8 {
+            cache.pop_back();
+        }
         Ok(grammar)
+    }
+
+    fn build(&self, sources: Vec<(&str, Vec<GrammarWithLexer>)>, tokens: &Tokens) -> Result<Grammar, Error> {
+        let (mut starts, mut rule_bytes) = (Vec::new(), 0);
+        for (noun, grammars) in sources {
+            let started = trial::run(&grammars).and_then(|permit| {
+                on_stack_of(permit.stack_bytes, || {
+                    let lowered = lowering::lower(grammars)?;
+                    rule_bytes += BYTES_A_BYTE * lowered.text_bytes;
+                    start(lowered, tokens)
+                })
+            });
+            starts.push(started.map_err(|why| refusal(noun, why))?);
+        }
+        let admit = || Grammar::new(starts.clone(), rule_bytes, self.end_tokens.clone(), &self.budget);
+        let admitted = admit().or_else(|_| {
+            self.cache().clear();
+            admit()
+        });
+        admitted.map_err(Error::GrammarMemory)
     }
 
     fn cache(&self) -> MutexGuard<'_, VecDeque<([u8; 32], Grammar)>> {
@@ -98,27 +135,23 @@ impl GrammarCompiler {
     }
 }
 
-fn start(mut grammars: Vec<GrammarWithLexer>, tokens: &Tokens) -> Result<llguidance::Matcher, String> {
-    for grammar in &mut grammars {
-        if let Some(source) = &grammar.json_schema {
-            grammar.json_schema = schema::lower(source)?.json_schema;
-        } else if let Some(text) = grammar.lark_grammar.as_mut().filter(|text| gbnf::is_gbnf(text)) {
-            *text = gbnf::to_lark(text)?;
-        }
-    }
-    let grammar = TopLevelGrammar { grammars, max_tokens: None };
-    trial::run(&grammar)?;
-    let mut matcher = llguidance::Matcher::new(tokens.factory.create_parser(grammar));
+fn start(Lowered { grammar, limits, .. }: Lowered, tokens: &Tokens) -> Result<TokenParser, String> {
+    // Its log would quote the reply.
+    let parser =
+        tokens.factory.create_parser_from_init_ext(grammar, Logger::new(0, 0), Default::default(), limits);
+    let mut parser = parser.map_err(reason)?;
+    parser.start_without_prompt();
     // This shows a grammar that nothing fits or that is too much work, and every reply starts with it.
-    matcher.compute_mask_or_eos().map_err(reason)?;
-    Ok(matcher)
+    matcher::mask(&mut parser)?;
+    Ok(parser)
 }
 
-fn on_large_stack<T: Send>(work: impl FnOnce() -> Result<T, Error> + Send) -> Result<T, Error> {
+fn on_stack_of<T: Send>(bytes: usize, work: impl FnOnce() -> Result<T, String> + Send) -> Result<T, String> {
     thread::scope(|scope| {
-        let thread = thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES);
-        let thread = thread.spawn_scoped(scope, work).map_err(|error| refusal("a grammar now", error))?;
-        thread.join().unwrap_or_else(|_| Err(refusal("the grammar", "its compiler failed")))
+        let thread =
+            thread::Builder::new().name("grammar".into()).stack_size(bytes).spawn_scoped(scope, work);
+        let thread = thread.map_err(|error| format!("no thread can be started to compile it: {error}"))?;
+        thread.join().unwrap_or_else(|_| Err("its compiler failed".into()))
     })
 }
 
@@ -140,6 +173,7 @@ fn reason(error: impl Display) -> String {
     let end = ["<non-verbose/>", "<backtrace>"].iter().filter_map(|tail| error.find(tail)).min();
     match error[..end.unwrap_or(error.len())].trim_end() {
         "" | "NoExtensionBias" => "no text can meet it".into(),
+        reason if reason.contains("u16::MAX") => "it has too many rules; make it smaller or simpler".into(),
         "schema too large" => "it expands to too many parts; make it smaller or simpler".into(),
         reason => reason.into(),
     }

@@ -1,36 +1,52 @@
 //! A grammar's first compilation, in a child process whose memory and time are limited.
 //!
-//! llguidance limits the work of a mask, but not that of its compiler: two kilobytes of nested
-//! `anyOf` can ask for terabytes. Only a process can be stopped in the middle of that.
+//! llguidance limits the work of a mask, but not that of its compiler: a short grammar can ask for
+//! terabytes. Only a process can be stopped in the middle of that.
 
 use std::io::{self, Write};
-use std::os::unix::process::CommandExt;
-use std::process::{self, Command, Stdio};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{self, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::{env, thread};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{env, fs, panic};
 
 use llguidance::Logger;
-use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
+use llguidance::api::GrammarWithLexer;
+use llguidance::earley::Parser;
+use llguidance::toktrie::ApproximateTokEnv;
 use rlimit::Resource;
 
 use super::lexer_cost;
+use super::lowering::{Lowered, lower};
 
 /// What the child has in place of its program's name.
 const NAME: &str = "everyarch-grammar-trial";
-/// Of address space, the program and its stack included.
+/// Of address space, beyond the program's own. Nearly every grammar fits the first. The others get the
+/// second, one at a time.
+const USUAL_BYTES: u64 = 16 << 20;
 const MAX_BYTES: u64 = 384 << 20;
 /// Of processor time, so that a busy machine refuses nothing more.
 const MAX_SECONDS: u64 = 2;
-const STACK_BYTES: usize = 64 << 20;
+const STACK_BYTES: u64 = 64 << 20;
+/// llguidance recurses once for each rule of a chain. Only the pages that are used take memory.
+const UNTRIED_STACK_BYTES: usize = 512 << 20;
 /// At worst some seconds and 100 MB. A schema of 300 ranges and thousands of names takes a fifth of it.
 const MAX_COST_OF_A_BYTE: u64 = 4_000_000;
 
-/// The child's exit codes.
+/// The child's exit codes, and the signal at its limit on time.
 const PASSED: i32 = 0;
 const UNCHECKED: i32 = 1;
 const TOO_TANGLED: i32 = 2;
+const SIGKILL: i32 = 9;
 
 static IS_ON: AtomicBool = AtomicBool::new(false);
+static LARGE: Mutex<()> = Mutex::new(());
+
+/// To be held while the grammar is compiled again, in this process.
+pub(super) struct Permit {
+    pub(super) stack_bytes: usize,
+    _turn: Option<MutexGuard<'static, ()>>,
+}
 
 /// Makes every [`GrammarCompiler`](super::GrammarCompiler) try each new grammar in a copy of this
 /// program first, and refuse one that takes too much memory or time. A program that takes grammars
@@ -43,26 +59,24 @@ pub fn isolate_grammars() {
 }
 
 /// Passes if the compiler ends within the limits, with an error or with a lexer that is safe to run.
-pub(super) fn run(grammar: &TopLevelGrammar) -> Result<(), String> {
+pub(super) fn run(grammars: &[GrammarWithLexer]) -> Result<Permit, String> {
     if !IS_ON.load(Ordering::Relaxed) {
-        return Ok(());
+        return Ok(Permit { stack_bytes: UNTRIED_STACK_BYTES, _turn: None });
     }
-    let ending = || {
-        // This path holds even after an upgrade has replaced the file.
-        let mut command = Command::new("/proc/self/exe");
-        let mut child = command.arg0(NAME).stdin(Stdio::piped()).stderr(Stdio::null()).spawn()?;
-        let json = serde_json::to_vec(grammar).expect("a grammar is JSON");
-        // A child that stops reading has ended, and its status says why.
-        let _ = child.stdin.take().map(|mut input| input.write_all(&json));
-        child.wait()
-    };
-    let status = ending().map_err(|error| format!("no process can be started to check it: {error}"))?;
+    let (mut status, mut turn) = (attempt(grammars, USUAL_BYTES)?, None);
+    if !status.success() && status.signal() != Some(SIGKILL) {
+        turn = Some(LARGE.lock().unwrap_or_else(PoisonError::into_inner));
+        status = attempt(grammars, MAX_BYTES)?;
+    }
     match status.code() {
-        Some(PASSED) => Ok(()),
+        Some(PASSED) => {
+            let stack_bytes = 2 * if turn.is_some() { STACK_BYTES } else { USUAL_BYTES } as usize;
+            Ok(Permit { stack_bytes, _turn: turn })
+        }
         Some(TOO_TANGLED) => {
             Err("a pattern has thousands of parts in a row; make it smaller or simpler".into())
         }
-        Some(_) => Err("it cannot be checked, most likely because it nests more than 120 levels deep".into()),
+        Some(_) => Err("it cannot be checked, because no limits can be set on a process".into()),
         None => Err(format!(
             "compiling it passes the limit of {MAX_SECONDS} s or {} MiB; make it smaller or simpler",
             MAX_BYTES >> 20
@@ -70,17 +84,45 @@ pub(super) fn run(grammar: &TopLevelGrammar) -> Result<(), String> {
     }
 }
 
+fn attempt(grammars: &[GrammarWithLexer], bytes: u64) -> Result<ExitStatus, String> {
+    let ending = || {
+        // This path holds even after an upgrade has replaced the file.
+        let mut command = Command::new("/proc/self/exe");
+        let mut child = command.arg0(NAME).stdin(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+        let json = serde_json::to_vec(&(bytes, grammars)).expect("a grammar is JSON");
+        // A child that stops reading has ended, and its status says why.
+        let _ = child.stdin.take().map(|mut input| input.write_all(&json));
+        child.wait()
+    };
+    ending().map_err(|error| format!("no process can be started to check it: {error}"))
+}
+
 fn check_input() -> io::Result<i32> {
-    for (resource, most) in [(Resource::AS, MAX_BYTES), (Resource::CPU, MAX_SECONDS), (Resource::CORE, 0)] {
+    let status = fs::read_to_string("/proc/self/status")?;
+    let size = |line: &str| line.strip_prefix("VmSize:")?.split_whitespace().next()?.parse::<u64>().ok();
+    let own = status.lines().find_map(size).ok_or(io::ErrorKind::InvalidData)? << 10;
+    let (bytes, grammars): (u64, _) = serde_json::from_str(&io::read_to_string(io::stdin())?)?;
+    // This thread's stack takes address space only as it grows, which another's would not.
+    let limits = [
+        (Resource::AS, own + bytes),
+        (Resource::STACK, STACK_BYTES),
+        (Resource::CPU, MAX_SECONDS),
+        (Resource::CORE, 0),
+    ];
+    for (resource, most) in limits {
         let most = most.min(resource.get_hard()?);
         resource.set(most, most)?;
     }
-    let grammar = GrammarInit::Serialized(serde_json::from_str(&io::read_to_string(io::stdin())?)?);
-    let cost = || {
-        let compiled = grammar.to_cgrammar(None, &mut Logger::new(0, 0), ParserLimits::default(), Vec::new());
-        compiled.map_or(0, |grammar| lexer_cost::of_one_byte(grammar.lexer_spec().regex_builder.exprset()))
-    };
     // The parent meets any error or panic again, and reports it.
-    let cost = thread::Builder::new().stack_size(STACK_BYTES).spawn(cost)?.join().unwrap_or(0);
-    Ok(if cost > MAX_COST_OF_A_BYTE { TOO_TANGLED } else { PASSED })
+    let is_tangled = panic::catch_unwind(|| is_tangled(grammars));
+    Ok(if matches!(is_tangled, Ok(Some(true))) { TOO_TANGLED } else { PASSED })
+}
+
+fn is_tangled(grammars: Vec<GrammarWithLexer>) -> Option<bool> {
+    let Lowered { grammar, limits, .. } = lower(grammars).ok()?;
+    let grammar = grammar.to_cgrammar(None, &mut Logger::new(0, 0), limits.clone(), Vec::new()).ok()?;
+    if lexer_cost::of_one_byte(grammar.lexer_spec().regex_builder.exprset()) > MAX_COST_OF_A_BYTE {
+        return Some(true);
+    }
+    Parser::new(ApproximateTokEnv::single_byte_env(), grammar, limits, Default::default()).ok().map(|_| false)
 }

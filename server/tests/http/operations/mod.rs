@@ -63,7 +63,7 @@ fn ask(server: &Server, method: &str, route: &str, headers: &[(&str, &str)]) -> 
 }
 
 /// A server that starts under these options of `ulimit`.
-fn limited(options: &str, flags: &str) -> Server {
+pub(crate) fn limited(options: &str, flags: &str) -> Server {
     let mut shell = Command::new("sh");
     shell.args(["-c", &format!("ulimit {options} && exec \"$@\""), "sh"]);
     serve_under(shell, ScriptedModel::new(), &format!("--device cpu {flags}"))

@@ -1,59 +1,38 @@
-//! GBNF's text, read into a flat list of rules: each group in brackets is a rule of its own.
+//! GBNF's text, read into a flat list of parts.
 
 use std::collections::HashMap;
+use std::mem::replace;
 
-use crate::text::grammar::constraint::literal;
+use super::Part;
+use crate::text::grammar::lexemes::Count;
 
 const MAX_NESTING: usize = 64;
-
-/// Its alternatives. A rule that is named but not yet defined has none.
-pub(super) type Rule = Vec<Vec<Item>>;
-
-pub(super) struct Item {
-    pub(super) atom: Atom,
-    /// Such as `*` or `{2,3}`, or empty.
-    pub(super) repeat: String,
-}
-
-pub(super) enum Atom {
-    /// A text or a class of characters, in Lark.
-    Lexeme(String),
-    Rule(usize),
-    /// A rule without a name, used only here.
-    Group(usize),
-}
-
-impl Item {
-    pub(super) fn rule(&self) -> Option<usize> {
-        match self.atom {
-            Atom::Rule(rule) | Atom::Group(rule) => Some(rule),
-            Atom::Lexeme(_) => None,
-        }
-    }
-}
+const ANY_CHARACTER: &str = "(?s:.)";
 
 pub(super) fn starts_with_rule(text: &str) -> bool {
     Parser { rest: text, ..Parser::default() }.is_at_rule()
 }
 
-/// The rules, and which is the root: `root`, or else the first.
-pub(super) fn parse(text: &str) -> Result<(Vec<Rule>, usize), String> {
+/// The parts, and which is the root: the rule `root`, or else the first.
+pub(super) fn parse(text: &str) -> Result<(Vec<Part>, usize), String> {
     let mut parser = Parser { rest: text, ..Parser::default() };
     parser.grammar().map_err(|reason| {
         format!("line {}: {reason}", text[..text.len() - parser.rest.len()].matches('\n').count() + 1)
     })?;
-    let undefined = parser.names.iter().filter(|(_, rule)| parser.rules[**rule].is_empty());
+    let undefined = parser.names.iter().filter(|(_, rule)| parser.parts[**rule].children().is_empty());
     match undefined.min_by_key(|(_, rule)| **rule) {
         Some((name, _)) => Err(format!("the rule {name} is used but not defined")),
-        None => Ok((parser.rules, parser.names.get("root").copied().unwrap_or(0))),
+        None => Ok((parser.parts, parser.names.get("root").copied().unwrap_or(0))),
     }
 }
 
 #[derive(Default)]
 struct Parser<'a> {
     rest: &'a str,
-    rules: Vec<Rule>,
+    /// A rule is a choice, which is empty until the rule is defined.
+    parts: Vec<Part>,
     names: HashMap<&'a str, usize>,
+    last_group: Option<usize>,
 }
 
 impl<'a> Parser<'a> {
@@ -62,10 +41,10 @@ impl<'a> Parser<'a> {
             let name = self.name();
             self.eat("::=");
             let rule = self.rule_named(name);
-            if !self.rules[rule].is_empty() {
+            if !self.parts[rule].children().is_empty() {
                 return Err(format!("the rule {name} is defined twice"));
             }
-            self.rules[rule] = self.alternatives(0)?;
+            self.parts[rule] = self.alternatives(0)?;
         }
         match self.rest.chars().next() {
             Some(character) => Err(format!("unexpected {character:?}")),
@@ -73,7 +52,7 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn alternatives(&mut self, depth: usize) -> Result<Rule, String> {
+    fn alternatives(&mut self, depth: usize) -> Result<Part, String> {
         if depth > MAX_NESTING {
             return Err(format!("brackets nest deeper than the limit of {MAX_NESTING}"));
         }
@@ -82,19 +61,19 @@ impl<'a> Parser<'a> {
             alternatives.push(self.sequence(depth)?);
         }
         // Brackets around everything say nothing, and would hide a rule's call of itself.
-        if let [items] = &alternatives[..]
-            && let [Item { atom: Atom::Group(group), repeat }] = &items[..]
-            && repeat.is_empty()
+        if let [only] = alternatives[..]
+            && let &[group] = self.parts[only].children()
+            && self.last_group == Some(group)
         {
-            return Ok(std::mem::replace(&mut self.rules[*group], vec![Vec::new()]));
+            return Ok(replace(&mut self.parts[group], Part::Sequence(Vec::new())));
         }
-        Ok(alternatives)
+        Ok(Part::Choice(alternatives))
     }
 
-    fn sequence(&mut self, depth: usize) -> Result<Vec<Item>, String> {
+    fn sequence(&mut self, depth: usize) -> Result<usize, String> {
         let mut items = Vec::new();
         while !self.is_at_rule() {
-            let atom = if self.eat("(=") {
+            let mut item = if self.eat("(=") {
                 // XGrammar's hint at what follows a rule, which changes nothing that it matches.
                 self.group(depth)?;
                 continue;
@@ -105,63 +84,65 @@ impl<'a> Parser<'a> {
             } else if self.eat("'") {
                 self.text('\'')?
             } else if self.eat("[") {
-                self.class()?
+                let class = self.class()?;
+                self.add(Part::Class(class))
             } else if self.eat(".") {
-                Atom::Lexeme("/(?s:.)/".into())
+                self.add(Part::Class(ANY_CHARACTER.into()))
             } else {
                 match self.name() {
                     "" => break,
-                    name => Atom::Rule(self.rule_named(name)),
+                    name => self.rule_named(name),
                 }
             };
-            let mut item = Item { atom, repeat: String::new() };
-            while let Some(repeat) = self.repeat()? {
-                let atom = if item.repeat.is_empty() { item.atom } else { self.add_group(vec![vec![item]]) };
-                item = Item { atom, repeat };
+            while let Some(count) = self.repeat()? {
+                item = self.add(Part::Repeat(item, count));
             }
             items.push(item);
         }
-        Ok(items)
+        Ok(self.add(Part::Sequence(items)))
     }
 
-    fn group(&mut self, depth: usize) -> Result<Atom, String> {
-        let rule = self.alternatives(depth + 1)?;
-        if self.eat(")") { Ok(self.add_group(rule)) } else { Err("a ( is never closed".into()) }
+    fn group(&mut self, depth: usize) -> Result<usize, String> {
+        let choice = self.alternatives(depth + 1)?;
+        if !self.eat(")") {
+            return Err("a ( is never closed".into());
+        }
+        let group = self.add(choice);
+        self.last_group = Some(group);
+        Ok(group)
     }
 
-    fn add_group(&mut self, rule: Rule) -> Atom {
-        self.rules.push(rule);
-        Atom::Group(self.rules.len() - 1)
+    fn add(&mut self, part: Part) -> usize {
+        self.parts.push(part);
+        self.parts.len() - 1
     }
 
-    fn repeat(&mut self) -> Result<Option<String>, String> {
+    fn repeat(&mut self) -> Result<Option<Count>, String> {
         if !self.eat("{") {
-            return Ok(["*", "+", "?"].into_iter().find(|sign| self.eat(sign)).map(String::from));
+            let mut signs = [("*", 0, None), ("+", 1, None), ("?", 0, Some(1))].into_iter();
+            return Ok(signs.find(|(sign, ..)| self.eat(sign)).map(|(_, min, max)| Count { min, max }));
         }
         let read = |(bounds, rest): (&str, &'a str)| {
             let (least, most) = bounds.split_once(',').unwrap_or((bounds, bounds));
-            let count = |text: &str| text.trim().parse::<u16>().ok();
-            let repeat = match (count(least)?, most.trim()) {
-                (least, "") => format!("{{{least},}}"),
-                (least, most) => format!("{{{least},{}}}", count(most).filter(|&most| most >= least)?),
-            };
-            Some((repeat, rest))
+            let number = |text: &str| text.trim().parse::<u16>().ok().map(usize::from);
+            let max = if most.trim().is_empty() { None } else { Some(number(most)?) };
+            Some((Count { min: number(least)?, max }, rest)).filter(|(count, _)| !count.is_empty())
         };
-        let (repeat, rest) = (self.rest.split_once('}').and_then(read))
+        let (count, rest) = (self.rest.split_once('}').and_then(read))
             .ok_or("write a count as {2}, {2,} or {2,5}, with numbers up to 65535")?;
         self.rest = rest;
-        Ok(Some(repeat))
+        Ok(Some(count))
     }
 
-    fn text(&mut self, quote: char) -> Result<Atom, String> {
+    fn text(&mut self, quote: char) -> Result<usize, String> {
         let mut text = String::new();
         while !self.eat_character(quote) {
             text.push(self.character()?);
         }
-        Ok(Atom::Lexeme(literal(&text)))
+        Ok(self.add(Part::Text(text)))
     }
 
-    fn class(&mut self) -> Result<Atom, String> {
+    fn class(&mut self) -> Result<String, String> {
         let negated = self.eat_character('^');
         let mut class = String::new();
         while !self.eat_character(']') {
@@ -180,8 +161,8 @@ impl<'a> Parser<'a> {
         }
         match (negated, class.is_empty()) {
             (false, true) => Err("[] matches nothing".into()),
-            (true, true) => Ok(Atom::Lexeme("/(?s:.)/".into())),
-            _ => Ok(Atom::Lexeme(format!("/[{}{class}]/", if negated { "^" } else { "" }))),
+            (true, true) => Ok(ANY_CHARACTER.into()),
+            _ => Ok(format!("[{}{class}]", if negated { "^" } else { "" })),
         }
     }
 
@@ -203,7 +184,8 @@ impl<'a> Parser<'a> {
             'U' => 8,
             _ => return Err(format!("unknown escape \\{character}")),
         };
-        let code = self.rest.get(..digits).and_then(|hex| char::from_u32(u32::from_str_radix(hex, 16).ok()?));
+        let hex = self.rest.get(..digits).filter(|hex| !hex.starts_with('+'));
+        let code = hex.and_then(|hex| char::from_u32(u32::from_str_radix(hex, 16).ok()?));
         let code = code.ok_or_else(|| format!("\\{character} needs a character in {digits} hex digits"))?;
         self.rest = &self.rest[digits..];
         Ok(code)
@@ -211,8 +193,8 @@ impl<'a> Parser<'a> {
 
     fn rule_named(&mut self, name: &'a str) -> usize {
         *self.names.entry(name).or_insert_with(|| {
-            self.rules.push(Rule::new());
-            self.rules.len() - 1
+            self.parts.push(Part::Choice(Vec::new()));
+            self.parts.len() - 1
         })
     }
 

@@ -1,3 +1,7 @@
+mod gbnf;
+mod memory;
+mod schemas;
+
 use serde_json::json;
 
 use super::masks::Model;
