@@ -54,7 +54,7 @@ pub(crate) struct Gpu {
 impl Gpu {
     /// Loads a card's kernels.
     pub(crate) fn new(driver: Arc<dyn Driver>, card: Card) -> Result<Self> {
-        let tuner = Arc::new(Tuner::from_environment(&*driver)?);
+        let tuner = Arc::new(Tuner::from_environment()?);
         let modules = Arc::new(Modules::load(&driver, card.ops, card.image)?);
         Ok(Self { driver, card, modules, tuner, self_tests: Some(SelfTests::default()) })
     }
@@ -101,7 +101,7 @@ impl Gpu {
             return Err(self.unsupported(dtype.to_string()).help(format!("use {}", choices.join(" or "))));
         }
         let mut plans = Plans::new(&self.modules, &self.card, program, limits, forms, settings)?;
-        plans.linear.forced = self.tuner.forced;
+        plans.linear.forced = self.tuner.forced_on(&*self.driver)?;
         // A library sums in an order that depends on the batch.
         if forms.linear == Form::Tuned
             && !settings.batch_invariant

@@ -64,7 +64,7 @@ fn worth_timing(program: &Program) -> impl Iterator<Item = LinearOp> {
 
 /// One card's settings for tuning.
 pub(crate) struct Tuner {
-    pub(crate) forced: Option<Choice>,
+    forced: Option<Choice>,
     budget: Duration,
     folder: Option<PathBuf>,
     /// Ranks that share a card would spoil each other's times.
@@ -72,16 +72,21 @@ pub(crate) struct Tuner {
 }
 
 impl Tuner {
-    pub(crate) fn from_environment(driver: &dyn Driver) -> Result<Self> {
-        let forced = forced()?;
-        if forced == Some(Choice::Library) && driver.blas().is_none() {
+    pub(crate) fn from_environment() -> Result<Self> {
+        let chosen = std::env::var_os(CACHE_VARIABLE).filter(|folder| !folder.is_empty()).map(PathBuf::from);
+        let folder = chosen.or_else(|| Some(dirs::cache_dir()?.join("everyarch")));
+        Ok(Self { forced: forced()?, budget: budget()?, folder, turn: Mutex::new(()) })
+    }
+
+    /// What the user asked for, unless it is missing. This is not asked as a card opens, where an error would
+    /// make `--device auto` go on to the CPU.
+    pub(crate) fn forced_on(&self, driver: &dyn Driver) -> Result<Option<Choice>> {
+        if self.forced == Some(Choice::Library) && driver.blas().is_none() {
             let message = format!("{LINEAR_VARIABLE} is \"blas\", but cuBLAS is not loaded");
             return Err(Error::new(ErrorKind::Unsupported, message)
                 .help("on an NVIDIA card, install it or name its file in EVERYARCH_CUBLAS; or unset it"));
         }
-        let chosen = std::env::var_os(CACHE_VARIABLE).filter(|folder| !folder.is_empty()).map(PathBuf::from);
-        let folder = chosen.or_else(|| Some(dirs::cache_dir()?.join("everyarch")));
-        Ok(Self { forced, budget: budget()?, folder, turn: Mutex::new(()) })
+        Ok(self.forced)
     }
 
     /// Whether anything is timed for a program. One that is not a whole model is a test.

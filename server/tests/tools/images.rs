@@ -35,7 +35,7 @@ fn every_kernel_passes(card: &str, backend: &str) {
     ran.extend(launched(&[card, card], &[("EVERYARCH_EMULATOR_NCCL", "1")], "--scale tiny"));
     ran.extend(launched(&[card, card], &[], "--scale full --filter no-custom-sharded"));
     // These run only where tuning picks them.
-    for choice in ["tile_huge/1", "blas"] {
+    for choice in ["tile_huge/1"].into_iter().chain((backend != "rocm").then_some("blas")) {
         let settings = [("EVERYARCH_LINEAR", choice), ("EVERYARCH_EMULATOR_CUBLAS", "1")];
         ran.extend(launched(&[card], &settings, "--scale tiny --filter gated-130x40"));
     }

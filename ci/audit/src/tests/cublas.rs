@@ -100,20 +100,19 @@ fn a_named_file_that_is_no_library_is_a_warning() {
 }
 
 #[test]
-fn asking_for_it_where_it_is_not_loaded_is_an_error() {
-    on("a100", &[FORCED], |_| {
-        let error = rig::open(rig::card("a100").unwrap(), 1).err().unwrap().to_string();
-        assert!(error.contains("cuBLAS is not loaded"), "{error}");
-    });
+fn asking_for_it_where_it_is_not_loaded_fails_the_case() {
+    on("a100", &[FORCED], |host| assert_product_fails(host, "cuBLAS is not loaded"));
 }
 
 #[test]
 fn asking_for_it_where_it_does_not_start_fails_the_case() {
-    on("a100", &[OFFERED, FORCED, (FAULT, "cublas:init")], |host| {
-        let case =
-            cases(&[DType::F16], Scale::Tiny).into_iter().find(|case| case.matches("full-33x67")).unwrap();
-        assert!(case.run(&*host.open(), Settings::default()).is_failure());
-    });
+    on("a100", &[OFFERED, FORCED, (FAULT, "cublas:init")], |host| assert_product_fails(host, "Plain"));
+}
+
+fn assert_product_fails(host: &Host, words: &str) {
+    let case = cases(&[DType::F16], Scale::Tiny).into_iter().find(|case| case.matches("full-33x67")).unwrap();
+    let outcome = case.run(&*host.open(), Settings::default());
+    assert!(outcome.is_failure() && outcome.to_string().contains(words), "{outcome}");
 }
 
 #[test]
