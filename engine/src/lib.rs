@@ -23,6 +23,8 @@ mod checkpoint;
 mod cost;
 mod engine;
 mod model;
+#[cfg(test)]
+mod mutation;
 mod request;
 mod scheduler;
 pub mod text;

@@ -2,6 +2,8 @@
 //! dictionary, `data.pkl`, and under `data/` the storages of which its tensors are views.
 
 mod pickle;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::fmt::Display;
@@ -19,6 +21,8 @@ use super::shards::{Shard, StoredTensor};
 
 /// Room for about 100,000 tensors.
 const MAX_PICKLE: u64 = 16 << 20;
+/// An entry that repeats another takes four bytes of a pickle, and a kilobyte here.
+const MAX_TENSORS: usize = 100_000;
 const MAX_DIMENSIONS: usize = 8;
 /// How a file starts that was saved before PyTorch 1.6, or as if it were: a pickled magic number.
 const OLD_FORMAT: [u8; 6] = *b"\x80\x02\x8a\x0a\x6c\xfc";
@@ -44,6 +48,9 @@ pub(super) fn read(shard: &Arc<Shard>) -> Result<Vec<(String, StoredTensor)>> {
     let Object::Dict(items) = pickle.get(root) else {
         return Err(unsupported(shard, "is not a dictionary of tensors"));
     };
+    if items.len() / 2 > MAX_TENSORS {
+        return Err(unsupported(shard, format_args!("has over {MAX_TENSORS} tensors")));
+    }
     let tensor = |&[key, value]: &[Id; 2]| {
         let Object::Text(name) = *pickle.get(key) else {
             return Err(unsupported(shard, "has a key that is not text"));
@@ -117,7 +124,9 @@ impl<'a> View<'a> {
 
     /// Its bytes in its storage, if it is contiguous.
     fn bytes(&self) -> Option<Range<u64>> {
-        let elements = self.shape.iter().try_fold(1_usize, |product, &size| product.checked_mul(size))?;
+        // An empty tensor's other sizes are multiplied too.
+        self.shape.iter().try_fold(self.dtype.bitsize(), |bits, &size| bits.checked_mul(size.max(1)))?;
+        let elements = self.shape.iter().product();
         let byte = |element: usize| (element as u64).checked_mul(self.dtype.bitsize() as u64 / 8);
         Some(byte(self.offset)?..byte(self.offset.checked_add(elements)?)?)
     }

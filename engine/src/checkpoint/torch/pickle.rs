@@ -11,6 +11,9 @@ use safetensors::Dtype;
 /// Text longer than this is no name. With the bound on the file, it bounds the time to read one.
 const MAX_TEXT: usize = 1024;
 
+/// Each opcode may make an object of 32 bytes. A tensor takes about 40 opcodes.
+const MAX_OPCODES: usize = 1 << 22;
+
 /// An object's place in [`Pickle`]. Objects hold these, so none is copied and none nests.
 pub(super) type Id = usize;
 
@@ -86,12 +89,13 @@ impl<'a> Pickle<'a> {
     /// The objects in `bytes`, and the one that was saved.
     pub(super) fn read(bytes: &'a [u8]) -> Result<(Self, Id), Fault> {
         let mut this = Self { unread: bytes, ..Self::default() };
-        loop {
+        for _ in 0..MAX_OPCODES {
             match this.take(1)?[0] {
                 b'.' => return this.pop().map(|root| (this, root)),
                 opcode => this.step(opcode)?,
             }
         }
+        Err(Fault::Malformed(format!("it has over {MAX_OPCODES} opcodes")))
     }
 
     pub(super) fn get(&self, id: Id) -> &Object<'a> {

@@ -1,6 +1,8 @@
 //! A SentencePiece `tokenizer.model`, converted as transformers converts it, but for the order of merges.
 
 mod proto;
+#[cfg(test)]
+mod tests;
 
 use std::cmp::Reverse;
 use std::collections::HashSet;
@@ -16,7 +18,7 @@ use super::token_config::{AddedToken, Class, TokenConfig};
 use super::tokenizer::definition::{self, BpeDefinition, Definition, Merge};
 
 /// Finding a piece's merges takes the square of its length.
-const MAX_PIECE_BYTES: usize = 1024;
+const MAX_PIECE_BYTES: usize = 256;
 
 pub(super) fn read(path: &Path, config: &TokenConfig) -> Result<Definition, Error> {
     let mut model = read_model(path, config.class)?;
