@@ -46,8 +46,8 @@ fn temperature(text: &str) -> Result<f32, &'static str> {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let checkpoint = args.engine.open_checkpoint()?;
-    let text = args.text.open(&checkpoint, args.engine.checkpoint_options())?;
+    let mut checkpoint = args.engine.open_checkpoint()?;
+    let text = args.text.open(&mut checkpoint, args.engine.checkpoint_options())?;
     let tokenizer = text.tokenizer.ok_or_else(|| {
         anyhow!("{} has no tokenizer\n  help: name one with --tokenizer", checkpoint.name())
     })?;

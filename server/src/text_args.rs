@@ -92,9 +92,10 @@ fn object(text: &str) -> Result<Map<String, Value>, String> {
 }
 
 impl TextArgs {
+    /// Also gives `checkpoint` the end token of a tokenizer that is not its own.
     pub(crate) fn open(
         &self,
-        checkpoint: &Checkpoint,
+        checkpoint: &mut Checkpoint,
         mut options: CheckpointOptions,
     ) -> anyhow::Result<Text> {
         let other = self.tokenizer.as_deref().filter(|&name| name != checkpoint.name());
@@ -107,11 +108,14 @@ impl TextArgs {
         let tokenizer = Tokenizer::open(&folder)?;
         if tokenizer.is_none() && (other.is_some() || checkpoint.load_format() != LoadFormat::Dummy) {
             bail!(
-                "{} has no tokenizer.json or tokenizer.model\n  \
+                "{} has no tokenizer.json, tokenizer.model, tekken.json or vocab.json\n  \
                  help: copy one from the model's publisher into {}, or name one with --tokenizer",
                 other.unwrap_or(checkpoint.name()),
                 folder.display()
             );
+        }
+        if let Some(token) = tokenizer.as_ref().and_then(Tokenizer::end_token) {
+            checkpoint.end_replies_at(token);
         }
         let template = match &self.chat_template {
             // As in vLLM, these characters tell a template from a mistyped path.

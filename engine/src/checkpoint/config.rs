@@ -51,9 +51,14 @@ impl ModelConfig {
         let family = Family::of(file)?;
         refuse_other_features(file)?;
 
-        let hidden_size = file.size("hidden_size", None, 1 << 17)?;
-        let heads = file.size("num_attention_heads", None, 1 << 10)?;
-        let kv_heads = file.size("num_key_value_heads", Some(heads), heads)?;
+        // A size that is left out is that of the family's first model of about 7B.
+        let size = |key, default, limit| file.size(key, Some(default).filter(|_| !file.is_null(key)), limit);
+        let hidden_size = size("hidden_size", 4096, 1 << 17)?;
+        let heads = size("num_attention_heads", 32, 1 << 10)?;
+        let usual = family
+            .kv_heads
+            .filter(|&usual| heads.is_multiple_of(usual) && !file.is_null("num_key_value_heads"));
+        let kv_heads = file.size("num_key_value_heads", usual.or(Some(heads)), heads)?;
         if !heads.is_multiple_of(kv_heads) {
             return Err(
                 file.invalid("num_key_value_heads", format!("a divisor of the {heads} attention heads"))
@@ -71,9 +76,9 @@ impl ModelConfig {
         }
 
         let positions = file.size("max_position_embeddings", Some(family.positions), MAX_POSITIONS)?;
-        let rope = rope_config::parse(file, positions)?;
-        let layers = file.size("num_hidden_layers", None, 1 << 10)?;
-        let intermediate_size = file.size("intermediate_size", None, 1 << 20)?;
+        let rope = rope_config::parse(file, positions, head_dim)?;
+        let layers = size("num_hidden_layers", 32, 1 << 10)?;
+        let intermediate_size = size("intermediate_size", family.intermediate_size, 1 << 20)?;
         // Planning a quantised model takes time for each input of each matrix.
         let inputs = layers * (5 * hidden_size + heads * head_dim + intermediate_size);
         if inputs > MAX_INPUTS {
@@ -82,7 +87,7 @@ impl ModelConfig {
             return Err(file.error(ErrorKind::Unsupported, message).help("check the sizes in this file"));
         }
         Ok(Self {
-            vocab_size: file.size("vocab_size", None, 1 << 22)?,
+            vocab_size: size("vocab_size", family.vocabulary, 1 << 22)?,
             hidden_size,
             intermediate_size,
             num_hidden_layers: layers,

@@ -39,7 +39,8 @@ pub enum GenerationSource {
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct GenerationDefaults {
-    /// The tokens that end an answer: `eos_token_id` of `generation_config.json` and of `config.json`.
+    /// The tokens that end an answer: `eos_token_id` of `generation_config.json` and of `config.json`,
+    /// and the tokenizer's `eos_token`.
     pub end_tokens: Vec<TokenId>,
     /// See [`Request::temperature`].
     pub temperature: Option<f32>,
@@ -97,14 +98,14 @@ impl GenerationDefaults {
         let own = own.as_ref().unwrap_or(config);
 
         let mut this = Self::default();
-        this.add_end_tokens(own, vocabulary)?;
-        this.add_end_tokens(config, vocabulary)?;
+        this.take_end_tokens(own, vocabulary)?;
+        this.take_end_tokens(config, vocabulary)?;
         match &options.generation_source {
             GenerationSource::Model => this.take_settings(own)?,
             GenerationSource::Neutral => {}
             GenerationSource::Folder(other) => {
                 let file = JsonFile::read(&other.join(GENERATION_CONFIG))?;
-                this.add_end_tokens(&file, vocabulary)?;
+                this.take_end_tokens(&file, vocabulary)?;
                 this.take_settings(&file)?;
                 this.token_limit = this.max_new_tokens;
             }
@@ -121,18 +122,21 @@ impl GenerationDefaults {
         Ok(this)
     }
 
-    fn add_end_tokens(&mut self, file: &JsonFile, vocabulary: usize) -> Result<()> {
+    fn take_end_tokens(&mut self, file: &JsonFile, vocabulary: usize) -> Result<()> {
         let ids = match file.get("eos_token_id")? {
             Some(Ids::One(id)) => vec![id],
             Some(Ids::Many(ids)) => ids,
             None => Vec::new(),
         };
         // An id outside the vocabulary, such as -1 for "none", can never be drawn.
-        let ids = ids.into_iter().filter_map(|id| TokenId::try_from(id).ok());
-        self.end_tokens.extend(ids.filter(|&id| (id as usize) < vocabulary));
+        self.add_end_tokens(ids.into_iter().filter_map(|id| TokenId::try_from(id).ok()), vocabulary);
+        Ok(())
+    }
+
+    pub(super) fn add_end_tokens(&mut self, ids: impl IntoIterator<Item = TokenId>, vocabulary: usize) {
+        self.end_tokens.extend(ids.into_iter().filter(|&id| (id as usize) < vocabulary));
         self.end_tokens.sort_unstable();
         self.end_tokens.dedup();
-        Ok(())
     }
 
     /// Replaces the settings that `file` has.

@@ -66,8 +66,7 @@ impl Stored {
         tensors: BTreeMap<String, StoredTensor>,
         Supposed { format, tied }: Supposed<'_>,
     ) -> Result<Self> {
-        let named = |(name, stored): (String, _)| (name.clone(), Tensor { name, stored });
-        let mut dense: BTreeMap<_, _> = tensors.into_iter().map(named).collect();
+        let mut dense = decoder_tensors(tensors);
         let modules: Vec<String> =
             dense.keys().filter_map(|name| Some(name.strip_suffix(".qweight")?.into())).collect();
         let mut packed = BTreeMap::new();
@@ -132,6 +131,31 @@ impl Stored {
         }
         Ok(())
     }
+}
+
+/// The tensors of the decoder and its head, under the names that they have in a model with a head.
+fn decoder_tensors(tensors: BTreeMap<String, StoredTensor>) -> BTreeMap<String, Tensor> {
+    let is_bare = !tensors.keys().any(|name| name.starts_with("model."));
+    let (mut own, mut others) = (BTreeMap::new(), Vec::new());
+    for (name, stored) in tensors {
+        let key = match name.split('.').next() {
+            Some("model" | HEAD) => name.clone(),
+            Some("embed_tokens" | "layers" | "norm") if is_bare => format!("model.{name}"),
+            _ => {
+                others.push(name);
+                continue;
+            }
+        };
+        own.insert(key, Tensor { name, stored });
+    }
+    // A value head or a draft head changes no logit.
+    if let Some(name) = others.first() {
+        tracing::warn!(
+            "{} tensors, such as {name:?}, are no part of the language model, and are not read",
+            others.len()
+        );
+    }
+    own
 }
 
 fn tensor_name(part: &Part) -> String {

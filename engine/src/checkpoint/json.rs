@@ -2,8 +2,10 @@
 
 use std::fmt::Display;
 use std::path::Path;
+use std::sync::LazyLock;
 
 use everyarch_backend_api::{Error, ErrorKind, Result};
+use fancy_regex::{Captures, Regex};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -30,6 +32,18 @@ pub(super) fn damaged(path: &Path, what: impl Display) -> Error {
         .help(format!("delete {file} and download it again, or correct it"))
 }
 
+/// An object as Python's `json` writes it. `NaN` and `Infinity` become strings, so that they are an error
+/// only under a key that is read.
+pub(crate) fn parse_object(text: &str) -> serde_json::Result<Map<String, Value>> {
+    static WORDS: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|(NaN|-?Infinity)"#).expect("the pattern is valid"));
+    let quoted = |found: &Captures<'_>| match found.get(1) {
+        Some(word) => format!("{:?}", word.as_str()),
+        None => found[0].to_owned(),
+    };
+    serde_json::from_str(text).or_else(|_| serde_json::from_str(&WORDS.replace_all(text, quoted)))
+}
+
 /// A file's top-level object, or one inside it.
 #[derive(Debug)]
 pub(crate) struct JsonFile {
@@ -46,7 +60,7 @@ impl JsonFile {
             return Err(lfs_pointer(path));
         }
         let text = str::from_utf8(&bytes).map_err(|_| damaged(path, "is not UTF-8 text"))?;
-        let fields = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        let fields = parse_object(text.trim_start_matches('\u{feff}'))
             .map_err(|error| damaged(path, format_args!("is not a JSON object: {error}")))?;
         Ok(Self { path: path.display().to_string(), prefix: String::new(), fields })
     }

@@ -17,20 +17,21 @@ mod torch;
 
 use std::path::{Path, PathBuf};
 
-use everyarch_backend_api::{Backend, DType, Error, ErrorKind, Program, Result, WeightKind};
+use everyarch_backend_api::{Backend, DType, Error, ErrorKind, Program, Result, TokenId, WeightKind};
 use serde_json::{Map, Value};
 
 pub(crate) use self::config::MAX_POSITIONS;
 pub use self::config::ModelConfig;
 pub use self::generation::{GenerationDefaults, GenerationSource};
 use self::inventory::{Stored, Supposed};
-pub(crate) use self::json::JsonFile;
+pub(crate) use self::json::{JsonFile, parse_object};
 use self::quantization::PackedFormat;
 pub use self::quantization::Quantization;
 pub(crate) use self::reader::StoredWeights;
 use self::source::Source;
 use crate::EngineOptions;
 use crate::model::{self, Layout, Model};
+use crate::text::Tokenizer;
 
 /// Where the weights come from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -75,6 +76,8 @@ pub struct Checkpoint {
     source: Source,
     load_format: LoadFormat,
     config: ModelConfig,
+    /// The weights' file or index, if `config.json` names it.
+    weights_file: Option<String>,
     packed: Option<PackedFormat>,
     generation: GenerationDefaults,
 }
@@ -85,7 +88,13 @@ impl Checkpoint {
     pub fn open(model: &str, options: &CheckpointOptions) -> Result<Self> {
         let source = Source::open(model, options)?;
         let file = JsonFile::read(&source.folder().join(source::CONFIG))?;
-        Self::assemble(model, source, file, options, |source| source.fetch_small_files(options.load_format))
+        let fetch = |source: &Source| source.fetch_small_files(options.load_format);
+        let mut this = Self::assemble(model, source, file, options, fetch)?;
+        // The engine runs without a tokenizer. Whoever opens a damaged one is told what is wrong with it.
+        if let Ok(Some(token)) = Tokenizer::end_token_in(this.folder()) {
+            this.end_replies_at(token);
+        }
+        Ok(this)
     }
 
     /// Opens a model for its shape alone, with [`LoadFormat::Dummy`]. Besides a folder, `model` may be a
@@ -126,7 +135,8 @@ impl Checkpoint {
         fetch(&source)?;
         let packed = PackedFormat::read(&file, source.folder())?;
         let generation = GenerationDefaults::read(source.folder(), &file, config.vocab_size, options)?;
-        Ok(Self { name: name.into(), source, load_format: options.load_format, config, packed, generation })
+        let (load_format, weights_file) = (options.load_format, shards::named_by(&file)?);
+        Ok(Self { name: name.into(), source, load_format, config, weights_file, packed, generation })
     }
 
     /// The local folder of a tokenizer that is kept apart from its model: `name` itself, or else the hub
@@ -159,6 +169,11 @@ impl Checkpoint {
     /// The model's end tokens and default sampling settings.
     pub fn generation(&self) -> &GenerationDefaults {
         &self.generation
+    }
+
+    /// Adds to the model's end tokens, for a tokenizer that is kept apart from it.
+    pub fn end_replies_at(&mut self, token: TokenId) {
+        self.generation.add_end_tokens([token], self.config.vocab_size);
     }
 
     /// The format to run in on `backend`: `wanted`, or an error if the device lacks it. By default it
@@ -234,7 +249,8 @@ impl Checkpoint {
 
     /// Each rank's part of the model and its weights, after fetching their files and checking every shape.
     pub(crate) fn stored_shards(&self, layout: Layout) -> Result<(Vec<Model>, Vec<StoredWeights>)> {
-        let stored = Stored::new(&self.name, shards::open(&self.source, self.load_format)?, self.supposed())?;
+        let tensors = shards::open(&self.source, self.load_format, self.weights_file.as_deref())?;
+        let stored = Stored::new(&self.name, tensors, self.supposed())?;
         let shards = model::build(&self.config, &stored, layout)?;
         if let Some(module) = shards[0].widened.first() {
             tracing::warn!(

@@ -11,7 +11,7 @@ const OBJECTS: [&str; 2] = ["rope_scaling", "rope_parameters"];
 
 /// transformers 4 writes `rope_theta` and `rope_scaling`, and transformers 5 puts both in
 /// `rope_parameters`. Where a file has both objects, `rope_scaling` wins, as it does there.
-pub(super) fn parse(file: &JsonFile, positions: usize) -> Result<RopeConfig> {
+pub(super) fn parse(file: &JsonFile, positions: usize, head_size: usize) -> Result<RopeConfig> {
     let objects = [file.object(OBJECTS[0])?, file.object(OBJECTS[1])?];
     let objects: Vec<_> = objects.into_iter().flatten().filter(|object| !object.is_empty()).collect();
     let mut theta = 10_000.0;
@@ -27,7 +27,9 @@ pub(super) fn parse(file: &JsonFile, positions: usize) -> Result<RopeConfig> {
             "use a model that rotates every layer and position in the same way",
         )?;
     }
-    let scaling = objects.first().map_or(Ok(RopeScaling::None), |object| scaling(file, object, positions))?;
+    let scaling = objects
+        .first()
+        .map_or(Ok(RopeScaling::None), |object| scaling(file, object, positions, head_size / 2))?;
     Ok(RopeConfig { theta, scaling })
 }
 
@@ -48,7 +50,7 @@ pub(super) fn make_way(fields: &mut Map<String, Value>, overrides: &Map<String, 
     }
 }
 
-fn scaling(file: &JsonFile, object: &JsonFile, positions: usize) -> Result<RopeScaling> {
+fn scaling(file: &JsonFile, object: &JsonFile, positions: usize, pairs: usize) -> Result<RopeScaling> {
     let original_context = || {
         let inner = object.size(ORIGINAL, Some(positions), MAX_POSITIONS)?;
         file.size(ORIGINAL, Some(inner), MAX_POSITIONS)
@@ -56,7 +58,13 @@ fn scaling(file: &JsonFile, object: &JsonFile, positions: usize) -> Result<RopeS
     let key = if object.get::<String>("rope_type")?.is_some() { "rope_type" } else { "type" };
     match object.get::<String>(key)?.map(|name| name.to_ascii_lowercase()).as_deref() {
         None if object.get::<f64>("factor")?.is_some() => Err(object.missing("rope_type")),
-        None | Some("default") => Ok(RopeScaling::None),
+        // Dynamic scaling begins past `positions`. There a token's keys would depend on the length of its step.
+        None | Some("default" | "dynamic") => Ok(RopeScaling::None),
+        Some("proportional") => {
+            let factors = vec![object.positive("factor", Some(1.0))?; pairs];
+            Ok(RopeScaling::PerPair { factors, magnitude: 1.0, context: positions })
+        }
+        Some("longrope") => longrope(object, positions, original_context()?, pairs),
         Some("linear") => Ok(RopeScaling::Linear { factor: object.positive("factor", None)? }),
         Some("llama3") => {
             let low_freq_factor = object.positive("low_freq_factor", None)?;
@@ -68,12 +76,37 @@ fn scaling(file: &JsonFile, object: &JsonFile, positions: usize) -> Result<RopeS
             Ok(RopeScaling::Llama3 { factor, low_freq_factor, high_freq_factor, original_context })
         }
         Some("yarn") => yarn(object, positions, original_context()?),
-        Some(_) => Err(object
-            .unsupported(key)
-            .help("use a model whose RoPE type is default, linear, llama3 or yarn")),
+        Some(_) => Err(object.unsupported(key).help(
+            "use a model whose RoPE type is default, linear, dynamic, llama3, yarn, longrope or proportional",
+        )),
     }
 }
 
+/// Past the original context every position takes `long_factor`, cached ones too. So the context ends there,
+/// unless the two lists are the same.
+fn longrope(
+    object: &JsonFile,
+    positions: usize,
+    original_context: usize,
+    pairs: usize,
+) -> Result<RopeScaling> {
+    let [factors, long] = ["short_factor", "long_factor"].map(|key| {
+        let factors: Vec<f32> = object.require(key)?;
+        let is_sound =
+            factors.len() == pairs && factors.iter().all(|&factor| factor.is_normal() && factor > 0.0);
+        if is_sound { Ok(factors) } else { Err(object.invalid(key, format!("{pairs} positive numbers"))) }
+    });
+    let factors = factors?;
+    let factor = object.positive("factor", Some(positions as f32 / original_context as f32))?;
+    let magnitude = (1.0 + factor.max(1.0).log(original_context.max(2) as f32)).sqrt();
+    Ok(RopeScaling::PerPair {
+        context: if factors == long? { positions } else { original_context.min(positions) },
+        magnitude: object.positive("attention_factor", Some(magnitude))?,
+        factors,
+    })
+}
+
+/// As in transformers, `attn_factor` and `extrapolation_factor` are not read.
 fn yarn(object: &JsonFile, positions: usize, original_context: usize) -> Result<RopeScaling> {
     // As in transformers, a zero means the default.
     let optional = |key| match object.get::<f32>(key)? {
@@ -87,14 +120,6 @@ fn yarn(object: &JsonFile, positions: usize, original_context: usize) -> Result<
         (Some(mscale), Some(all)) => growth(mscale) / growth(all),
         _ => growth(1.0),
     };
-    // vLLM's names for settings that transformers does not have.
-    for key in ["attn_factor", "extrapolation_factor"] {
-        if object.get::<f64>(key)?.is_some_and(|value| value != 1.0) {
-            return Err(object
-                .unsupported(key)
-                .help("give the whole scale as attention_factor, or leave it out"));
-        }
-    }
     Ok(RopeScaling::Yarn {
         factor,
         beta_slow: optional("beta_slow")?.unwrap_or(1.0),

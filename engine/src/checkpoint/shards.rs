@@ -25,7 +25,7 @@ pub(super) struct Shard {
 }
 
 impl Shard {
-    fn open(path: &Path) -> Result<Self> {
+    pub(super) fn open(path: &Path) -> Result<Self> {
         let unreadable = |error| json::unreadable(path, &error);
         let file = File::open(path).map_err(unreadable)?;
         let size = file.metadata().map_err(unreadable)?.len();
@@ -57,6 +57,18 @@ pub(super) struct StoredTensor {
     pub(super) offset: u64,
     pub(super) dtype: Dtype,
     pub(super) shape: Vec<usize>,
+}
+
+struct Files {
+    paths: Vec<PathBuf>,
+    /// Whether an index says that they belong together.
+    are_listed: bool,
+}
+
+impl Files {
+    fn unlisted(paths: Vec<PathBuf>) -> Self {
+        Self { paths, are_listed: false }
+    }
 }
 
 /// A format of weight files.
@@ -92,7 +104,7 @@ impl Container {
     }
 
     /// The checkpoint's files in this format, downloaded if need be, or none.
-    fn paths(self, source: &Source) -> Result<Vec<PathBuf>> {
+    fn files(self, source: &Source) -> Result<Files> {
         let (folder, [single, index]) = (source.folder(), self.names());
         let has = |name| folder.join(name).exists();
         // GPTQ's tools name their one file as they like. Any other repository's files are left alone.
@@ -101,28 +113,26 @@ impl Container {
         if any_name && !has(single) && !has(index) {
             let found = loose(source, source.present()?)?;
             if !found.is_empty() {
-                return Ok(found);
+                return Ok(Files::unlisted(found));
             }
         }
         if (has(single) || !has(index))
             && let Some(path) = source.file(single)?
         {
-            return Ok(vec![path]);
+            return Ok(Files::unlisted(vec![path]));
         }
         match source.file(index)? {
             Some(index) => listed(source, &JsonFile::read(&index)?),
-            None if any_name => loose(source, source.published()?),
-            None => Ok(Vec::new()),
+            None if any_name => loose(source, source.published()?).map(Files::unlisted),
+            None => Ok(Files::unlisted(Vec::new())),
         }
     }
+}
 
-    fn tensors(self, path: &Path) -> Result<Vec<(String, StoredTensor)>> {
-        let shard = Arc::new(Shard::open(path)?);
-        match self {
-            Self::Safetensors => safetensors_header::read(&shard),
-            Self::Torch => torch::read(&shard),
-        }
-    }
+/// As in transformers, a file's name tells its format, whichever index lists it.
+fn tensors_in(path: &Path) -> Result<Vec<(String, StoredTensor)>> {
+    let shard = Arc::new(Shard::open(path)?);
+    if is_safetensors(path) { safetensors_header::read(&shard) } else { torch::read(&shard) }
 }
 
 /// Whether any weights have reached `source`'s folder.
@@ -133,31 +143,59 @@ pub(super) fn are_present(source: &Source) -> bool {
     source.present().is_ok_and(|names| names.iter().any(|name| is_usual(name) || is_safetensors(name)))
 }
 
+/// The file or index that a config says to load in place of the usual ones.
+pub(super) fn named_by(config: &JsonFile) -> Result<Option<String>> {
+    const KEY: &str = "transformers_weights";
+    let inside = |name: String| inside(&name).ok_or_else(|| config.invalid(KEY, "inside the model's folder"));
+    config.get(KEY)?.map(inside).transpose()
+}
+
 /// Every tensor of a checkpoint, by name. Only the headers have been read.
-pub(super) fn open(source: &Source, format: LoadFormat) -> Result<BTreeMap<String, StoredTensor>> {
-    let (container, paths) = choose(source, Container::allowed_by(format))?;
-    let mut tensors = BTreeMap::new();
-    for path in paths {
-        for (name, tensor) in container.tensors(&path)? {
-            if let Some(other) = tensors.insert(name.clone(), tensor) {
+pub(super) fn open(
+    source: &Source,
+    format: LoadFormat,
+    named: Option<&str>,
+) -> Result<BTreeMap<String, StoredTensor>> {
+    let Files { paths, are_listed } = match named {
+        None => choose(source, Container::allowed_by(format))?,
+        Some(name) => match source.file(name)? {
+            Some(index) if name.ends_with(".json") => listed(source, &JsonFile::read(&index)?)?,
+            Some(path) => Files::unlisted(vec![path]),
+            None => {
                 let message =
-                    format!("{name:?} is in both {} and {}", other.shard.path.display(), path.display());
-                return Err(
-                    Error::new(ErrorKind::Weights, message).help("keep one set of weights in the folder")
-                );
+                    format!("{} has no {name}, which its config.json names", source.folder().display());
+                return Err(Error::new(ErrorKind::Weights, message).help("download that file too"));
+            }
+        },
+    };
+    let (mut tensors, mut repeated) = (BTreeMap::new(), None);
+    for path in paths {
+        for (name, tensor) in tensors_in(&path)? {
+            if let Some(other) = tensors.insert(name.clone(), tensor) {
+                let (first, second) = (other.shard.path.display(), path.display());
+                repeated.get_or_insert_with(|| format!("{name:?} is in both {first} and {second}"));
             }
         }
+    }
+    match repeated {
+        Some(message) if are_listed => {
+            tracing::warn!("{message}; as in transformers, the later shard counts")
+        }
+        Some(message) => {
+            return Err(Error::new(ErrorKind::Weights, message).help("keep one set of weights in the folder"));
+        }
+        None => {}
     }
     Ok(tensors)
 }
 
 /// The files of one format alone. A format that is already here wins over a better one that is not.
-fn choose(source: &Source, allowed: &[Container]) -> Result<(Container, Vec<PathBuf>)> {
+fn choose(source: &Source, allowed: &[Container]) -> Result<Files> {
     let whole = allowed.iter().find(|container| container.is_in(source.folder()));
     for &container in whole.into_iter().chain(allowed) {
-        let paths = container.paths(source)?;
-        if !paths.is_empty() {
-            return Ok((container, paths));
+        let files = container.files(source)?;
+        if !files.paths.is_empty() {
+            return Ok(files);
         }
     }
     let names: Vec<_> = allowed.iter().flat_map(|container| container.names()).collect();
@@ -169,30 +207,37 @@ fn choose(source: &Source, allowed: &[Container]) -> Result<(Container, Vec<Path
     Err(Error::new(ErrorKind::Weights, message).help(help))
 }
 
-fn shard_names(index: &JsonFile) -> Result<BTreeSet<String>> {
-    let names: BTreeSet<String> =
-        index.require::<BTreeMap<String, String>>("weight_map")?.into_values().collect();
-    let is_inside =
-        |name: &str| Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
-    match names.iter().find(|name| name.is_empty() || !is_inside(name)) {
-        Some(name) => Err(index
-            .error(ErrorKind::Weights, format_args!("the shard {name:?} is not inside the model's folder"))),
-        None if names.is_empty() => Err(index.invalid("weight_map", "the file of each tensor")),
-        None => Ok(names),
-    }
+/// `name` in its shortest form, if it is a file inside the model's folder.
+fn inside(name: &str) -> Option<String> {
+    let parts = Path::new(name).components().filter(|&part| part != Component::CurDir);
+    let parts = parts.map(|part| if let Component::Normal(part) = part { part.to_str() } else { None });
+    Some(parts.collect::<Option<Vec<_>>>()?.join("/")).filter(|name| !name.is_empty())
 }
 
-fn listed(source: &Source, index: &JsonFile) -> Result<Vec<PathBuf>> {
+fn shard_names(index: &JsonFile) -> Result<BTreeSet<String>> {
+    let map = index.require::<BTreeMap<String, String>>("weight_map")?;
+    if map.is_empty() {
+        return Err(index.invalid("weight_map", "the file of each tensor"));
+    }
+    let outside = |name| {
+        index.error(ErrorKind::Weights, format_args!("the shard {name:?} is not inside the model's folder"))
+    };
+    map.values().map(|name| inside(name).ok_or_else(|| outside(name))).collect()
+}
+
+fn listed(source: &Source, index: &JsonFile) -> Result<Files> {
     let missing = |name| {
         index
             .error(ErrorKind::Weights, format_args!("the shard {name:?} is missing"))
             .help("download that file too")
     };
-    shard_names(index)?.iter().map(|name| source.file(name)?.ok_or_else(|| missing(name))).collect()
+    let names = shard_names(index)?;
+    let paths = names.iter().map(|name| source.file(name)?.ok_or_else(|| missing(name.clone())));
+    Ok(Files { paths: paths.collect::<Result<_>>()?, are_listed: true })
 }
 
-fn is_safetensors(name: &str) -> bool {
-    Path::new(name).extension().is_some_and(|end| end.eq_ignore_ascii_case("safetensors"))
+fn is_safetensors(name: impl AsRef<Path>) -> bool {
+    name.as_ref().extension().is_some_and(|end| end.eq_ignore_ascii_case("safetensors"))
 }
 
 /// The safetensors files among `names`, for a checkpoint that has no index.

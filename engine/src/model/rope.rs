@@ -4,19 +4,26 @@ use std::f32::consts::TAU;
 
 use everyarch_backend_api::Rope;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct RopeConfig {
     /// The base of the geometric series of wavelengths.
     pub(crate) theta: f32,
     pub(crate) scaling: RopeScaling,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum RopeScaling {
     None,
     /// Every pair turns `factor` times slower.
     Linear {
         factor: f32,
+    },
+    /// Each pair turns its own factor slower.
+    PerPair {
+        factors: Vec<f32>,
+        /// What queries and keys are multiplied by.
+        magnitude: f32,
+        context: usize,
     },
     /// A pair that made fewer than `low_freq_factor` turns over the original context is slowed, one
     /// that made more than `high_freq_factor` is kept, and those between are blended.
@@ -42,7 +49,7 @@ pub(crate) enum RopeScaling {
 impl RopeConfig {
     pub(crate) fn rope(&self, head_size: usize) -> Rope {
         let mut rope = Rope::new((0..head_size / 2).map(|pair| self.frequency(pair, head_size)).collect());
-        if let RopeScaling::Yarn { magnitude, .. } = self.scaling {
+        if let RopeScaling::Yarn { magnitude, .. } | RopeScaling::PerPair { magnitude, .. } = self.scaling {
             rope.magnitude = magnitude;
         }
         rope
@@ -55,6 +62,7 @@ impl RopeConfig {
         match self.scaling {
             RopeScaling::Linear { factor } => scaled(positions, factor),
             RopeScaling::Yarn { factor, original_context, .. } => scaled(original_context, factor),
+            RopeScaling::PerPair { context, .. } => context,
             RopeScaling::None | RopeScaling::Llama3 { .. } => positions,
         }
     }
@@ -66,6 +74,7 @@ impl RopeConfig {
         match self.scaling {
             RopeScaling::None => frequency,
             RopeScaling::Linear { factor } => frequency / factor,
+            RopeScaling::PerPair { ref factors, .. } => frequency / factors[pair],
             RopeScaling::Llama3 {
                 factor,
                 low_freq_factor: low,

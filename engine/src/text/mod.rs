@@ -88,7 +88,7 @@ fn read_if_present(path: &Path) -> Result<Option<String>, Error> {
 /// A JSON file's fields, or none if it is absent.
 fn read_object(path: &Path) -> Result<Map<String, Value>, Error> {
     match read_if_present(path)? {
-        Some(json) => serde_json::from_str(&json).map_err(|error| Error::damaged(path, error)),
+        Some(json) => crate::checkpoint::parse_object(&json).map_err(|error| Error::damaged(path, error)),
         None => Ok(Map::new()),
     }
 }

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::assert_says;
 use crate::device::Device;
-use crate::folder::{Folder, tensors};
+use crate::folder::{Folder, Tensors, tensors};
 
 const FILE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -40,6 +40,52 @@ fn shards_load_with_or_without_their_index() {
     folder.save_shards();
     assert!(folder.load().unwrap() == expected());
     fs::remove_file(folder.path(INDEX)).unwrap();
+    assert!(folder.load().unwrap() == expected());
+}
+
+#[test]
+fn an_index_may_spell_its_shards_as_paths_and_list_either_format() {
+    let folder = Folder::new(json!({}));
+    folder.save_torch_shards();
+    fs::remove_file(folder.path("pytorch_model.bin.index.json")).unwrap();
+    fs::create_dir(folder.path("more")).unwrap();
+    fs::rename(folder.path("second.bin"), folder.path("more/second.bin")).unwrap();
+    let map = json!({ "a": "./first.bin", "b": "first.bin", "c": "more//second.bin" });
+    folder.write(INDEX, json!({ "weight_map": map }).to_string());
+    assert!(folder.load().unwrap() == expected());
+}
+
+#[test]
+fn a_tensor_in_two_shards_is_the_later_ones_but_only_under_an_index() {
+    let (folder, mut stale) = (Folder::new(json!({})), tensors());
+    let later = stale.split_off("model.norm");
+    stale.insert("model.norm.weight".into(), (vec![8], vec![1.0; 8]));
+    folder.save("a.safetensors", &stale, DType::BF16);
+    folder.save("b.safetensors", &later, DType::BF16);
+    assert_says(folder.load().unwrap_err(), &["model.norm.weight", "is in both"]);
+    let map = json!({ "lm_head.weight": "a.safetensors", "model.norm.weight": "b.safetensors" });
+    folder.write(INDEX, json!({ "weight_map": map }).to_string());
+    assert!(folder.load().unwrap() == expected());
+}
+
+#[test]
+fn the_file_that_the_config_names_wins() {
+    let folder = Folder::new(json!({ "transformers_weights": "best.safetensors" }));
+    folder.write(FILE, "");
+    assert_says(folder.load().unwrap_err(), &["has no best.safetensors"]);
+    folder.save("best.safetensors", &tensors(), DType::BF16);
+    assert!(folder.load().unwrap() == expected());
+    let outside = Folder::new(json!({ "transformers_weights": "../best.safetensors" }));
+    assert_says(outside.load().unwrap_err(), &["transformers_weights", "inside the model's folder"]);
+}
+
+#[test]
+fn a_model_saved_without_its_prefix_or_with_another_head_loads() {
+    let folder = Folder::new(json!({ "architectures": ["LlamaModel"] }));
+    let mut bare: Tensors =
+        tensors().into_iter().map(|(name, tensor)| (name.replace("model.", ""), tensor)).collect();
+    bare.insert("v_head.summary.weight".into(), (vec![1, 8], vec![1.0; 8]));
+    folder.save(FILE, &bare, DType::BF16);
     assert!(folder.load().unwrap() == expected());
 }
 

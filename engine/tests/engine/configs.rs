@@ -39,8 +39,11 @@ fn what_is_not_implemented_or_makes_no_sense_is_refused_by_name() {
         (json!({ "mlp_bias": true }), "mlp_bias is true"),
         (json!({ "sliding_window": 16 }), "sliding_window is 16"),
         (json!({ "torch_dtype": "float8_e4m3fn" }), "torch_dtype"),
-        (json!({ "rope_scaling": { "type": "dynamic", "factor": 2 } }), r#"rope_scaling.type is "dynamic""#),
-        (json!({ "rope_parameters": { "rope_type": "longrope" } }), r#"rope_type is "longrope""#),
+        (json!({ "rope_scaling": { "type": "su", "factor": 2 } }), r#"rope_scaling.type is "su""#),
+        (
+            json!({ "rope_parameters": { "rope_type": "longrope", "short_factor": [1] } }),
+            "must be 2 positive numbers",
+        ),
         (json!({ "rope_parameters": { "partial_rotary_factor": 0.5 } }), "partial_rotary_factor is 0.5"),
         (json!({ "rope_scaling": { "rope_type": "linear" } }), "rope_scaling.factor is missing"),
         (json!({ "rope_theta": -1 }), "rope_theta is -1, but must be a positive number"),
@@ -118,6 +121,60 @@ fn yarn_stretches_the_context_that_the_model_was_trained_for() {
     let yarn = json!({ "rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32_768 });
     let checkpoint = open(json!({ "max_position_embeddings": 40_960, "rope_scaling": yarn })).unwrap();
     assert_eq!(checkpoint.config().context, 131_072);
+}
+
+#[test]
+fn the_context_ends_where_rope_would_change_with_the_length() {
+    let longrope = |long| json!({ "type": "longrope", "short_factor": [1, 2], "long_factor": long, "original_max_position_embeddings": 16 });
+    for (scaling, context) in
+        [(json!({ "type": "dynamic", "factor": 2 }), 64), (longrope([1, 4]), 16), (longrope([1, 2]), 64)]
+    {
+        assert_eq!(open(json!({ "rope_scaling": scaling })).unwrap().config().context, context);
+    }
+}
+
+#[test]
+fn sizes_that_are_left_out_are_those_of_transformers_config_class() {
+    for (family, expected) in [
+        ("llama", [32_000, 11_008, 32]),
+        ("mistral", [32_000, 14_336, 8]),
+        ("qwen2", [151_936, 22_016, 32]),
+        ("qwen3", [151_936, 22_016, 32]),
+    ] {
+        let checkpoint =
+            Checkpoint::from_config(family, &json!({ "model_type": family }), &CheckpointOptions::default())
+                .unwrap();
+        let config = checkpoint.config();
+        assert_eq!([config.vocab_size, config.intermediate_size, config.num_key_value_heads], expected);
+        assert_eq!(
+            [config.hidden_size, config.num_hidden_layers, config.num_attention_heads],
+            [4096, 32, 32]
+        );
+    }
+}
+
+#[test]
+fn pythons_infinity_is_an_error_only_under_a_key_that_is_read() {
+    let folder = Folder::new(json!({ "note": "\" NaN" }));
+    let text = fs::read_to_string(folder.path("config.json")).unwrap();
+    folder.write("config.json", text.replacen('{', r#"{"limit": [-Infinity, NaN],"#, 1));
+    assert_eq!(folder.open(LoadFormat::Auto).unwrap().config().vocab_size, 2000);
+    folder.write("config.json", text.replacen('{', r#"{"rope_theta": Infinity,"#, 1));
+    assert_says(folder.open(LoadFormat::Auto).unwrap_err(), &["rope_theta is \"Infinity\""]);
+}
+
+#[test]
+fn an_eos_token_that_only_the_tokenizer_names_ends_replies() {
+    let folder = Folder::new(json!({}));
+    folder.write("tokenizer.model", include_bytes!("../data/tokenizer.model"));
+    folder.write("added_tokens.json", r#"{"<|im_start|>": 400, "<|im_end|>": 401}"#);
+    folder.write("tokenizer_config.json", r#"{"eos_token": "<|im_end|>", "model_max_length": Infinity}"#);
+    let mut checkpoint = folder.open(LoadFormat::Auto).unwrap();
+    assert_eq!(checkpoint.generation().end_tokens, [7, 401]);
+    for token in [3, 401, 2000] {
+        checkpoint.end_replies_at(token);
+    }
+    assert_eq!(checkpoint.generation().end_tokens, [3, 7, 401]);
 }
 
 #[test]

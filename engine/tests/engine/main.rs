@@ -14,6 +14,7 @@ mod ranks;
 mod requests;
 mod small;
 mod streaming;
+mod tokenizing;
 mod torch;
 
 #[track_caller]

@@ -127,8 +127,8 @@ struct Loaded {
 
 /// The small files come first, so that a fault in one is found before the weights are read.
 fn load(args: Args) -> anyhow::Result<Loaded> {
-    let checkpoint = args.engine.open_checkpoint()?;
-    let mut text = args.text.open(&checkpoint, args.engine.checkpoint_options())?;
+    let mut checkpoint = args.engine.open_checkpoint()?;
+    let mut text = args.text.open(&mut checkpoint, args.engine.checkpoint_options())?;
     args.parsers.apply(&mut text)?;
     if let Some(tokenizer) = &text.tokenizer {
         // Its patterns are compiled at first use, which the first request should not wait for.

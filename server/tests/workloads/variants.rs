@@ -40,6 +40,13 @@ fn every_variant_agrees_on_the_cpu_in_every_split() {
 }
 
 #[test]
+fn dynamic_rope_longrope_and_yarn_with_attn_factor_agree() {
+    for case in ["dynamic", "longrope", "yarn-attn-factor"] {
+        Case::named(case).assert_agrees(&Rig::cpu(1), "");
+    }
+}
+
+#[test]
 fn ignoring_the_window_yarn_or_the_format_of_zeros_fails() {
     for (case, mistake) in [
         ("mistral", Mistake::NoWindow),

@@ -154,7 +154,7 @@ mod tests {
         safetensors::serialize_to_file(tensors, None, &folder.path().join("model.safetensors")).unwrap();
         let checkpoint =
             Checkpoint::open(folder.path().to_str().unwrap(), &CheckpointOptions::default()).unwrap();
-        let tensors = shards::open(&checkpoint.source, LoadFormat::Auto).unwrap();
+        let tensors = shards::open(&checkpoint.source, LoadFormat::Auto, None).unwrap();
         let part = Part { module: "m".into(), role: Role::Matrix, shape: SHAPE, rows: Picks::Run(0..rows) };
         match Stored::new("", tensors, checkpoint.supposed()).unwrap().find(&part).unwrap() {
             Found::Packed(matrix) => matrix,

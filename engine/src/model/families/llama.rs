@@ -8,6 +8,9 @@ use crate::checkpoint::JsonFile;
 pub(super) const FAMILY: Family = Family {
     architecture: "LlamaForCausalLM",
     model_type: "llama",
+    vocabulary: 32_000,
+    intermediate_size: 11_008,
+    kv_heads: None,
     positions: 2048,
     head_dim: None,
     attention,

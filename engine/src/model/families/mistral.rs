@@ -8,6 +8,9 @@ use crate::checkpoint::JsonFile;
 pub(super) const FAMILY: Family = Family {
     architecture: "MistralForCausalLM",
     model_type: "mistral",
+    vocabulary: 32_000,
+    intermediate_size: 14_336,
+    kv_heads: Some(8),
     positions: 131_072,
     head_dim: None,
     attention,

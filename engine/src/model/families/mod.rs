@@ -17,6 +17,12 @@ const FAMILIES: [Family; 4] = [llama::FAMILY, mistral::FAMILY, qwen2::FAMILY, qw
 pub(crate) struct Family {
     architecture: &'static str,
     model_type: &'static str,
+    /// The default `vocab_size`.
+    pub(crate) vocabulary: usize,
+    /// The default `intermediate_size`.
+    pub(crate) intermediate_size: usize,
+    /// The default `num_key_value_heads`, unless it is the number of attention heads.
+    pub(crate) kv_heads: Option<usize>,
     /// The default `max_position_embeddings`.
     pub(crate) positions: usize,
     /// The default `head_dim`, unless it is the hidden size over the heads.
@@ -47,7 +53,8 @@ impl Family {
         let is_named = |family: &Self| {
             let own = if key == "model_type" { family.model_type } else { family.architecture };
             // The first Llama conversions spell it `LLaMAForCausalLM`.
-            names.iter().any(|name| name.eq_ignore_ascii_case(own))
+            let headless = own.replace("ForCausalLM", "Model");
+            names.iter().any(|name| name.eq_ignore_ascii_case(own) || *name == headless)
         };
         FAMILIES.into_iter().find(is_named).ok_or_else(|| {
             let known = FAMILIES.map(|family| family.architecture).join(", ");

@@ -8,6 +8,9 @@ use crate::checkpoint::JsonFile;
 pub(super) const FAMILY: Family = Family {
     architecture: "Qwen2ForCausalLM",
     model_type: "qwen2",
+    vocabulary: 151_936,
+    intermediate_size: 22_016,
+    kv_heads: Some(32),
     positions: 32_768,
     head_dim: None,
     attention,

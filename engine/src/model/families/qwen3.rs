@@ -8,6 +8,9 @@ use crate::checkpoint::JsonFile;
 pub(super) const FAMILY: Family = Family {
     architecture: "Qwen3ForCausalLM",
     model_type: "qwen3",
+    vocabulary: 151_936,
+    intermediate_size: 22_016,
+    kv_heads: Some(32),
     positions: 32_768,
     head_dim: Some(128),
     attention,

@@ -50,7 +50,10 @@ fn configured(config: Value) -> Tokenizer {
 
 #[test]
 fn ids_are_the_librarys_and_decode_to_the_text() {
-    let (usual, bare) = (open(json!({})), configured(json!({ "add_prefix_space": false })));
+    let (usual, bare) = (
+        open(json!({})),
+        configured(json!({ "add_prefix_space": false, "tokenizer_class": "LlamaTokenizer" })),
+    );
     for sample in samples() {
         for (tokenizer, ids) in [(&usual, &sample.ids), (&bare, &sample.bare)] {
             assert_eq!(&tokenizer.encode(&sample.text, false).unwrap(), ids, "{:?}", sample.text);
@@ -89,7 +92,7 @@ fn added_tokens_are_the_same_from_each_file_that_can_list_them() {
     });
     for files in [
         json!({ "added_tokens.json": { "<|im_end|>": 401, "[PAD]": 400 }, "special_tokens_map.json": named }),
-        json!({ "special_tokens_map.json": named }),
+        json!({ "tokenizer_config.json": named }),
         json!({ "tokenizer_config.json": { "added_tokens_decoder": decoder } }),
     ] {
         let tokenizer = open(files);
@@ -98,7 +101,7 @@ fn added_tokens_are_the_same_from_each_file_that_can_list_them() {
         assert_eq!(tokenizer.decode(&tokens, false), "there<|im_end|>[PAD]</s>");
         assert_eq!(tokenizer.decode(&tokens, true), "there");
     }
-    assert_eq!(open(json!({ "added_tokens.json": { "<tool>": 402 } })).decode(&[400, 402], true), "<tool>");
+    assert_eq!(open(json!({ "added_tokens.json": { "<tool>": 400 } })).decode(&[400], true), "<tool>");
 }
 
 #[test]
@@ -140,10 +143,10 @@ fn a_damaged_or_foreign_model_is_named_with_its_fault() {
     let cases: [(&[u8], &str); 6] = [
         (b"", "no pieces"),
         (&MODEL[..MODEL.len() - 3], "not a SentencePiece model"),
-        (b"IQ== 0\nIg== 1\n", "not a SentencePiece model"),
+        (b"IQ== 0\nIg== 1\n", "no token for the byte 0x00"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        (&[MODEL, b"\x12\x02\x18\x01"].concat(), "a model_type other than BPE"),
-        (&[MODEL, b"\x1a\x02\x20\x01"].concat(), "remove_extra_whitespaces"),
+        (&[MODEL, b"\x12\x02\x18\x03"].concat(), "a model_type other than BPE"),
+        (&[MODEL, b"\x1a\x03\x12\x01\x00"].concat(), "a normalization rule"),
     ];
     for (bytes, fault) in cases {
         fs::write(folder.path().join("tokenizer.model"), bytes).unwrap();

@@ -2,9 +2,9 @@
 //! normalized added tokens, the pre-tokenizer, the model. Each stage passes its parts on one at a time,
 //! so the memory that a text takes is a small multiple of its size.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
-use ahash::AHashSet;
 use everyarch_backend_api::TokenId;
 use tokenizers::{Model as _, ModelWrapper, Result};
 
@@ -49,7 +49,10 @@ pub(super) struct Encoder {
     normalized_tokens: Finder,
     pre_tokenizer: Vec<PreTokenizer>,
     model: WordModel,
-    controls: AHashSet<TokenId>,
+    /// The model's own tokens that are markup, such as SentencePiece's user-defined pieces.
+    markup: Finder,
+    controls: HashSet<TokenId, ahash::RandomState>,
+    pub(super) control_tokens: Vec<String>,
 }
 
 impl Encoder {
@@ -62,6 +65,19 @@ impl Encoder {
         let (mut normalizer, mut pre_tokenizer) = (Vec::new(), Vec::new());
         Normalizer::parse(&definition.normalizer, &mut normalizer)?;
         PreTokenizer::parse(&definition.pre_tokenizer, &mut pre_tokenizer)?;
+        let mut markup = Vec::new();
+        if let Model::Bpe(bpe) = &definition.model {
+            let token = |text: &String| {
+                (bpe.vocab[text], AddedToken { content: text.clone(), ..AddedToken::default() })
+            };
+            markup.extend(bpe.whole.iter().filter(|text| added.id(text).is_none()).map(token));
+            markup.retain(|(_, token)| token.is_control());
+        }
+        let all = added.tokens.iter().chain(markup.iter().map(|(id, token)| (id, token)));
+        let (controls, control_tokens): (HashSet<_, _>, _) = all
+            .filter(|(_, token)| token.is_control())
+            .map(|(&id, token)| (id, token.content.clone()))
+            .unzip();
         let model = match definition.model {
             Model::Bpe(bpe) => {
                 let spelling =
@@ -87,12 +103,9 @@ impl Encoder {
             normalized_tokens: Finder::new(normalized)?,
             pre_tokenizer,
             model,
-            controls: added
-                .tokens
-                .iter()
-                .filter(|(_, token)| token.is_control())
-                .map(|(&id, _)| id)
-                .collect(),
+            markup: Finder::new(markup)?,
+            controls,
+            control_tokens,
         })
     }
 
@@ -121,12 +134,17 @@ impl Encoder {
     /// The bytes of `text` that spell control tokens, as they are or once they are normalized.
     pub(super) fn find_controls(&self, text: &str) -> Result<Vec<Range<usize>>> {
         let mut found = Vec::new();
-        self.split(Span::new(text, true), &|id, _| self.controls.contains(&id), |part| {
+        let is_control = |id, _| self.controls.contains(&id);
+        let mut note = |part: Part<'_>| {
             if let Part::Token(_, _, place) = part {
                 let after = found.last().map_or(0, |last: &Range<usize>| last.end);
                 found.push(place.start.max(after)..text.ceil_char_boundary(place.end).max(after));
             }
             Ok(())
+        };
+        self.split(Span::new(text, true), &is_control, |part| match part {
+            Part::Text(span) => self.markup.split(span, &is_control, &mut note),
+            token @ Part::Token(..) => note(token),
         })?;
         Ok(found)
     }

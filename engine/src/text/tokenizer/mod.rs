@@ -7,6 +7,8 @@ mod encoder;
 mod normalizer;
 mod pre_tokenizer;
 mod span;
+#[cfg(test)]
+mod tests;
 mod tiktoken;
 
 use std::ops::Range;
@@ -102,7 +104,6 @@ struct Shared {
     encoder: Encoder,
     /// The ids that go before a text and after it.
     frame: [Vec<TokenId>; 2],
-    control_tokens: Vec<String>,
     end_token: Option<TokenId>,
 }
 
@@ -128,9 +129,7 @@ impl Tokenizer {
         })?;
         let encoder = Encoder::new(definition, &added, config.get("split_special_tokens")?.unwrap_or(false));
         let encoder = encoder.map_err(|error| Error::damaged(&path, error))?;
-        let controls = added.tokens.into_values().filter(|token| token.is_control());
-        let control_tokens = controls.map(|token| token.content).collect();
-        let shared = Arc::new(Shared { encoder, frame, control_tokens, end_token });
+        let shared = Arc::new(Shared { encoder, frame, end_token });
         Ok(Some(Self { shared, vocabulary: Arc::new(vocabulary) }))
     }
 
@@ -202,7 +201,7 @@ impl Tokenizer {
     /// The texts of the tokens that give a prompt its structure: the special ones, and added ones that
     /// are markup, such as `<tool_call>` and `[INST]`.
     pub fn control_tokens(&self) -> &[String] {
-        &self.shared.control_tokens
+        &self.shared.encoder.control_tokens
     }
 
     /// The sorted byte ranges of `text` that spell control tokens, as they are or once they are normalized.

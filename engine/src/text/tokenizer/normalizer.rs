@@ -80,12 +80,13 @@ impl Normalizer {
 /// A change above 0 marks a character that was inserted. Any other replaces one of `text`, and as many
 /// more as it is below 0.
 fn aligned(text: &str, changes: impl Iterator<Item = (char, isize)>) -> impl Iterator<Item = (usize, char)> {
-    let (mut sources, mut source) = (text.char_indices(), 0);
+    let (mut sources, mut last) = (text.char_indices().map(|(at, _)| at), 0);
     changes.map(move |(character, change)| {
-        if change <= 0 {
-            source = sources.next().map_or(source, |(at, _)| at);
-            sources.by_ref().take(change.unsigned_abs()).for_each(drop);
+        if change > 0 {
+            return (last, character);
         }
-        (source, character)
+        let first = sources.next().unwrap_or(last);
+        last = sources.by_ref().take(change.unsigned_abs()).last().unwrap_or(first);
+        (first, character)
     })
 }

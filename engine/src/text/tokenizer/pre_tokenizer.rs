@@ -11,6 +11,7 @@ use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{
     OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer as _, PreTokenizerWrapper, Result,
 };
+use unicode_categories::UnicodeCategories;
 
 use super::normalizer::Normalizer;
 use super::span::{Rewritten, Span};
@@ -40,7 +41,7 @@ pub(super) enum Cut {
 
 pub(super) enum Pattern {
     Character(char),
-    Digit,
+    Class(fn(char) -> bool),
     Regex(Regex),
     /// A pattern that ends in [`SPACES`], without its look-ahead. With it, the engine would backtrack,
     /// which is slow, and fails on a run of a million spaces.
@@ -66,7 +67,7 @@ impl Pattern {
         let at = |(start, found): (usize, &str)| from + start..from + start + found.len();
         Ok(match self {
             Self::Character(character) => text[from..].match_indices(*character).next().map(at),
-            Self::Digit => text[from..].match_indices(char::is_numeric).next().map(at),
+            Self::Class(is_in) => text[from..].match_indices(*is_in).next().map(at),
             Self::Regex(regex) => regex.find_from_pos(text, from)?.map(|found| found.range()),
             Self::Words { any, before_spaces } => {
                 let Some(found) = any.find_from_pos(text, from)? else { return Ok(None) };
@@ -95,7 +96,11 @@ impl PreTokenizer {
             }
             (Some("Digits"), _) => {
                 let cut = if json["individual_digits"] == true { Cut::AroundEach } else { Cut::AroundRuns };
-                steps.push(Self::Split(Pattern::Digit, cut));
+                steps.push(Self::Split(Pattern::Class(char::is_numeric), cut));
+            }
+            (Some("Punctuation"), _) if json["behavior"] == "Contiguous" => {
+                let is_in = |character: char| character.is_ascii_punctuation() || character.is_punctuation();
+                steps.push(Self::Split(Pattern::Class(is_in), Cut::AroundRuns));
             }
             (Some("ByteLevel"), _) => {
                 let settings = ByteLevel::deserialize(json)?;

@@ -30,6 +30,18 @@ fn the_models_sampling_is_dropped_and_its_end_tokens_stay() {
 }
 
 #[test]
+fn a_reply_ends_at_the_eos_token_of_the_models_tokenizer_or_of_another() {
+    let [own, plain, other] = std::array::from_fn(|_| ScriptedModel::new());
+    for model in [&own, &other] {
+        model.write("tokenizer_config.json", r#"{"eos_token": "e"}"#);
+    }
+    for server in [start(own, "MODEL"), start(plain, &format!("MODEL --tokenizer {}", other.path()))] {
+        let choice = server.complete(json!({"prompt": "a"}));
+        assert_eq!([&choice["text"], &choice["finish_reason"]], ["bcd", "stop"]);
+    }
+}
+
+#[test]
 fn an_overridden_length_caps_every_reply() {
     let server = start(ScriptedModel::new(), r#"MODEL --override-generation-config {"max_new_tokens":3}"#);
     assert_eq!(server.complete(json!({"prompt": "a", "max_tokens": 9}))["text"], "bcd");
@@ -40,7 +52,7 @@ fn a_bad_override_is_blamed_on_its_flag() {
     let model = ScriptedModel::new();
     let cases = [
         ("--hf-overrides", "{'a': 1}", "JSON object"),
-        ("--hf-overrides", r#"{"rope_scaling": {"rope_type": "dynamic"}}"#, "dynamic"),
+        ("--hf-overrides", r#"{"rope_scaling": {"rope_type": "spiral"}}"#, "spiral"),
         ("--override-generation-config", r#"{"top_p": 2}"#, "top_p is 2"),
         ("--override-generation-config", r#"{"temprature": 1}"#, "temperature, top_k"),
         ("--generation-config", "./absent", "generation_config.json"),
