@@ -127,7 +127,8 @@ impl Fields {
         };
         let tokens = model.encode("prompt", &text, add_special)?;
         let mut offsets = Vec::new();
-        if echo && self.logprobs.is_some() {
+        // A prompt that is too long is about to be refused.
+        if echo && self.logprobs.is_some() && tokens.len() <= model.engine.info().max_model_len {
             let found = model.tokenizer("prompt")?.offsets(&text, add_special);
             offsets = found.map_err(|error| ApiError::invalid("prompt", error.to_string()))?;
         }

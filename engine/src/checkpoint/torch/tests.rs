@@ -104,7 +104,7 @@ fn a_mutated_file_is_refused_or_has_its_tensors_inside_it() {
 #[test]
 #[ignore = "takes minutes"]
 fn a_mutated_file_is_refused_or_has_its_tensors_inside_it_in_a_long_run() {
-    fuzz(1_000_000);
+    fuzz(1_500_000);
 }
 
 /// A dictionary whose `entries` are one empty tensor under one name. `sizes` is a tuple of three.

@@ -84,5 +84,5 @@ fn a_mutated_model_is_refused_by_name_or_encodes() {
 #[test]
 #[ignore = "takes minutes"]
 fn a_mutated_model_is_refused_by_name_or_encodes_in_a_long_run() {
-    fuzz(300_000);
+    fuzz(600_000);
 }

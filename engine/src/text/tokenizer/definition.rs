@@ -190,15 +190,18 @@ impl Definition {
         let text = |path: &Path| read(path).map_err(|error| Error::damaged(path, error));
         let vocab = serde_json::from_str(&text(path)?).map_err(|error| Error::damaged(path, error))?;
         let path = path.with_file_name(MERGES);
-        let merges = text(&path)?;
-        let lines = merges.lines().map(|line| line.trim_ascii()).zip(1..);
+        let merges = text(&path)?.replace("\r\n", "\n");
+        let lines = merges.split(['\n', '\r']).map(|line| line.trim_ascii()).zip(1..);
         let merges = lines.filter(|(line, _)| !line.is_empty() && !line.starts_with("#version")).map(
             |(line, number)| {
                 Merge::try_from(SavedMerge::Line(line.into()))
                     .map_err(|reason| Error::damaged(&path, format_args!("line {number}: {reason}")))
             },
         );
-        let merges = merges.collect::<Result<_, _>>()?;
+        let merges: Vec<_> = merges.collect::<Result<_, _>>()?;
+        if merges.is_empty() {
+            return Err(Error::damaged(&path, "it has no merges"));
+        }
         Ok(Self::of(Model::Bpe(BpeDefinition { vocab, merges, ..BpeDefinition::default() })))
     }
 

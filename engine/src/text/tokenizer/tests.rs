@@ -105,7 +105,8 @@ fn every_published_form_gives_transformers_ids() {
 #[test]
 fn vocab_and_merges_give_transformers_ids_even_as_windows_saves_them() {
     let windows = |text: String| format!("\u{feff}{text}\n\n").replace('\n', "\r\n");
-    assert_transformers_agrees(|name| name.starts_with("vocab.json") || name.starts_with("t"), windows);
+    assert_transformers_agrees(|name| name.starts_with("vocab.json") || name.starts_with('t'), windows);
+    assert_transformers_agrees(|name| name.starts_with("vocab.json"), |text| text.replace('\n', "\r"));
 }
 
 #[test]
@@ -127,6 +128,7 @@ fn a_fault_in_vocab_or_merges_names_its_file_and_cause() {
     for (file, contents, fault) in [
         ("merges.txt", json!("#version: 0.2\nt h\nt h e\n"), "merges.txt: line 3"),
         ("merges.txt", json!("q q\n"), r#"has no token "qq""#),
+        ("merges.txt", json!(""), "has no merges"),
         ("vocab.json", json!([1]), "vocab.json: invalid type"),
         ("tokenizer_config.json", json!({}), "set tokenizer_class"),
     ] {
