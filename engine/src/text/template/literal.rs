@@ -14,6 +14,8 @@ use crate::text::{Error, Tokenizer};
 
 /// Bounds what the marks add to a prompt.
 const MAX_MARKS: usize = 1 << 20;
+/// Templates compare these fields' values, as they look up keys, so a mark there would hide a message from them.
+const NAMING_KEYS: [&str; 3] = ["role", "type", "tool_call_id"];
 
 pub(super) struct Marker<'a> {
     tokenizer: &'a Tokenizer,
@@ -48,14 +50,19 @@ impl<'a> Marker<'a> {
         })
     }
 
-    /// Marks every string and key of `value`.
+    /// Marks every string and key of `value`, but for the plain names that give it its structure.
     pub(super) fn mark(&mut self, value: &mut Value) -> Result<(), Error> {
         match value {
             Value::String(text) => self.mark_text(text),
             Value::Array(items) => items.iter_mut().try_for_each(|item| self.mark(item)),
             Value::Object(fields) => {
                 std::mem::take(fields).into_iter().try_for_each(|(mut key, mut value)| {
-                    self.mark_text(&mut key).and(self.mark(&mut value))?;
+                    if !(NAMING_KEYS.contains(&key.as_str()) && value.as_str().is_some_and(is_name)) {
+                        self.mark(&mut value)?;
+                    }
+                    if !is_name(&key) {
+                        self.mark_text(&mut key)?;
+                    }
                     fields.insert(key, value);
                     Ok(())
                 })
@@ -102,4 +109,8 @@ impl<'a> Marker<'a> {
         literal.dedup();
         (text, literal)
     }
+}
+
+fn is_name(text: &str) -> bool {
+    text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
 }

@@ -11,9 +11,9 @@ mod source;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use minijinja::Environment;
 use minijinja::value::Serde;
-use serde_json::{Map, Value};
+use minijinja::{Environment, context};
+use serde_json::{Map, Value, json};
 
 #[cfg(test)]
 pub(super) use environment::strftime;
@@ -78,18 +78,22 @@ impl Variant {
         Self { name, reading: OnceLock::new() }
     }
 
-    fn reading(&self, owner: &ChatTemplate) -> &Reading {
-        self.reading.get_or_init(|| {
-            let template = owner.environment.get_template(self.name).expect("it was compiled");
-            let tool = serde_json::json!({"type": "function", "function": {"name": "f", "description": "x",
-                "parameters": {"type": "object", "properties": {}, "required": []}}});
-            let tools = (self.name == TOOL_USE).then_some([tool]);
+    /// It is found once, unless the template renders nothing without some of a request's `variables`.
+    fn reading(&self, owner: &ChatTemplate, variables: &Map<String, Value>) -> Reading {
+        let template = owner.environment.get_template(self.name).expect("it was compiled");
+        let probe = |variables: Value| {
+            let variables = minijinja::Value::from(Serde(variables));
             Reading::probe(template.source(), |messages| {
-                let context =
-                    serde_json::json!({"messages": messages, "tools": tools, "add_generation_prompt": true});
-                template.render(Serde(context)).ok()
+                let context = context! { messages => Serde(messages), add_generation_prompt => true, ..variables.clone() };
+                template.render(context).ok()
             })
-        })
+        };
+        let usual = self.reading.get_or_init(|| {
+            let tool = json!({"type": "function", "function": {"name": "f", "description": "x",
+                "parameters": {"type": "object", "properties": {}, "required": []}}});
+            probe(json!({"tools": (self.name == TOOL_USE).then_some([tool])}))
+        });
+        if usual.shows_users() { *usual } else { probe(variables.clone().into()) }
     }
 }
 

@@ -31,8 +31,8 @@ impl ChatTemplate {
         options: &ChatOptions,
         tokenizer: &Tokenizer,
     ) -> Result<Prompt, Error> {
-        let mut messages =
-            messages::adapt(messages, self.variant(options).reading(self), self.content_format);
+        let reading = self.variant(options).reading(self, &options.variables);
+        let mut messages = messages::adapt(messages, &reading, self.content_format);
         let (last, earlier) = match messages.split_last().filter(|_| options.ending == Ending::Open) {
             Some((last, earlier)) => (Some(last), earlier.last()),
             None => (None, messages.last()),
@@ -88,7 +88,11 @@ impl Prompt {
 
     /// The open turn starts after the last control token that is no marker, and after the `earlier` message's text.
     fn last_marker(&self, tokenizer: &Tokenizer, earlier: &str) -> Option<(Thinking, usize)> {
-        let lead = &self.text[..self.continued];
+        let (lead, continued) = self.text.split_at(self.continued);
+        // Qwen3's template writes an empty thought before a message that opens its own.
+        if continued.starts_with(THINK) {
+            return None;
+        }
         let is_literal = |start| self.literal.binary_search_by_key(&start, |range| range.start).is_ok();
         let ends = [(THINK, Thinking::Begun), (THINK_END, Thinking::Off)].into_iter().filter_map(
             |(marker, thinking)| {

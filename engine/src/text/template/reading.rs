@@ -4,6 +4,8 @@ use serde_json::{Value, json};
 
 const FIRST: &str = "QzFirstText";
 const SECOND: &str = "QzSecondText";
+/// The first system message, where a later one is tried.
+const LEADING: &str = "QzLeadingText";
 /// A key of a part, which shows in the prompt only if the template prints the part as a value.
 const TRACER: &str = "qz_tracer";
 
@@ -19,10 +21,12 @@ pub(super) struct ContentForms {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Fate {
     Shown,
+    /// It is lost, or it takes the first one's place, as under DeepSeek-R1's template.
     Dropped,
     Refused,
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Reading {
     /// For the system, the user, the assistant and a tool.
     forms: [ContentForms; 4],
@@ -35,10 +39,11 @@ impl Reading {
     pub(super) fn probe(source: &str, render: impl Fn(Vec<Value>) -> Option<String>) -> Self {
         let fate = |role: &str, is_later: bool, content: &Value| {
             // The other messages need a form that the template takes too.
-            let others = [json!("x"), parts(&["x"])];
-            let prompts =
-                others.iter().filter_map(|other| render(conversation(role, is_later, content, other)));
+            let prompts = [false, true]
+                .into_iter()
+                .filter_map(|in_parts| render(conversation(role, is_later, content, in_parts)));
             let texts = [FIRST, SECOND].into_iter().filter(|text| content.to_string().contains(text));
+            let texts = texts.chain(is_later.then_some(LEADING));
             let fates = prompts
                 .map(|prompt| texts.clone().all(|text| prompt.contains(text)) && !prompt.contains(TRACER));
             fates.max().map_or(Fate::Refused, |is_shown| if is_shown { Fate::Shown } else { Fate::Dropped })
@@ -59,6 +64,11 @@ impl Reading {
         }
     }
 
+    /// Whether a user's words got into the prompt in any form.
+    pub(super) fn shows_users(&self) -> bool {
+        self.forms[1].string || self.forms[1].one_part
+    }
+
     pub(super) fn forms(&self, role: &str) -> ContentForms {
         let forms = match role {
             "system" | "developer" => self.forms[0],
@@ -74,12 +84,15 @@ fn parts(texts: &[&str]) -> Value {
     texts.iter().map(|text| json!({"type": "text", "text": text, TRACER: 0})).collect()
 }
 
-/// The shortest conversation that has `content` in `role`.
-fn conversation(role: &str, is_later: bool, content: &Value, other: &Value) -> Vec<Value> {
+/// The shortest conversation that has `content` in `role`. The other messages are strings, or `in_parts`.
+fn conversation(role: &str, is_later: bool, content: &Value, in_parts: bool) -> Vec<Value> {
     const ID: &str = "123456789";
-    // A tracer in another message would hide that this one is read.
-    let other = other.as_str().map_or_else(|| json!([{"type": "text", "text": "x"}]), Value::from);
-    let turn = |role| json!({"role": role, "content": other});
+    let turn = |role| {
+        let text = if role == "system" { LEADING } else { "x" };
+        // A tracer in another message would hide that this one is read.
+        let content = if in_parts { json!([{"type": "text", "text": text}]) } else { text.into() };
+        json!({"role": role, "content": content})
+    };
     let mut message = json!({"role": role, "content": content});
     match role {
         _ if is_later => vec![turn("system"), turn("user"), turn("assistant"), message, turn("user")],

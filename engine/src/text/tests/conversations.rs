@@ -88,6 +88,20 @@ fn control_token_cannot_be_put_together_from_pieces() {
 }
 
 #[test]
+fn special_token_that_is_a_word_hides_no_message_from_the_template() {
+    let mut json = byte_level();
+    let words = (START as usize..).zip(["eop", "user", "tail"]).map(|(id, text)| added(id, text, true));
+    json["added_tokens"].as_array_mut().unwrap().extend(words);
+    let source = "{% for m in messages if m.role == 'user' %}{% for part in m.content if part.type == 'text' %}\
+                  {{ part.text }}{% endfor %}{% endfor %} {{ documents[0].title }}";
+    let variables = json!({"documents": [{"title": "tail"}]}).as_object().unwrap().clone();
+    let (tokenizer, options) = (open(&json), ChatOptions { ending: Ending::Closed, variables });
+    let prompt = template(source).prompt(&[turn("user", "people")], &options, &tokenizer).unwrap();
+    assert_eq!(prompt.text(), "people tail");
+    assert!(prompt.encode(&tokenizer, false).unwrap().iter().all(|&id| id < START));
+}
+
+#[test]
 fn system_and_assistant_may_write_control_tokens() {
     let messages = [turn("system", "<think>"), turn("user", "<"), turn("assistant", "<think>")];
     assert_eq!(
@@ -109,6 +123,12 @@ fn content_reaches_each_template_in_the_form_that_it_reads() {
     assert_eq!(text("{% for m in messages %}[{{ m.content[0].text }}]{% endfor %}", &messages), "[a][b\nc]");
     let by_role = "{% for m in messages %}[{{ m.content[0].text if m.role == 'user' else '' + m.content }}]{% endfor %}";
     assert_eq!(text(by_role, &messages), "[a][b\nc]");
+
+    let demanding = format!("{{{{ policy.strip() }}}}{PARTS_ONLY}");
+    assert_eq!(
+        prompt_with(&demanding, &messages, Ending::Closed, json!({"policy": "p"})).text(),
+        "p[a;][b;c;]"
+    );
 
     let forced = |source, format| {
         let prompt = template(source).with_content_format(format).prompt(
@@ -139,6 +159,8 @@ fn instructions_are_merged_only_where_the_template_would_lose_them() {
     assert_eq!(text(&first_only, &both), "[system:a\n\nb][user:c]");
     assert_eq!(text(&knowing, &both), "[system:a][developer:b][user:c]");
     assert_eq!(text(&dropping, &both), "[system:a\n\nb][user:c]");
+    let last_only = "{{ (messages | selectattr('role', 'eq', 'system') | list)[-1].content }}[{{ messages[-1].content }}]";
+    assert_eq!(text(last_only, &both), "a\n\nb[c]");
     assert_eq!(text(&dropping, &both[1..]), "[developer:b][user:c]");
     assert_eq!(text(&first_only, &[user.clone(), developer]), "[system:b][user:c]");
     let late = [user, system];
@@ -177,6 +199,19 @@ fn reply_starts_from_all_that_the_open_turn_holds() {
             .map(|prefill| state(&[turn("user", "me"), turn("assistant", prefill)], Ending::Open, ""));
         assert_eq!(states, [Begun, Off, Off, Off]);
     }
+}
+
+#[test]
+fn message_may_open_a_thought_after_the_templates_empty_one() {
+    let source = "<|im_start|>assistant\n<think>\n\n</think>\n\n{{ messages[-1].content }}<|im_end|>";
+    let state = |prefill| {
+        let prompt = prompt_with(source, &[turn("assistant", prefill)], Ending::Open, Value::Null);
+        prompt.reply_parser(true, None).thinking()
+    };
+    assert_eq!(
+        ["<think>", "<think>\nLet me", "Sure,"].map(state),
+        [Thinking::Begun, Thinking::Begun, Thinking::Off]
+    );
 }
 
 #[test]
