@@ -36,6 +36,11 @@ pub(super) fn interpolate(pattern: &str, values: &Value) -> Result<String, Error
             "%" => ("s", "%".into()),
             "s" => ("s", str(&value()?).into()),
             "r" => ("s", repr(&value()?).into()),
+            "d" | "i" => {
+                let value = value()?;
+                let fraction = f64::try_from(value.clone()).ok().filter(|_| !value.is_integer());
+                ("d", fraction.map_or(value, |number| Value::from(number as i128)))
+            }
             letter => (letter, value()?),
         };
         text.extend([before, &format(FormatStyle::Printf, &format!("%{flags}{letter}"), &[argument])?]);
