@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use everyarch_backend_api::TokenId;
 
-use super::{Part, ReplyParser, all_markers};
+use super::{Part, ReplyParser, THINK_END, all_markers};
 use crate::text::{Decoder, StopScanner, StopStrings, Tokenizer};
 
 /// A request's stop strings. Clones are cheap.
@@ -100,9 +100,10 @@ impl ReplyReader {
         let skipped = token.map(|token| self.decoder.skipped(token)).unwrap_or_default();
         let (text, stop) = raw.push(text, &skipped, self.parser.stops_are_armed);
         self.parser.push(&text, parts);
-        if stop.is_some() && self.stop().is_none() {
-            self.parser.end(true, parts);
-            self.parser.stop = self.parser.stop.take().or(stop);
+        if let Some(stop) = stop.filter(|_| self.stop().is_none()) {
+            // The parser does not see that the model closed its thinking, whose calls were thus only thoughts.
+            self.parser.end(!stop.contains(THINK_END), parts);
+            self.parser.stop.get_or_insert(stop);
         }
     }
 }

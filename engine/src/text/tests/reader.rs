@@ -3,7 +3,7 @@ use proptest::prelude::*;
 use super::masks::Model;
 use super::replies::{formats, scraps, seeded};
 use super::tokens::{byte_level, open, sentencepiece};
-use crate::text::{Part, ReplyParser, ReplyReader, Stops, Thinking, ThinkingBudget, Tokenizer};
+use crate::text::{Part, ReplyParser, ReplyReader, Stops, Thinking, ThinkingBudget, Tokenizer, ToolFormat};
 
 /// The content, and the stop string that ended it.
 fn read(
@@ -41,6 +41,20 @@ fn sentencepiece_stop_string_may_start_with_a_special_token() {
         read(&tokenizer, parser, &["<s>".into()], &[260, 259, 0, 260]),
         ("Hi".into(), Some("<s>".into()))
     );
+}
+
+#[test]
+fn stop_at_the_end_of_the_thinking_makes_no_call_of_a_thought() {
+    let tokenizer = open(&byte_level());
+    let thought = r#"<tool_call>{"name": "f", "arguments": {}}</tool_call>"#;
+    let parser = ReplyParser::new(Thinking::Begun, Some(ToolFormat::Hermes));
+    let stops = Stops::new(vec!["</think>".into()], &tokenizer, false);
+    let (mut reader, mut parts) =
+        (ReplyReader::new(tokenizer.decoder(&[], true), parser, &stops), Vec::new());
+    for token in tokenizer.encode(&format!("{thought}</think>"), false).unwrap() {
+        reader.push(token, true, &mut parts);
+    }
+    assert_eq!((parts, reader.stop()), (vec![Part::Reasoning(thought.into())], Some("</think>")));
 }
 
 proptest! {
