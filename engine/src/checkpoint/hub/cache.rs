@@ -19,6 +19,7 @@ use everyarch_backend_api::Bytes;
 
 use super::download::LARGE;
 use super::hash::{self, HashKind};
+use super::is_word;
 
 /// What a snapshot has under a file's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,9 +62,12 @@ impl Cache {
 
     /// The commit that `revision` is, or stood for when the hub was last asked.
     pub(super) fn commit(&self, revision: &str) -> Option<String> {
-        let stored = fs::read_to_string(self.folder.join("refs").join(revision));
-        let commit = stored.as_deref().unwrap_or(revision).trim();
-        (HashKind::of(commit) == Some(HashKind::Git)).then(|| commit.into())
+        match fs::read_to_string(self.folder.join("refs").join(revision)) {
+            // A mirror, or a cache that was filled by hand, may name its commits as it likes.
+            Ok(stored) => is_word(stored.trim()).then(|| stored.trim().into()),
+            Err(_) => (HashKind::of(revision) == Some(HashKind::Git) || self.snapshot(revision).is_dir())
+                .then(|| revision.into()),
+        }
     }
 
     pub(super) fn set_commit(&self, revision: &str, commit: &str) -> io::Result<()> {

@@ -186,7 +186,7 @@ impl Client {
             },
         )?;
         let (status, field) = (response.status(), |name| header(response.headers(), name));
-        let commit = commit.filter(|commit| HashKind::of(commit) == Some(HashKind::Git));
+        let commit = commit.filter(|commit| is_word(commit));
         let tree = || self.tree.get_or_init(|| self.list(commit.as_ref()?, Patience::Once).ok()).as_ref();
         match (status, field("x-error-code")) {
             (StatusCode::NOT_FOUND, Some("EntryNotFound")) => return Ok(Lookup::Absent { certain: true }),

@@ -29,19 +29,20 @@ impl HashKind {
 
 /// Whether the file's contents have the hash `name`. A name that is no hash rules nothing out.
 pub(super) fn matches(path: &Path, name: &str) -> io::Result<bool> {
-    let file = File::open(path)?;
-    let hash = match HashKind::of(name) {
+    let name = name.to_ascii_lowercase();
+    Ok(match HashKind::of(&name) {
         Some(HashKind::Git) => {
-            digest(Sha1::new_with_prefix(format!("blob {}\0", file.metadata()?.len())), file)?
+            let header = format!("blob {}\0", path.metadata()?.len());
+            // A mirror's own ETag may be the SHA-1 of the contents alone.
+            digest(Sha1::new_with_prefix(header), path)? == name || digest(Sha1::new(), path)? == name
         }
-        Some(HashKind::Lfs) => digest(Sha256::new(), file)?,
-        None => return Ok(true),
-    };
-    Ok(hash.eq_ignore_ascii_case(name))
+        Some(HashKind::Lfs) => digest(Sha256::new(), path)? == name,
+        None => true,
+    })
 }
 
-fn digest(mut hasher: impl Digest, file: File) -> io::Result<String> {
-    let mut reader = BufReader::with_capacity(1 << 20, file);
+fn digest(mut hasher: impl Digest, path: &Path) -> io::Result<String> {
+    let mut reader = BufReader::with_capacity(1 << 20, File::open(path)?);
     while let piece @ [_, ..] = reader.fill_buf()? {
         hasher.update(piece);
         let length = piece.len();
@@ -55,10 +56,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn hashes_are_those_of_git_hash_object_and_sha256sum() {
+    fn hashes_are_those_of_git_hash_object_sha1sum_and_sha256sum() {
         let file = tempfile::NamedTempFile::new().unwrap();
         for hash in [
             "ce013625030ba8dba906f756967f9e9ca394464a",
+            "f572d396fae9206628714fb2ce00f72e94f2258f",
             "5891b5b522d5df086d0ff0b110fbd9d21bb4fc7163af34d08286a2e846f6be03",
         ] {
             for (text, is_right) in [("hello\n", true), ("hullo\n", false)] {

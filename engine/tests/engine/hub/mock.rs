@@ -48,6 +48,8 @@ pub(super) struct State {
     pub(super) gated: bool,
     /// Answers as a caching proxy may: with no redirects, the store's ETag for a large file, and bare 404s.
     pub(super) is_mirror: bool,
+    /// Answers as a file server may: each ETag is the SHA-1 of the contents, and the commit has a short name.
+    pub(super) is_file_server: bool,
     store: String,
 }
 
@@ -59,6 +61,7 @@ impl State {
     pub(super) fn hash(&self, name: &str) -> String {
         let bytes = &self.files[name];
         let digest = match is_lfs(name) {
+            _ if self.is_file_server => Sha1::digest(bytes).to_vec(),
             true => Sha256::digest(bytes).to_vec(),
             false => Sha1::new_with_prefix(format!("blob {}\0", bytes.len()))
                 .chain_update(bytes)
@@ -99,6 +102,9 @@ impl State {
             );
         };
         let (hash, size) = (self.hash(name), bytes.len());
+        if self.is_file_server {
+            return (200, format!("x-repo-commit: v1\r\netag: \"{hash}\"\r\n"), bytes.clone());
+        }
         if request.to_store || self.is_mirror || request.target.contains("/resolve-cache/") {
             let etag = if is_lfs(name) { "5".repeat(64) } else { hash };
             return (200, format!("{commit}etag: W/\"{etag}\"\r\n"), bytes.clone());

@@ -21,6 +21,15 @@ fn a_file_damaged_in_transit_is_fetched_again() {
 }
 
 #[test]
+fn a_mirror_with_its_own_hashes_and_commits_is_checked_and_cached() {
+    let hub = Hub::whole();
+    hub.state().is_file_server = true;
+    hub.plant(GET_WEIGHTS, [Fault::Zeroed]);
+    assert_says(hub.loads(&[]), &["model.safetensors does not match"]);
+    hub.loads(&[("HF_HUB_OFFLINE", "1")]);
+}
+
+#[test]
 fn a_file_that_is_always_damaged_or_an_error_page_is_never_cached() {
     for fault in [Fault::Zeroed, Fault::Status(200, "")] {
         let hub = Hub::whole();
