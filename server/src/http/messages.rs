@@ -86,8 +86,9 @@ enum Content {
 struct Part {
     #[schema(examples("text"))]
     r#type: String,
-    #[serde(alias = "refusal", alias = "thinking")]
     text: Option<String>,
+    refusal: Option<String>,
+    thinking: Option<String>,
 }
 
 impl Conversation {
@@ -246,6 +247,8 @@ impl Part {
         match self.r#type.as_str() {
             "text" | "input_text" | "output_text" | "refusal" | "thinking" => self
                 .text
+                .or(self.refusal)
+                .or(self.thinking)
                 .ok_or_else(|| ApiError::invalid(param, format!("a text part of {param} has no text"))),
             other => Err(unsupported::error(param, &format!("content of type {:?}", excerpt(other)))),
         }

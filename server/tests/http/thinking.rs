@@ -40,6 +40,8 @@ fn template_shows_whether_the_model_thinks_and_whether_it_has_begun() {
     for off in [
         json!({"chat_template_kwargs": {"enable_thinking": false}}),
         json!({"reasoning_effort": "none"}),
+        json!({"reasoning_effort": "off"}),
+        json!({"thinking": false}),
         json!({"thinking": {"type": "disabled"}}),
         json!({"reasoning": {"enabled": false}}),
     ] {
@@ -47,6 +49,9 @@ fn template_shows_whether_the_model_thinks_and_whether_it_has_begun() {
     }
     let messages = json!([{"role": "assistant", "reasoning": "Old"}, {"role": "assistant", "reasoning_content": "Older"}]);
     assert_eq!(server.prompt(&json!({"messages": messages})), "Old|Older|>");
+    // Typed clients send each part with the other kinds' fields as null.
+    let part = json!({"type": "thinking", "thinking": "Old", "text": null, "refusal": null});
+    assert_eq!(server.prompt(&json!({"messages": [{"role": "assistant", "content": [part]}]})), "Old|>");
 }
 
 #[test]
@@ -79,6 +84,9 @@ fn budget_ends_the_thinking_and_the_answer_follows() {
         parts(&server, json!({"thinking": {"type": "enabled", "budget_tokens": 2}})),
         json!(["A.B.", "Maybe"])
     );
+    for unlimited in [json!(true), json!({"type": "auto", "budget_tokens": -1})] {
+        assert_eq!(parts(&server, json!({"thinking": unlimited})), json!(["A.B.C.D.E.F.G.", "Maybe"]));
+    }
     let completion = server.complete(json!({"prompt": "<think>A.", "thinking_token_budget": 1}));
     assert_eq!(completion["text"], "B.</think>\n\nMaybe");
 
