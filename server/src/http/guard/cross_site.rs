@@ -32,6 +32,7 @@ impl Sites {
         if self.keys.as_ref().zip(headers.get(AUTHORIZATION)).is_some_and(|(keys, given)| keys.admit(given)) {
             return true;
         }
+        let is_acting_get = request.method().is_safe() && ACTING_ROUTES.contains(&request.uri().path());
         match (text(ORIGIN.as_str()), text("sec-fetch-site")) {
             (_, Some("same-origin" | "none")) => true,
             (Some(origin), _) if self.origins.iter().any(|allowed| allowed == origin) => true,
@@ -46,12 +47,12 @@ impl Sites {
                 is_on_this_machine(origin) || (is_own && site.is_none())
             }
             // In this mode a page always sends its origin. Electron's apps may not.
-            (None, Some(_)) => text("sec-fetch-mode") == Some("cors"),
+            (None, Some(_)) => text("sec-fetch-mode") == Some("cors") && !is_acting_get,
             (None, None) => {
                 // PowerShell calls itself Mozilla too, but has no language.
                 let is_browser = text(USER_AGENT.as_str()).is_some_and(|agent| agent.starts_with("Mozilla/"))
                     && headers.contains_key(ACCEPT_LANGUAGE);
-                !(is_browser && request.method().is_safe() && ACTING_ROUTES.contains(&request.uri().path()))
+                !(is_browser && is_acting_get)
             }
         }
     }

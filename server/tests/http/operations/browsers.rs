@@ -43,7 +43,7 @@ fn web_pages_are_let_in_only_when_named_and_their_preflight_needs_no_key() {
 #[test]
 fn request_from_another_sites_page_is_refused_before_it_does_anything() {
     let server = Server::start(&[]);
-    let cases: [(&str, &str, &[(&str, &str)]); 11] = [
+    let cases: [(&str, &str, &[(&str, &str)]); 12] = [
         ("POST", COMPLETIONS, &[OTHER, PLAIN]),
         ("POST", COMPLETIONS, &[OTHER, CROSS_SITE, ("authorization", "Bearer guess")]),
         ("POST", COMPLETIONS, &[("origin", "null"), CROSS_SITE]),
@@ -52,6 +52,7 @@ fn request_from_another_sites_page_is_refused_before_it_does_anything() {
         ("POST", COMPLETIONS, &[("origin", "HTTP://192.0.2.1")]),
         ("OPTIONS", CHAT, &[OTHER, ("access-control-request-method", "POST")]),
         ("GET", "/flush_cache", &[CROSS_SITE]),
+        ("GET", "/flush_cache", &[CROSS_SITE, ("sec-fetch-mode", "cors")]),
         ("GET", "/start_profile", &[CROSS_SITE, ("sec-fetch-mode", "no-cors")]),
         ("GET", "/start_profile", &[("sec-fetch-site", "same-site"), ("sec-fetch-mode", "navigate")]),
         // An image, where the server is reached over plain HTTP by another address than loopback.
