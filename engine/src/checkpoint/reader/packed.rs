@@ -146,16 +146,20 @@ mod tests {
             (0..rows * columns).map(|at| code(at / 4 % rows, at / 4 / rows * 4 + at % 4)).collect();
         let (zeros, scales) = (vec![2; rows], Vec::from_iter((0..rows).map(|row| row as f32)));
         let tensors = [
-            ("m.qweight", TensorView::new(Dtype::I32, vec![columns / 4, rows], &codes).unwrap()),
-            ("m.qzeros", TensorView::new(Dtype::I32, vec![1, rows / 4], &zeros).unwrap()),
-            ("m.scales", TensorView::new(Dtype::F32, vec![1, rows], bytemuck::cast_slice(&scales)).unwrap()),
+            ("model.m.qweight", TensorView::new(Dtype::I32, vec![columns / 4, rows], &codes).unwrap()),
+            ("model.m.qzeros", TensorView::new(Dtype::I32, vec![1, rows / 4], &zeros).unwrap()),
+            (
+                "model.m.scales",
+                TensorView::new(Dtype::F32, vec![1, rows], bytemuck::cast_slice(&scales)).unwrap(),
+            ),
         ];
         std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
         safetensors::serialize_to_file(tensors, None, &folder.path().join("model.safetensors")).unwrap();
         let checkpoint =
             Checkpoint::open(folder.path().to_str().unwrap(), &CheckpointOptions::default()).unwrap();
         let tensors = shards::open(&checkpoint.source, LoadFormat::Auto, None).unwrap();
-        let part = Part { module: "m".into(), role: Role::Matrix, shape: SHAPE, rows: Picks::Run(0..rows) };
+        let part =
+            Part { module: "model.m".into(), role: Role::Matrix, shape: SHAPE, rows: Picks::Run(0..rows) };
         match Stored::new("", tensors, checkpoint.supposed()).unwrap().find(&part).unwrap() {
             Found::Packed(matrix) => matrix,
             Found::Dense(_) => unreachable!(),
