@@ -1,6 +1,7 @@
 //! Takes random walks through the masks of schemas, for `ci/fixtures/walks.py` to check.
 //!
-//! It reads a schema from each line, and writes a line with the refusal, or the replies and failures.
+//! Each line that it reads is a schema, or a grammar as a JSON string. It answers with a line that
+//! has the refusal, or the replies and failures.
 
 use std::error::Error;
 use std::io;
@@ -50,7 +51,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     let end = tokenizer.end_token().ok_or("the tokenizer has no end token")?;
     let compiler = GrammarCompiler::new(&tokenizer, VOCABULARY as usize, &[end]);
     for line in io::stdin().lines() {
-        let outcome = match compiler.compile(&Constraint::JsonSchemaText(line?), Thinking::Off) {
+        let line = line?;
+        let constraint =
+            serde_json::from_str(&line).map_or(Constraint::JsonSchemaText(line), Constraint::Grammar);
+        let outcome = match compiler.compile(&constraint, Thinking::Off) {
             Err(refusal) => json!({"refusal": refusal.to_string()}),
             Ok(grammar) => {
                 let walks: Vec<_> = (0..WALKS).map(|seed| walk(&grammar, &tokenizer, end, seed)).collect();

@@ -9,8 +9,8 @@ use tokio::sync::{OnceCell, Semaphore, oneshot};
 use super::Model;
 use super::error::{ApiError, excerpt};
 
-/// Grammars that compile at once. More wait for their turn.
-static TURNS: Semaphore = Semaphore::const_new(8);
+/// Threads that compile, or wait for the compiler's own turns. More grammars wait without a thread.
+static TURNS: Semaphore = Semaphore::const_new(32);
 
 /// The form that replies must have. The prompts of a list share one, which is compiled once.
 pub(super) struct Structure {

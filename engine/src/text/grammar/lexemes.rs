@@ -3,8 +3,8 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use llguidance::derivre::ExprRef;
 use llguidance::derivre::raw::{DerivCache, ExprSet, RelevanceCache};
+use llguidance::derivre::{AlphabetInfo, ExprRef};
 
 use super::constraint::literal;
 
@@ -65,8 +65,11 @@ pub(super) fn name(lexeme: Lexeme) -> String {
 impl Lexemes {
     pub(super) fn new() -> Self {
         let constants = [(EMPTY_TEXT, r#""""#), (NOTHING, r#""a" & "b""#)];
+        // This is the one way to a set that does not merge the prefixes of alternatives. derivre can
+        // panic if it merges those of derivatives.
+        let (_, set, _) = AlphabetInfo::from_exprset(ExprSet::new(256), &[EMPTY_TEXT]);
         Self {
-            set: ExprSet::new(256),
+            set,
             relevance: RelevanceCache::new(),
             derivatives: DerivCache::new(),
             definitions: constants.map(|(lexeme, body)| (lexeme, (body.into(), Vec::new()))).into(),
@@ -99,8 +102,11 @@ impl Lexemes {
     }
 
     pub(super) fn sequence(&mut self, parts: &[Lexeme]) -> Lexeme {
-        let lexeme = self.set.mk_concat_vec(parts);
-        self.join(lexeme, parts, " ")
+        // derivre flattens all but the last part, and panics on equal alternatives that are nested
+        // differently, such as `"a" "b" | "ab"`.
+        let parts = [parts, &[EMPTY_TEXT]].concat();
+        let lexeme = self.set.mk_concat_vec(&parts);
+        self.join(lexeme, &parts, " ")
     }
 
     pub(super) fn any_of(&mut self, parts: &[Lexeme]) -> Lexeme {

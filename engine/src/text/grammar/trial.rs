@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{self, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, Mutex, PoisonError};
 use std::{env, fs, panic};
 
 use llguidance::Logger;
@@ -21,10 +21,10 @@ use super::lowering::{Lowered, lower};
 
 /// What the child has in place of its program's name.
 const NAME: &str = "everyarch-grammar-trial";
-/// Of address space, beyond the program's own. Nearly every grammar fits the first. The others get the
-/// second, one at a time.
-const USUAL_BYTES: u64 = 16 << 20;
-const MAX_BYTES: u64 = 384 << 20;
+/// Nearly every grammar fits the first tier, and the others are tried again in the second. Together
+/// they take at most 512 MiB.
+static USUAL: Tier = Tier::new(8, 16 << 20);
+static LARGE: Tier = Tier::new(1, 384 << 20);
 /// Of processor time, so that a busy machine refuses nothing more.
 const MAX_SECONDS: u64 = 2;
 const STACK_BYTES: u64 = 64 << 20;
@@ -40,12 +40,40 @@ const TOO_TANGLED: i32 = 2;
 const SIGKILL: i32 = 9;
 
 static IS_ON: AtomicBool = AtomicBool::new(false);
-static LARGE: Mutex<()> = Mutex::new(());
+
+/// Compilations of one size.
+struct Tier {
+    /// Of address space for each, beyond the program's own.
+    bytes: u64,
+    free_turns: Mutex<usize>,
+    freed: Condvar,
+}
+
+struct Turn(&'static Tier);
+
+impl Tier {
+    const fn new(turns: usize, bytes: u64) -> Self {
+        Self { bytes, free_turns: Mutex::new(turns), freed: Condvar::new() }
+    }
+
+    fn wait_for_turn(&'static self) -> Turn {
+        let free = self.free_turns.lock().and_then(|free| self.freed.wait_while(free, |free| *free == 0));
+        *free.unwrap_or_else(PoisonError::into_inner) -= 1;
+        Turn(self)
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        *self.0.free_turns.lock().unwrap_or_else(PoisonError::into_inner) += 1;
+        self.0.freed.notify_one();
+    }
+}
 
 /// To be held while the grammar is compiled again, in this process.
 pub(super) struct Permit {
     pub(super) stack_bytes: usize,
-    _turn: Option<MutexGuard<'static, ()>>,
+    _turn: Option<Turn>,
 }
 
 /// Makes every [`GrammarCompiler`](super::GrammarCompiler) try each new grammar in a copy of this
@@ -63,15 +91,16 @@ pub(super) fn run(grammars: &[GrammarWithLexer]) -> Result<Permit, String> {
     if !IS_ON.load(Ordering::Relaxed) {
         return Ok(Permit { stack_bytes: UNTRIED_STACK_BYTES, _turn: None });
     }
-    let (mut status, mut turn) = (attempt(grammars, USUAL_BYTES)?, None);
-    if !status.success() && status.signal() != Some(SIGKILL) {
-        turn = Some(LARGE.lock().unwrap_or_else(PoisonError::into_inner));
-        status = attempt(grammars, MAX_BYTES)?;
+    let mut turn = USUAL.wait_for_turn();
+    let mut status = attempt(grammars, USUAL.bytes)?;
+    if status.signal().is_some_and(|signal| signal != SIGKILL) {
+        drop(turn);
+        turn = LARGE.wait_for_turn();
+        status = attempt(grammars, LARGE.bytes)?;
     }
     match status.code() {
         Some(PASSED) => {
-            let stack_bytes = 2 * if turn.is_some() { STACK_BYTES } else { USUAL_BYTES } as usize;
-            Ok(Permit { stack_bytes, _turn: turn })
+            Ok(Permit { stack_bytes: 2 * turn.0.bytes.min(STACK_BYTES) as usize, _turn: Some(turn) })
         }
         Some(TOO_TANGLED) => {
             Err("a pattern has thousands of parts in a row; make it smaller or simpler".into())
@@ -79,7 +108,7 @@ pub(super) fn run(grammars: &[GrammarWithLexer]) -> Result<Permit, String> {
         Some(_) => Err("it cannot be checked, because no limits can be set on a process".into()),
         None => Err(format!(
             "compiling it passes the limit of {MAX_SECONDS} s or {} MiB; make it smaller or simpler",
-            MAX_BYTES >> 20
+            LARGE.bytes >> 20
         )),
     }
 }

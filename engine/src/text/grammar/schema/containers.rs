@@ -141,7 +141,7 @@ impl<'a> Expander<'a> {
         let mut unnamed =
             self.patterns(source)?.into_iter().map(|(_, node)| node).chain(self.additional(source)?);
         if unnamed.any(|node| self.nodes.value(node) != true) {
-            if names.is_empty() {
+            if names.is_empty() && self.listed(source).is_none_or(|listed| listed.is_empty()) {
                 return Err(Unenforceable("a property without a listed name would have to fail it".into()));
             }
             self.narrowings += 1;

@@ -93,6 +93,12 @@ pub(super) fn strings(value: &Value) -> Result<Vec<&str>, Failure> {
     strings.ok_or(Malformed("a list of strings"))
 }
 
+/// zod puts several patterns in an `allOf`.
+fn has_pattern(schema: &Value) -> bool {
+    schema.get("pattern").is_some()
+        || schema["allOf"].as_array().is_some_and(|all| all.iter().any(has_pattern))
+}
+
 fn filter<'a>(values: &Values<'a>, mut keep: impl FnMut(&str, &Value) -> bool) -> Shapes<'a> {
     let kept = values.iter().filter(|(text, value)| keep(text, value));
     let kept: IndexMap<_, _> = kept.map(|(text, &value)| (text.clone(), value)).collect();
@@ -174,7 +180,7 @@ impl<'a> Expander<'a> {
                 let rule = if is_string { self.string_rule(keyword)? } else { self.number_rule(keyword)? };
                 let left = rule.map(|rule| self.restrict_scalars(shape, &rule, keyword.holds)).transpose()?;
                 // zod calls a time without a zone a `time`, and says what it means in a pattern.
-                let yields = name == "format" && self.nodes.value(keyword.node).get("pattern").is_some();
+                let yields = name == "format" && has_pattern(self.nodes.value(keyword.node));
                 Ok(left.filter(|left| !(yields && left.is_empty())))
             }
         }
@@ -221,7 +227,7 @@ impl<'a> Expander<'a> {
             // Some of the patterns leave out a format's rarer forms, so their complement would be wrong.
             (_, Some(_)) if !keyword.holds => return Err(Unenforceable("a string must fail it".into())),
             (_, Some(pattern)) => pattern,
-            (_, None) if self.nodes.value(keyword.node).get("pattern").is_some() => return Ok(None),
+            (_, None) if has_pattern(self.nodes.value(keyword.node)) => return Ok(None),
             (_, None) => return Err(Unenforceable(format!("{text:?} is not known; give a pattern"))),
         };
         let mut rule = Scalar::string();

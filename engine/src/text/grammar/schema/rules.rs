@@ -190,7 +190,7 @@ impl Writer<'_> {
                 let totals = Count { min: so_far + 1 + owed, max: Some(so_far + capacity - index) };
                 if so_far <= index && !totals.and(count).is_empty() {
                     let pair = format!(r#"{} ":" {}"#, literal(&property.key), self.value(property.value));
-                    let after = format!("{rule}-after-{}::{}", counted.min(so_far + 1), index + 1);
+                    let after = format!("{rule}-after-{}::{}", so_far + 1, index + 1);
                     keys.push(format!("{pair} {after} %if and(ge(_, {earliest}), le(_, {index}))"));
                 }
                 earliest = if property.is_required { index + 1 } else { earliest };
@@ -202,7 +202,12 @@ impl Writer<'_> {
             self.rule(&format!("{rule}-{so_far}::_"), &keys);
             let more = (!keys.is_empty()).then(|| format!(r#""," {rule}-{so_far}::_ %if lt(_, {capacity})"#));
             let end = (so_far >= count.min).then(|| format!(r#""}}" %if ge(_, {earliest})"#));
-            self.rule(&format!("{rule}-after-{so_far}::_"), &Vec::from_iter(more.into_iter().chain(end)));
+            let after = Vec::from_iter(more.into_iter().chain(end));
+            // The last count stands for all higher ones. They have a rule of their own, because
+            // llguidance can pass only its own parameter to a rule that it is still compiling.
+            for so_far in so_far.max(1)..=so_far + usize::from(so_far == counted) {
+                self.rule(&format!("{rule}-after-{so_far}::_"), &after);
+            }
             self.check().ok()?;
         }
         Some(format!("{rule}-0::0"))
@@ -211,5 +216,8 @@ impl Writer<'_> {
 
 /// One or more, and the closing bracket.
 fn list(item: &str, count: Count, close: char) -> String {
-    format!(r#"{item} ("," {item}){} "{close}""#, count.after(1).suffix())
+    match count.after(1) {
+        Count { max: Some(0), .. } => format!(r#"{item} "{close}""#),
+        more => format!(r#"{item} ("," {item}){} "{close}""#, more.suffix()),
+    }
 }

@@ -135,6 +135,16 @@ fn every_sentence_can_come_although_a_longer_text_starts_alike() {
 }
 
 #[test]
+fn alternatives_may_spell_the_same_text_in_different_pieces() {
+    check(Grammar(r#"root ::= "a" "b" | "ab" | "x"* "a" "b" | "x"* "ab""#.into()), &["ab", "xab"], &["a"]);
+    check(
+        Grammar("root ::= \"a\" root \"b\" | \"a\" | r | r* \"aè\"\nr ::= \"aa\"*".into()),
+        &["aaab"],
+        &["b"],
+    );
+}
+
+#[test]
 fn masks_allow_exactly_the_sentences_of_random_grammars() {
     let model = Model::plain();
     let outcome = runner(150).run(&prop::collection::vec(rule(), RULES), |rules| {
