@@ -61,7 +61,7 @@ fn choices_share_their_grammar() {
 #[test]
 #[ignore = "compiles forty large grammars"]
 fn many_large_grammars_at_once_stay_within_the_budget() {
-    let server = limited("-d 3000000", "--max-num-seqs 256");
+    let server = limited("-d 3000000", "--max-total-tokens 16384");
     let statuses = thread::scope(|scope| {
         let server = &server;
         let send = |seed| scope.spawn(move || server.send(COMPLETIONS, &naming(4, seed)).status().as_u16());
