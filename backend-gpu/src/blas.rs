@@ -95,8 +95,8 @@ impl Blas {
         let sums = Allocation::new(stream, sums_bytes(program, limits))?;
         stream.driver.make_current()?;
         // SAFETY: the device is current.
-        let blas =
-            Self { library, session: unsafe { library.open() }?, stream: stream.clone(), sums, workspace };
+        let session = unsafe { library.open() }?;
+        let blas = Self { library, session, stream: stream.clone(), sums, workspace };
         // SAFETY: the stream and the workspace are kept until the session has been closed.
         unsafe { library.bind(blas.session, stream.handle, blas.workspace.pointer(), WORKSPACE_BYTES) }?;
         Ok(blas)

@@ -22,9 +22,11 @@ def expect(what: str, actual: object, expected: object) -> None:
 
 
 @contextmanager
-def serving(program: Sequence[str], flags: Sequence[str], start_seconds: float) -> Iterator[str]:
+def serving(
+    program: Sequence[str], flags: Sequence[str], start_seconds: float, model: str | None = MODEL
+) -> Iterator[str]:
     """Yields the server's URL. After the block, SIGTERM must end it with status 0."""
-    command = [*program, "serve", MODEL, "--port", "0", *flags]
+    command = [*program, "serve", *([model] if model else []), "--port", "0", *flags]
     # In a group of its own, so that a wrapper and the server under it can be ended together.
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as server:
 

@@ -116,7 +116,7 @@ impl Secrets {
     pub fn remove_from(&self, fields: &mut Map<String, Value>) {
         // A switch or a count, such as `return_token`, is no secret. A number can be a password.
         let may_be_secret = |name: &str, value: &Value| {
-            !value.is_boolean() && !(value.is_number() && name.ends_with("token"))
+            !(value.is_boolean() || (value.is_number() && name.ends_with("token")))
         };
         fields.retain(|name, value| !(is_secret_name(name) && may_be_secret(name, value)));
         fields.values_mut().for_each(|value| self.clean(value));

@@ -167,7 +167,7 @@ impl Choice {
         }
         aside.reasoning_tokens = usize::from(was_thinking || reader.parser().is_thinking());
         if reason.is_some() {
-            reader.finish(is_stop, &mut parts);
+            reader.finish(reason == Some(FinishReason::End), &mut parts);
         }
         if self.splitter.calls.forced && !was_thinking && (reason.is_some() || reader.stop().is_some()) {
             // What was held back of a forced call is its markup, cut short.

@@ -43,6 +43,15 @@ fn stop_string_applies_to_the_answer_and_not_the_thinking() {
 }
 
 #[test]
+fn stop_token_that_closes_the_thinking_makes_no_call_of_a_thought() {
+    let thought = r#"<tool_call>{"name": "f"}</tool_call>"#;
+    let flags = ["--reasoning-parser", "qwen3", "--tool-call-parser", "hermes"];
+    let server = Server::serving(ScriptedModel::saying(&["<think>", thought, "</think>"]), &flags);
+    let fields = json!({"tools": [{"function": {"name": "f"}}], "stop_token_ids": [262]});
+    assert_eq!(outcome(&server, fields), json!([thought, "", "stop", 262]));
+}
+
+#[test]
 fn call_is_whole_or_its_reason_says_that_it_was_cut() {
     let server = Server::start(&[]);
     let parameters = json!({"properties": {"text": {"const": "a STOP b"}}, "required": ["text"]});

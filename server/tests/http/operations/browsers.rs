@@ -43,7 +43,7 @@ fn web_pages_are_let_in_only_when_named_and_their_preflight_needs_no_key() {
 #[test]
 fn request_from_another_sites_page_is_refused_before_it_does_anything() {
     let server = Server::start(&[]);
-    let cases: [(&str, &str, &[(&str, &str)]); 12] = [
+    let cases: [(_, _, &[_]); 12] = [
         ("POST", COMPLETIONS, &[OTHER, PLAIN]),
         ("POST", COMPLETIONS, &[OTHER, CROSS_SITE, ("authorization", "Bearer guess")]),
         ("POST", COMPLETIONS, &[("origin", "null"), CROSS_SITE]),
