@@ -81,8 +81,23 @@ fn pattern_whose_one_byte_would_fill_the_memory_is_refused_but_a_long_list_is_no
     let server = Server::start(&[]);
     let request = json!({"prompt": "a", "guided_regex": format!("later{}", "a?".repeat(60_000))});
     server.refuses(COMPLETIONS, request, "guided_regex", "make it smaller");
+    let request = json!({"prompt": "a", "guided_json": {"pattern": format!("^later{}$", "a?".repeat(5000))}});
+    server.refuses(COMPLETIONS, request, "guided_json", "make it smaller");
     let choices: Vec<_> = (0..10_000).map(|n| n.to_string()).collect();
     assert_eq!(server.complete(json!({"prompt": "1", "guided_choice": choices}))["text"], "2345");
+}
+
+#[test]
+fn hundreds_of_ranges_and_thousands_of_free_properties_fit() {
+    let range =
+        |n: u32| json!({"type": "number", "exclusiveMinimum": f64::from(n) * 1.25, "maximum": 1000 * n + 7});
+    let ranges = (0..600).map(range).chain([json!({"multipleOf": 365})]);
+    let schemas = ranges.chain((0..6000).map(|_| json!({"description": "Anything"})));
+    let properties: serde_json::Map<_, _> =
+        schemas.enumerate().map(|(n, it)| (format!("p{n}"), it)).collect();
+    let schema = json!({"type": "object", "properties": properties});
+    let choice = Server::start(&[]).complete(json!({"prompt": "a", "guided_json": schema, "max_tokens": 1}));
+    assert_eq!(choice["text"], "{");
 }
 
 #[test]

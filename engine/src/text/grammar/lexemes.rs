@@ -174,6 +174,10 @@ impl Lexemes {
         self.is_empty(both) != Some(true)
     }
 
+    pub(super) fn is_too_tangled(&self) -> bool {
+        super::lexer_cost::is_too_high(&self.set)
+    }
+
     /// The work done so far, in derivre's units.
     pub(super) fn cost(&self) -> u64 {
         self.set.cost()

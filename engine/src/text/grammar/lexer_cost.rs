@@ -7,6 +7,15 @@
 use llguidance::derivre::ExprRef;
 use llguidance::derivre::raw::ExprSet;
 
+/// At worst some seconds and 100 MB.
+const MAX_COST: u64 = 4_000_000;
+
+pub(super) const TOO_TANGLED: &str = "a pattern has thousands of parts in a row; make it smaller or simpler";
+
+pub(super) fn is_too_high(expressions: &ExprSet) -> bool {
+    of_one_byte(expressions) > MAX_COST
+}
+
 #[derive(Clone, Copy, Default)]
 struct Node {
     /// The expressions within it, and how many of them in a row can match nothing. Both may be too high.
@@ -17,7 +26,7 @@ struct Node {
 
 /// An estimate from above, in expressions written. Each may be rewritten for every one that holds
 /// it, and for every optional one before it.
-pub(super) fn of_one_byte(expressions: &ExprSet) -> u64 {
+fn of_one_byte(expressions: &ExprSet) -> u64 {
     let count = expressions.len();
     let mut nodes = vec![Node::default(); count];
     // An expression comes after its parts, and none has the number 0.

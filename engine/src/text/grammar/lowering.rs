@@ -5,8 +5,8 @@ use llguidance::api::{GrammarInit, GrammarWithLexer, ParserLimits, TopLevelGramm
 
 use super::{gbnf, schema};
 
-/// Intersections, as of a format and a pattern, take the lexer far more steps than plain patterns.
-const STEP_LEXER_FUEL: u64 = 2_000_000;
+/// Intersections, as of a range and its multiples, take the lexer far more steps than plain patterns.
+const STEP_LEXER_FUEL: u64 = 20_000_000;
 /// Where the parser takes single characters, a mask has a row of items for many of the tokens.
 const ITEMS_BY_CHARACTER: usize = 2_000_000;
 

@@ -30,8 +30,6 @@ const MAX_SECONDS: u64 = 2;
 const STACK_BYTES: u64 = 64 << 20;
 /// llguidance recurses once for each rule of a chain. Only the pages that are used take memory.
 const UNTRIED_STACK_BYTES: usize = 512 << 20;
-/// At worst some seconds and 100 MB. A schema of 300 ranges and thousands of names takes a fifth of it.
-const MAX_COST_OF_A_BYTE: u64 = 4_000_000;
 
 /// The child's exit codes, and the signal at its limit on time.
 const PASSED: i32 = 0;
@@ -102,9 +100,7 @@ pub(super) fn run(grammars: &[GrammarWithLexer]) -> Result<Permit, String> {
         Some(PASSED) => {
             Ok(Permit { stack_bytes: 2 * turn.0.bytes.min(STACK_BYTES) as usize, _turn: Some(turn) })
         }
-        Some(TOO_TANGLED) => {
-            Err("a pattern has thousands of parts in a row; make it smaller or simpler".into())
-        }
+        Some(TOO_TANGLED) => Err(lexer_cost::TOO_TANGLED.into()),
         Some(_) => Err("it cannot be checked, because no limits can be set on a process".into()),
         None => Err(format!(
             "compiling it passes the limit of {MAX_SECONDS} s or {} MiB; make it smaller or simpler",
@@ -148,9 +144,11 @@ fn check_input() -> io::Result<i32> {
 }
 
 fn is_tangled(grammars: Vec<GrammarWithLexer>) -> Option<bool> {
+    // A schema checks its own patterns, and the Lark around it is ours.
+    let is_checked = grammars.iter().any(|grammar| grammar.json_schema.is_some());
     let Lowered { grammar, limits, .. } = lower(grammars).ok()?;
     let grammar = grammar.to_cgrammar(None, &mut Logger::new(0, 0), limits.clone(), Vec::new()).ok()?;
-    if lexer_cost::of_one_byte(grammar.lexer_spec().regex_builder.exprset()) > MAX_COST_OF_A_BYTE {
+    if !is_checked && lexer_cost::is_too_high(grammar.lexer_spec().regex_builder.exprset()) {
         return Some(true);
     }
     Parser::new(ApproximateTokEnv::single_byte_env(), grammar, limits, Default::default()).ok().map(|_| false)

@@ -34,7 +34,7 @@ pub(super) struct Expander<'a> {
     /// With whether they were narrowed. `None` while they are being expanded.
     expanded: HashMap<Vec<Term>, Option<(Rc<[Shape<'a>]>, bool)>>,
     pub(super) constants: HashMap<*const Value, Rc<Constants<'a>>>,
-    patterns: HashMap<&'a str, Result<Lexeme, String>>,
+    pub(super) patterns: HashMap<&'a str, Result<Lexeme, String>>,
     /// The schemas that are being applied to the present value.
     applying: Vec<Node>,
     depth: usize,

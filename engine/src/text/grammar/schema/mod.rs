@@ -25,6 +25,7 @@ use serde_json::{Value, json};
 
 use super::Tool;
 use super::lexemes::Lexemes;
+use super::lexer_cost::TOO_TANGLED;
 use super::lowering::Lark;
 use logic::Expander;
 use nodes::Nodes;
@@ -80,5 +81,11 @@ fn compile(source: &Source) -> Result<Lark, String> {
     let nodes = Nodes::new(root, resolver, draft, source.tool.is_some());
     let mut expander = Expander::new(nodes, Lexemes::new(), source.is_strict);
     let plans = expander.plans()?;
+    // The estimate is far too high for the languages of numbers, so it is made for the patterns alone.
+    let mut patterns = Lexemes::new();
+    expander.patterns.keys().for_each(|text| drop(pattern::search(text, &mut patterns)));
+    if patterns.is_too_tangled() {
+        return Err(TOO_TANGLED.into());
+    }
     rules::write(&plans, &expander.lexemes)
 }

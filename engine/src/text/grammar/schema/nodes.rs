@@ -10,10 +10,12 @@ use super::keywords::stage;
 pub(super) type Node = usize;
 
 pub(super) const ROOT: Node = 0;
-/// The schema `false`.
+/// The schemas `false` and `true`.
 pub(super) const NEVER: Node = 1;
+const ALWAYS: Node = 2;
 
 static FALSE: Value = Value::Bool(false);
+static TRUE: Value = Value::Bool(true);
 
 /// More references in a row are followed one by one, where a cycle is noticed.
 const MAX_SHORTCUT: usize = 8;
@@ -38,7 +40,7 @@ pub(super) struct Nodes<'a> {
 impl<'a> Nodes<'a> {
     pub(super) fn new(root: &'a Value, resolver: Resolver<'a>, draft: Draft, is_of_tool: bool) -> Self {
         let mut nodes = Self { entries: Vec::new(), by_address: HashMap::new(), draft, is_of_tool };
-        for value in [root, &FALSE] {
+        for value in [root, &FALSE, &TRUE] {
             let resolver = resolver.clone();
             nodes.add(Entry { value, is_constant: false, resolver, parent: ROOT, property: None });
         }
@@ -79,6 +81,9 @@ impl<'a> Nodes<'a> {
         if !value.is_object() && !value.is_boolean() {
             let of = property.map(|name| format!(" of {name:?}")).unwrap_or_default();
             return Err(self.blame(parent, &format!("the schema{of} must be a JSON object")));
+        }
+        if value == true || value.as_object().is_some_and(|it| it.keys().all(|key| stage(key).is_none())) {
+            return Ok(ALWAYS);
         }
         let resolver = self.entries[parent].resolver.in_subresource(self.draft.create_resource_ref(value));
         let resolver = resolver.map_err(|error| self.blame(parent, &error.to_string()))?;

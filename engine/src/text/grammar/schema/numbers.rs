@@ -15,7 +15,8 @@ const EXACT_DIGITS: usize = 15;
 const SPARSE: f64 = (1u64 << 53) as f64;
 /// A multiple has at most as many digits before its point as a 64-bit integer.
 const PLACES: i32 = 20;
-const MAX_REMAINDERS: usize = 6000;
+/// Enough for 97 and 1024. With more, the lexer can take too long to find a multiple within bounds.
+const MAX_REMAINDERS: usize = 2000;
 
 /// The ways to write a number. One that is constrained has no exponent, and no sign if it is zero.
 pub(super) fn spellings(is_free: bool, is_sharp: bool, lexemes: &mut Lexemes) -> Lexeme {
