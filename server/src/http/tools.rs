@@ -103,6 +103,10 @@ impl Fields {
             ToolChoice::Mode(ToolMode::Auto) => match settings.structure.take() {
                 Some(answer) => instead = Some(answer),
                 None if tools.iter().any(|tool| tool.strict) => {
+                    // As in vLLM, the other tools' arguments stay free, whatever their schemas say.
+                    for tool in tools.iter_mut().filter(|tool| !tool.strict) {
+                        tool.parameters = Some(Value::Object(Map::new()));
+                    }
                     let calls = Constraint::TextOrToolCalls { format, tools, parallel };
                     settings.structure = Some(Arc::new(Structure::new("tools", calls)));
                     return Ok(Some(format));

@@ -128,8 +128,13 @@ fn strict_tool_is_held_to_its_schema_when_the_model_chooses_to_call_it() {
     ];
     let server = Server::serving(ScriptedModel::saying(&phrases), HERMES);
     let parameters = json!({"type": "object", "properties": {"n": {"const": 1}}, "required": ["n"]});
-    for (strict, arguments) in [(false, r#"{"n":2}"#), (true, r#"{"n":1}"#)] {
-        let tools = json!([{"function": {"name": "pick", "parameters": parameters, "strict": strict}}]);
+    let tool = |name, parameters: &Value, strict| json!({"function": {"name": name, "parameters": parameters, "strict": strict}});
+    let misspelt = tool("odd", &json!({"properties": {"a": {"type": "str"}}}), false);
+    for (tools, arguments) in [
+        (json!([tool("pick", &parameters, false)]), r#"{"n":2}"#),
+        (json!([tool("pick", &parameters, true), misspelt]), r#"{"n":1}"#),
+        (json!([tool("pick", &parameters, false), tool("other", &parameters, true)]), r#"{"n":2}"#),
+    ] {
         let fields =
             json!({"tools": tools, "parallel_tool_calls": false, "logit_bias": {"32": -50, "10": -50}});
         assert_eq!(outcome(&server, fields), json!(["Wait.", [["pick", arguments]], "tool_calls"]));
