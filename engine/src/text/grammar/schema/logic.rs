@@ -29,6 +29,8 @@ pub(super) struct Expander<'a> {
     pub(super) nodes: Nodes<'a>,
     pub(super) lexemes: Lexemes,
     is_strict: bool,
+    /// Otherwise `oneOf` is taken as `anyOf`, which is how a tool that is not strict goes on without it.
+    pub(super) is_one_of_exact: bool,
     /// How often valid values were left out. An empty result is a proof only if this stayed the same.
     pub(super) narrowings: usize,
     /// With whether they were narrowed. `None` while they are being expanded.
@@ -44,7 +46,19 @@ pub(super) struct Expander<'a> {
 impl<'a> Expander<'a> {
     pub(super) fn new(nodes: Nodes<'a>, lexemes: Lexemes, is_strict: bool) -> Self {
         let (narrowings, expanded, constants, patterns, applying, depth, work) = Default::default();
-        Self { nodes, lexemes, is_strict, narrowings, expanded, constants, patterns, applying, depth, work }
+        Self {
+            nodes,
+            lexemes,
+            is_strict,
+            is_one_of_exact: true,
+            narrowings,
+            expanded,
+            constants,
+            patterns,
+            applying,
+            depth,
+            work,
+        }
     }
 
     pub(super) fn spend(&mut self, work: usize) -> Result<(), String> {
@@ -83,6 +97,19 @@ impl<'a> Expander<'a> {
         self.applying = outer;
         self.expanded.insert(terms.into(), Some((Rc::clone(&shapes), self.narrowings > before)));
         Ok(shapes)
+    }
+
+    /// As [`Self::expand`], but a tool that is not strict keeps a value whose `oneOf` has only equal branches.
+    pub(super) fn expand_to_write(&mut self, terms: &[Term]) -> Result<Rc<[Shape<'a>]>, String> {
+        let shapes = self.expand(terms)?;
+        if !shapes.is_empty() || self.is_strict || !self.is_one_of_exact {
+            return Ok(shapes);
+        }
+        let exact = take(&mut self.expanded);
+        self.is_one_of_exact = false;
+        let shapes = self.expand(terms);
+        (self.expanded, self.is_one_of_exact) = (exact, true);
+        shapes
     }
 
     pub(super) fn apply_all(
@@ -241,7 +268,7 @@ impl<'a> Expander<'a> {
         let before = self.narrowings;
         let each = branches.iter().map(|&branch| self.apply(shapes.to_vec(), Term::meets(branch)));
         let each = each.collect::<Result<Vec<_>, _>>()?;
-        if self.is_discriminated(&each)? && self.narrowings == before {
+        if !self.is_one_of_exact || (self.is_discriminated(&each)? && self.narrowings == before) {
             return Ok(each.concat());
         }
         let mut union = Vec::new();

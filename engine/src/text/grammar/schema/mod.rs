@@ -56,13 +56,16 @@ pub(super) fn of_arguments(tool: &Tool) -> GrammarWithLexer {
 /// Takes the `json_schema` of a grammar that [`of_reply`] or [`of_arguments`] made.
 pub(super) fn to_lark(source: Value) -> Result<Lark, String> {
     let source: Source = serde_json::from_value(source).expect("this module wrote it");
-    compile(&source).map_err(|reason| match &source.tool {
+    // Overlapping branches can take exponential work to tell apart.
+    let compiled = compile(&source, true)
+        .or_else(|reason| if source.is_strict { Err(reason) } else { compile(&source, false) });
+    compiled.map_err(|reason| match &source.tool {
         Some(tool) => format!("{tool:?}: {reason}"),
         None => reason,
     })
 }
 
-fn compile(source: &Source) -> Result<Lark, String> {
+fn compile(source: &Source, is_one_of_exact: bool) -> Result<Lark, String> {
     let mut schema = match serde_json::from_str(&source.text) {
         Ok(Value::Bool(true)) => json!({}),
         Ok(schema @ Value::Object(_)) => schema,
@@ -73,6 +76,10 @@ fn compile(source: &Source) -> Result<Lark, String> {
         schema["type"] = "object".into();
     }
     let draft = Draft::Draft202012.detect(&schema).unwrap_or(Draft::Draft202012);
+    // The registry would ask for any meta-schema that it does not know, such as OpenAPI's.
+    if let Some(keywords) = schema.as_object_mut() {
+        keywords.shift_remove("$schema");
+    }
     let resource = draft.create_resource(schema);
     let base = resource.id().unwrap_or(BASE_URI).to_owned();
     let registry = Registry::try_new(&base, resource).map_err(|error| error.to_string())?;
@@ -80,6 +87,7 @@ fn compile(source: &Source) -> Result<Lark, String> {
     let (root, resolver, _) = root.map_err(|error| error.to_string())?.into_inner();
     let nodes = Nodes::new(root, resolver, draft, source.tool.is_some());
     let mut expander = Expander::new(nodes, Lexemes::new(), source.is_strict);
+    expander.is_one_of_exact = is_one_of_exact;
     let plans = expander.plans()?;
     // The estimate is far too high for the languages of numbers, so it is made for the patterns alone.
     let mut patterns = Lexemes::new();

@@ -55,6 +55,8 @@ fn in_rust_dialect(pattern: &str) -> String {
             ('\\', Some('d' | 'D')) => (2, class("0-9")),
             ('\\', Some('w' | 'W')) => (2, class("0-9A-Za-z_")),
             ('\\', Some('s' | 'S')) => (2, class(SPACES)),
+            // Python's end of the text, as pydantic passes it on.
+            ('\\', Some('Z')) if !is_in_class => (2, "$".into()),
             ('\\', Some('b')) if is_in_class => (2, r"\x08".into()),
             ('\\', Some('0')) if !rest[2..].starts_with(|c: char| c.is_ascii_digit()) => (2, r"\x00".into()),
             ('\\', Some('c')) if rest[2..].starts_with(|c: char| c.is_ascii_alphabetic()) => {

@@ -58,7 +58,7 @@ impl<'a> Expander<'a> {
         let (mut found, mut plans) = (Found::from([vec![Term::meets(ROOT)]]), Vec::new());
         while let Some(terms) = found.get_index(plans.len()) {
             let (mut texts, mut scalars, mut forms) = (Vec::new(), Vec::new(), Vec::new());
-            for shape in self.expand(terms)?.iter() {
+            for shape in self.expand_to_write(terms)?.iter() {
                 match shape {
                     Shape::Values(values) => {
                         texts.extend(values.iter().flat_map(|(it, value)| spellings(it, value)))

@@ -19,7 +19,7 @@ pub(super) fn write(plans: &[Plan], lexemes: &Lexemes) -> Result<Lark, String> {
     let possible = possible(plans);
     if !possible[0] {
         return Err("no text can meet it; look for keywords that contradict each other, such as a minimum \
-                    above a maximum"
+                    above a maximum, or equal branches of a oneOf"
             .into());
     }
     let mut writer = Writer { plans, possible, ..Writer::default() };

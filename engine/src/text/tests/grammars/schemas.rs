@@ -132,6 +132,42 @@ fn wide_unions_compile_whether_or_not_their_tag_is_required() {
 }
 
 #[test]
+fn tool_that_is_not_strict_takes_as_any_of_a_one_of_that_it_cannot_meet() {
+    let text = |description| json!({"type": "string", "description": description});
+    let number = json!({"type": "integer", "oneOf": [{"multipleOf": 3}, {"multipleOf": 5}]});
+    let properties = json!({"user": {"oneOf": [text("An id"), text("A name")]}, "n": number});
+    for required in [json!([]), json!(["user"])] {
+        let parameters = json!({"properties": properties, "required": required});
+        let bad = [r#"{"user": 1}"#, r#"{"user": "a", "n": 15}"#];
+        check_call(&parameters, false, &[r#"{"user": "a", "n": 9}"#], &bad);
+    }
+    let refusal =
+        Model::plain().refusal(&call_of(&json!({"properties": properties, "required": ["user"]}), true));
+    assert!(refusal.contains("equal branches of a oneOf"), "{refusal}");
+
+    let branch =
+        |n| json!({"type": "object", "properties": {format!("x{n}"): text(""), format!("y{n}"): text("")}});
+    let parameters = json!({"properties": {"a": {"oneOf": (0..14).map(branch).collect::<Vec<_>>()}}});
+    check_call(&parameters, false, &[r#"{"a": {"y9": ""}}"#], &[r#"{"a": {"y9": 1}}"#]);
+}
+
+#[test]
+fn meta_schema_need_not_be_known() {
+    for name in [
+        "http://json-schema.org/schema#",
+        "https://json-schema.org/draft-07/schema#",
+        "https://spec.openapis.org/oas/3.1/dialect/base",
+    ] {
+        check(JsonSchema(json!({"$schema": name, "type": "integer"})), &["1"], &["true"]);
+    }
+    // A known one still says how the rest is read.
+    let defs = json!({"n": {"id": "#whole", "type": "integer"}});
+    let schema = json!({"$schema": "http://json-schema.org/draft-04/schema#", "definitions": defs,
+                        "items": {"$ref": "#whole"}});
+    check(JsonSchema(schema), &["[1]"], &["[true]"]);
+}
+
+#[test]
 fn tool_is_held_to_not_and_if() {
     let parameters = json!({
         "properties": {"n": {"type": "integer", "not": {"const": 2}}, "why": {"type": "string"}},
@@ -156,7 +192,8 @@ fn only_a_tool_that_is_not_strict_goes_on_without_a_keyword() {
 
 #[test]
 fn patterns_are_read_as_javascript_reads_them() {
-    let cases: [(&str, &[&str], &[&str]); 6] = [
+    let cases: [(&str, &[&str], &[&str]); 7] = [
+        (r"\Aa+\Z", &["aa"], &["a\n", "ba", "aZ"]),
         (r"^\d\w.$", &["1aé"], &["١aa", "1éa", "1a\r", "1a\u{2028}", "1aa\n"]),
         (r"^[[&&~~]+$", &["[&~"], &["a", ""]),
         (r"^[^]\cJ\0[\b]$", &["\n\n\0\x08"], &["\ncJ0b"]),
