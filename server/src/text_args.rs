@@ -19,7 +19,7 @@ pub(crate) struct TextArgs {
     chat_template: Option<String>,
 
     /// Whether the template gets each message's content as a string or as a list of parts
-    #[arg(long, value_name = "FORMAT", ignore_case = true, default_value = "auto")]
+    #[arg(long, value_name = "FORMAT", ignore_case = true, default_value = "auto", hide = true)]
     chat_template_content_format: ContentFormatName,
 
     /// Variables for the template, such as '{"enable_thinking": false}'

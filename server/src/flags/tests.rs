@@ -1,4 +1,4 @@
-//! Every flag of vLLM and SGLang, as `ci/fixtures/peers.py` lists them from their sources.
+//! Every flag of vLLM and SGLang, as `ci/fixtures/peer_interfaces.py` lists them from their sources.
 
 use clap::CommandFactory;
 use serde_json::Value;

@@ -7,7 +7,7 @@ fn large() -> Desk {
     let config = json!({
         "architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2", "torch_dtype": "bfloat16",
         "num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 24576, "num_attention_heads": 64,
-        "vocab_size": 152064, "max_position_embeddings": 32768,
+        "num_key_value_heads": 64, "vocab_size": 152064, "max_position_embeddings": 32768,
     });
     let desk = Desk::small();
     desk.write("config.json", &config.to_string());

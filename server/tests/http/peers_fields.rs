@@ -1,4 +1,4 @@
-//! Every request field of vLLM, SGLang and OpenAI, as `ci/fixtures/peers.py` lists them from their sources.
+//! Every request field of vLLM, SGLang and OpenAI, as `ci/fixtures/peer_interfaces.py` lists them from their sources.
 
 use serde_json::{Value, json};
 

@@ -25,6 +25,9 @@ const PROOF_DEPTH: usize = 3;
 
 pub(super) type Shapes<'a> = Vec<Shape<'a>>;
 
+/// Some terms' shapes, and whether they were narrowed.
+type Expansion<'a> = (Rc<[Shape<'a>]>, bool);
+
 pub(super) struct Expander<'a> {
     pub(super) nodes: Nodes<'a>,
     pub(super) lexemes: Lexemes,
@@ -33,8 +36,8 @@ pub(super) struct Expander<'a> {
     pub(super) is_one_of_exact: bool,
     /// How often valid values were left out. An empty result is a proof only if this stayed the same.
     pub(super) narrowings: usize,
-    /// With whether they were narrowed. `None` while they are being expanded.
-    expanded: HashMap<Vec<Term>, Option<(Rc<[Shape<'a>]>, bool)>>,
+    /// `None` while they are being expanded.
+    expanded: HashMap<Vec<Term>, Option<Expansion<'a>>>,
     pub(super) constants: HashMap<*const Value, Rc<Constants<'a>>>,
     pub(super) patterns: HashMap<&'a str, Result<Lexeme, String>>,
     /// The schemas that are being applied to the present value.
