@@ -16,10 +16,10 @@ TEXT = {"type": "string", "minLength": 2000}
 AMBIGUOUS = "start: s\ns: s s | /[a-z ]/"
 
 
-def doubling(levels: int) -> dict[str, Any]:
-    """A schema of which each level has two copies of the one inside it."""
-    inner = doubling(levels - 1) if levels > 1 else {}
-    return {"type": "object", "properties": {"p": inner}, "anyOf": [{"required": ["a"]}, {"required": ["b"]}]}
+def forking(choices: int) -> dict[str, Any]:
+    """A schema in which each choice doubles the kinds of object."""
+    either = [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(choices)]
+    return {"type": "object", "allOf": either}
 
 
 async def repeat(server: Server, fields: dict[str, Any], arrivals: list[float]) -> None:
@@ -38,7 +38,7 @@ async def main() -> None:
         "a JSON schema": [{"guided_json": {"type": "object", "properties": {"a": TEXT}, "required": ["a"]}}],
         "a slow grammar": [{"guided_grammar": AMBIGUOUS}],
         "8 slow grammars": [{"guided_grammar": AMBIGUOUS}] * 8,
-        "refused schemas": [{"guided_json": doubling(40)}],
+        "refused schemas": [{"guided_json": forking(40)}],
     }
     async with serving(args.binary, "serve", args.model, *flags) as server:
         # The first builds the tokenizer's tables, and the second is any new grammar.

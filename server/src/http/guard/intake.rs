@@ -19,7 +19,7 @@ use crate::http::error::ApiError;
 
 /// Up to here a body costs about what its connection does, and is tokenized in milliseconds.
 const SMALL_BYTES: usize = 64 << 10;
-/// Past here, tokenizing takes seconds and a hundred times the body's memory.
+/// Past here, tokenizing takes a tenth of a second or more, and several times the body's memory.
 const HUGE_BYTES: usize = 1 << 20;
 /// For all the bodies that are not small.
 const BUDGET_BYTES: usize = 256 << 20;
