@@ -127,7 +127,7 @@ impl Compiled {
             }
         };
         latest.1 += 1;
-        self.walk(lexers, true)
+        self.walk(lexers, sharers > 1)
     }
 
     fn walk(&self, lexers: Arc<Lexers>, may_share: bool) -> Result<Walk, String> {

@@ -233,6 +233,11 @@ impl<'a> Expander<'a> {
         let mut rule = Scalar::string();
         let side = if keyword.holds { &mut rule.within } else { &mut rule.without };
         side.push(self.pattern(pattern).map_err(Unenforceable)?);
+        // The reply must pass its client's check, in whichever language that is written.
+        if pattern.contains(r"\s") || pattern.contains(r"\S") {
+            rule.without.push(self.pattern(super::pattern::DISPUTED_SPACE).map_err(Unenforceable)?);
+            self.narrowings += 1;
+        }
         Ok(Some(rule))
     }
 

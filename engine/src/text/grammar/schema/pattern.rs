@@ -14,6 +14,9 @@ const SPACES: &str =
     r"\t-\r\x20\xa0\x{1680}\x{2000}-\x{200a}\x{2028}\x{2029}\x{202f}\x{205f}\x{3000}\x{feff}";
 const DOT: &str = r"[^\n\r\x{2028}\x{2029}]";
 
+/// Finds what only some of JavaScript, Python and Rust take for white space.
+pub(super) const DISPUTED_SPACE: &str = r"[\x1c-\x1f\x85\ufeff]";
+
 pub(super) fn strings(length: Count, lexemes: &mut Lexemes) -> Lexeme {
     let contents = characters(length, lexemes);
     quoted(contents, lexemes)

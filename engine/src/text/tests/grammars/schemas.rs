@@ -192,7 +192,8 @@ fn only_a_tool_that_is_not_strict_goes_on_without_a_keyword() {
 
 #[test]
 fn patterns_are_read_as_javascript_reads_them() {
-    let cases: [(&str, &[&str], &[&str]); 7] = [
+    let cases: [(&str, &[&str], &[&str]); 8] = [
+        (r"^\s\S$", &[" a", "\u{a0}é"], &["\u{feff}a", " \u{85}", " \x1c", "aa"]),
         (r"\Aa+\Z", &["aa"], &["a\n", "ba", "aZ"]),
         (r"^\d\w.$", &["1aé"], &["١aa", "1éa", "1a\r", "1a\u{2028}", "1aa\n"]),
         (r"^[[&&~~]+$", &["[&~"], &["a", ""]),
