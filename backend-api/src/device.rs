@@ -2,10 +2,55 @@
 
 use crate::{Bytes, DType, Error};
 
+/// What sort of device a backend drives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeviceClass {
+    /// A GPU through its maker's driver, with kernels that were tuned for it.
+    NativeGpu,
+    /// Any GPU, through a portable API.
+    PortableGpu,
+    /// The host's processors. Their memory is the host's, which all ranks share.
+    Cpu,
+}
+
+/// What a backend can do, so that nothing above it needs to know which one it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capabilities {
+    /// What it drives.
+    pub class: DeviceClass,
+    /// It can be opened for several ranks.
+    pub tensor_parallel: bool,
+    /// It runs [`Encoding::Integer`](crate::Encoding::Integer) weights.
+    pub integer_weights: bool,
+    /// It keeps a cache in [`KvFormat::Int8`](crate::KvFormat::Int8).
+    pub int8_kv: bool,
+    /// Its products read f16 subnormals as zero, which leaves f16 too little range for both the
+    /// largest and the smallest activations of real models.
+    pub flushes_f16: bool,
+    /// A block takes memory only once it is written, and until [`Runner::discard`](crate::Runner::discard). The
+    /// memory that was free at start-up may then be gone when a step needs it.
+    pub commits_on_use: bool,
+    /// Tokens in a step at which prompts run at full speed.
+    pub step_tokens: usize,
+}
+
+impl Capabilities {
+    /// Those of most cards that have a backend of their own.
+    pub const NATIVE_GPU: Self = Self {
+        class: DeviceClass::NativeGpu,
+        tensor_parallel: true,
+        integer_weights: true,
+        int8_kv: true,
+        flushes_f16: false,
+        commits_on_use: false,
+        step_tokens: 2048,
+    };
+}
+
 /// An open device.
 #[derive(Clone, Debug)]
 pub struct DeviceInfo {
-    /// `cuda`, `sm75`, `rocm`, `wgpu` or `cpu`.
+    /// Its name for users: `cuda`, `sm75`, `rocm`, `wgpu` or `cpu`.
     pub backend: &'static str,
     /// The maker's name for the device.
     pub name: String,
@@ -13,6 +58,8 @@ pub struct DeviceInfo {
     pub detail: String,
     /// The formats that a program may use here.
     pub dtypes: &'static [DType],
+    /// What else it can do.
+    pub capabilities: Capabilities,
 }
 
 /// A device's memory at one moment.
@@ -38,6 +85,8 @@ pub struct Peaks {
 pub struct Found {
     /// The backend that would serve it.
     pub backend: &'static str,
+    /// What that backend can do.
+    pub capabilities: Capabilities,
     /// The number that the backend's `open` takes; none if the driver could not list devices.
     pub index: Option<usize>,
     /// The maker's name for it, as far as it is known.

@@ -1,8 +1,20 @@
-//! A model as a flat list of coarse ops over numbered buffers.
+//! A model as a flat list of coarse ops over numbered values.
 
-use crate::{DType, Weight, WeightId};
+use crate::{Cache, CacheKind, CachePart, DType, KvGroup, KvLayer, Op, Weight, WeightId, Work};
 
-/// An index into [`Program::buffers`].
+/// A matrix that one op makes and any number of later ones read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[must_use]
+pub struct Value(pub(crate) usize);
+
+impl Value {
+    /// The position in [`Program::values`].
+    pub fn index(self) -> usize {
+        self.0
+    }
+}
+
+/// An index into [`Program::buffers`]. Values of one shape whose lives do not overlap share a buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct BufferId(pub(crate) usize);
 
@@ -13,7 +25,7 @@ impl BufferId {
     }
 }
 
-/// What a buffer has one row for.
+/// What a value has one row for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rows {
     /// Each of the step's [`tokens`](crate::Step::tokens).
@@ -22,143 +34,28 @@ pub enum Rows {
     Outputs,
 }
 
-/// The least that a buffer's elements must hold. A backend may always keep more.
+/// The least that a value's elements must hold. A backend may always keep more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Precision {
     /// f32: the residual stream, what is added to it, and the logits.
     Full,
     /// The program's [`DType`].
     Model,
-    /// The digits of the program's [`DType`], for values that may pass 65,504. Only
-    /// [`Op::Linear`] writes and reads these, so in f16 a backend can scale them by a power of two.
+    /// The digits of the program's [`DType`], for values that may pass 65,504. In f16 a backend can scale
+    /// them by a power of two. An op takes them only where it says so.
     Wide,
 }
 
-/// A matrix of intermediate values. Buffers are reused: an op's output overwrites a dead value.
+/// The shape of a value, or of the buffer that holds it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Buffer {
+pub struct Shape {
     /// How many rows a step uses.
     pub rows: Rows,
     /// Elements in a row: any positive number.
     pub width: usize,
     /// The format of an element.
     pub precision: Precision,
-}
-
-/// A rotary position embedding in the Hugging Face layout: element `i` of a head turns with
-/// element `i + head_size / 2`.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Rope {
-    /// Radians per position for each pair, with any scaling already applied.
-    pub frequencies: Vec<f32>,
-    /// What queries and keys are multiplied by as they turn: 1, except under YaRN.
-    pub magnitude: f32,
-}
-
-impl Rope {
-    /// A rotation with one frequency for each pair of a head's elements.
-    pub fn new(frequencies: Vec<f32>) -> Self {
-        Self { frequencies, magnitude: 1.0 }
-    }
-
-    /// The cosine and sine of each pair at `position`, times the magnitude.
-    pub fn turns(&self, position: usize) -> impl Iterator<Item = [f32; 2]> + '_ {
-        // The angle is rounded to f32 first, because that is what the models were trained with.
-        self.frequencies.iter().map(move |frequency| {
-            let (sin, cos) = (position as f32 * frequency).sin_cos();
-            [cos * self.magnitude, sin * self.magnitude]
-        })
-    }
-}
-
-/// An index into [`Program::kv_groups`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct KvGroupId(pub(crate) usize);
-
-impl KvGroupId {
-    /// The position in the program's list.
-    pub fn index(self) -> usize {
-        self.0
-    }
-
-    /// One of this group's layers.
-    pub fn layer(self, layer: usize) -> KvLayer {
-        KvLayer { group: self, layer }
-    }
-}
-
-/// How keys and values are kept.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum KvFormat {
-    /// In the program's [`DType`].
-    #[default]
-    Model,
-    /// As the nearest multiple of a scale. Each token's key, and its value, has a scale in each head: its
-    /// largest magnitude over 127. A backend may round the scale up to the program's [`DType`], and
-    /// round the multiples to it too.
-    Int8,
-}
-
-/// Attention layers of one shape. A [`BlockId`](crate::BlockId) names storage in every layer of
-/// every group.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct KvGroup {
-    /// How many layers keep keys and values here.
-    pub layers: usize,
-    /// Query heads: a multiple of `kv_heads`. Head `h` reads KV head `h / (heads / kv_heads)`.
-    pub heads: usize,
-    /// Key and value heads.
-    pub kv_heads: usize,
-    /// Elements in a head: an even number.
-    pub head_size: usize,
-    /// The rotation of queries and keys.
-    pub rope: Rope,
-    /// If set, a query sees only this many keys, its own included.
-    pub window: Option<usize>,
-    /// How the cache is kept.
-    pub format: KvFormat,
-}
-
-impl KvGroup {
-    /// A group with no window, whose head size is twice the number of `rope`'s frequencies.
-    pub fn new(layers: usize, heads: usize, kv_heads: usize, rope: Rope) -> Self {
-        let head_size = 2 * rope.frequencies.len();
-        Self { layers, heads, kv_heads, head_size, rope, window: None, format: KvFormat::Model }
-    }
-}
-
-/// One layer's cache.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct KvLayer {
-    /// The group that gives its shape.
-    pub group: KvGroupId,
-    /// Its number within the group.
-    pub layer: usize,
-}
-
-/// What [`Op::Linear`] does with its f32 sums before it stores them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Epilogue {
-    /// Nothing.
-    None,
-    /// Adds a [`WeightKind::Bias`](crate::WeightKind::Bias).
-    Bias(WeightId),
-    /// `silu(gate) * up`, where the first half of the weight's rows give `gate` and the rest `up`.
-    Gated,
-}
-
-/// An RMS norm of each query head and each key head, before they turn. Gains have a head's size.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct HeadNorms {
-    /// The gains of every query head.
-    pub query: WeightId,
-    /// The gains of every key head.
-    pub key: WeightId,
-    /// As in [`Op::AddRmsNorm`].
-    pub epsilon: f32,
 }
 
 /// Names one of a program's lists of columns, which [`Program::order`] gives.
@@ -189,57 +86,15 @@ impl Rank {
     pub const ALONE: Self = Self { index: 0, count: 1 };
 }
 
-/// One coarse operation. Sums are kept in f32 throughout. No op's `out` is one of its inputs.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[expect(missing_docs, reason = "each variant's comment explains its fields")]
-pub enum Op {
-    /// `out[row] = table[token]`, at full precision. `table` may also be the weight of a `Linear`
-    /// that is not gated.
-    Embed { table: WeightId, out: BufferId },
-    /// `residual += delta` in place, then `out = residual / sqrt(mean(residual^2) + epsilon) * gain`.
-    /// `residual` and `delta` are at full precision, and `out` at the model's.
-    AddRmsNorm { residual: BufferId, delta: Option<BufferId>, gain: WeightId, epsilon: f32, out: BufferId },
-    /// `out = epilogue(input * transpose(weight))`. `input` is never at full precision.
-    Linear { input: BufferId, weight: WeightId, epilogue: Epilogue, out: BufferId },
-    /// Splits each row of `qkv` into query, key and value heads, in that order. Applies any norms
-    /// to queries and keys, rotates them, writes the queries to `queries`, and stores keys and values in `kv`.
-    RopeStoreKv { qkv: BufferId, kv: KvLayer, norms: Option<HeadNorms>, queries: BufferId },
-    /// Causal attention over each sequence's cache, this step's tokens included, with scores
-    /// scaled by `1 / sqrt(head_size)`.
-    Attention { queries: BufferId, kv: KvLayer, out: BufferId },
-    /// `out[i] = input[outputs[i].row]`.
-    GatherRows { input: BufferId, out: BufferId },
-    /// `out[row][i] = input[row][order[i]]`, or zero for [`NO_COLUMN`]. It brings together the inputs
-    /// that share a quantised group. `input` is never at full precision.
-    GatherColumns { input: BufferId, order: OrderId, out: BufferId },
-    /// Replaces `values`, which are at full precision, by their sum over all ranks, with the same bits on
-    /// each. Terms and sums may travel at [`Precision::Wide`]. In the batch-invariant setting an
-    /// element's bits depend only on its terms.
-    AllReduce { values: BufferId },
-    /// Each row of `out` is every rank's row of `input`, in rank order, cut to `out`'s width. Both are
-    /// at full precision, and `input` has the same width on every rank.
-    AllGather { input: BufferId, out: BufferId },
-    /// Answers each of the step's outputs from its row of `logits`, which it may overwrite, as
-    /// [`sampling`](crate::sampling) defines. It is the last op, if there is one.
-    Sample { logits: BufferId },
-}
-
-impl Op {
-    /// The op's name, for reports.
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Embed { .. } => "Embed",
-            Self::AddRmsNorm { .. } => "AddRmsNorm",
-            Self::Linear { .. } => "Linear",
-            Self::RopeStoreKv { .. } => "RopeStoreKv",
-            Self::Attention { .. } => "Attention",
-            Self::GatherRows { .. } => "GatherRows",
-            Self::GatherColumns { .. } => "GatherColumns",
-            Self::AllReduce { .. } => "AllReduce",
-            Self::AllGather { .. } => "AllGather",
-            Self::Sample { .. } => "Sample",
-        }
-    }
+/// What a program knows of a value.
+#[derive(Clone, Debug)]
+pub(crate) struct ValueInfo {
+    pub(crate) shape: Shape,
+    pub(crate) buffer: BufferId,
+    /// The ops that read it, in order.
+    pub(crate) readers: Vec<usize>,
+    /// The caller reads it after the step.
+    pub(crate) is_kept: bool,
 }
 
 /// A model, with every shape checked. Only [`ProgramBuilder`](crate::ProgramBuilder) makes one.
@@ -249,9 +104,16 @@ pub struct Program {
     pub(crate) rank: Rank,
     pub(crate) weights: Vec<Weight>,
     pub(crate) orders: Vec<Vec<u32>>,
-    pub(crate) buffers: Vec<Buffer>,
+    pub(crate) values: Vec<ValueInfo>,
+    pub(crate) buffers: Vec<Shape>,
     pub(crate) kv_groups: Vec<KvGroup>,
+    pub(crate) caches: Vec<Cache>,
+    /// By group and layer.
+    pub(crate) cache_parts: Vec<Vec<CachePart>>,
     pub(crate) ops: Vec<Op>,
+    pub(crate) hidden: Option<Value>,
+    /// The rows of the smallest embedding table, if there is one.
+    pub(crate) embedded_tokens: Option<usize>,
 }
 
 impl Program {
@@ -285,17 +147,37 @@ impl Program {
         self.weights[id.0]
     }
 
+    /// Every value.
+    pub fn values(&self) -> impl ExactSizeIterator<Item = Value> + use<> {
+        (0..self.values.len()).map(Value)
+    }
+
+    /// One value's shape.
+    pub fn shape(&self, value: Value) -> Shape {
+        self.values[value.0].shape
+    }
+
+    /// Where a value lives. No op's result shares a buffer with another of its values.
+    pub fn buffer(&self, value: Value) -> BufferId {
+        self.values[value.0].buffer
+    }
+
     /// Every buffer, in [`BufferId`] order.
-    pub fn buffers(&self) -> &[Buffer] {
+    pub fn buffers(&self) -> &[Shape] {
         &self.buffers
     }
 
-    /// One buffer's shape.
-    pub fn buffer(&self, id: BufferId) -> Buffer {
-        self.buffers[id.0]
+    /// The index of the one op after `writer` that reads `value`, if no other does and the caller does not.
+    /// Only then may a backend fuse the two, or hand the value over in a layout of its own.
+    pub fn sole_reader(&self, writer: usize, value: Value) -> Option<usize> {
+        let ValueInfo { readers, is_kept, .. } = &self.values[value.0];
+        match readers[readers.partition_point(|&reader| reader <= writer)..] {
+            [reader] if !is_kept => Some(reader),
+            _ => None,
+        }
     }
 
-    /// Every group of attention layers, in [`KvGroupId`] order.
+    /// Every group of attention layers, in [`KvGroupId`](crate::KvGroupId) order.
     pub fn kv_groups(&self) -> &[KvGroup] {
         &self.kv_groups
     }
@@ -305,24 +187,56 @@ impl Program {
         &self.kv_groups[kv.group.0]
     }
 
+    /// One cache for each kind that the layers need, in [`CacheId`](crate::CacheId) order.
+    pub fn caches(&self) -> &[Cache] {
+        &self.caches
+    }
+
+    /// The blocks that hold a layer.
+    pub fn cache_part(&self, kv: KvLayer) -> CachePart {
+        self.cache_parts[kv.group.0][kv.layer]
+    }
+
+    /// The sliding window of the layers that have one.
+    pub fn window(&self) -> Option<usize> {
+        self.caches.iter().find_map(|cache| match cache.kind {
+            CacheKind::Window(keys) => Some(keys),
+            CacheKind::Full | CacheKind::State => None,
+        })
+    }
+
+    /// The most tokens that a sequence may have without [`long_rope`](crate::Sequence::long_rope).
+    pub fn short_context(&self) -> Option<usize> {
+        self.kv_groups.iter().filter_map(|group| Some(group.rope.long.as_ref()?.short_context)).min()
+    }
+
     /// The ops, in the order in which they run.
     pub fn ops(&self) -> &[Op] {
         &self.ops
     }
 
-    /// The width of the logits, if the program samples.
-    pub fn vocabulary(&self) -> Option<usize> {
+    /// The logits, if the program samples.
+    pub fn logits(&self) -> Option<Value> {
         match self.ops.last() {
-            Some(&Op::Sample { logits }) => Some(self.buffer(logits).width),
+            Some(Op::Sample(sample)) => Some(sample.logits),
             _ => None,
         }
     }
 
-    /// The rows of the embedding table, if the program has one.
-    pub(crate) fn embedded_tokens(&self) -> Option<usize> {
-        self.ops.iter().find_map(|op| match *op {
-            Op::Embed { table, .. } => Some(self.weight(table).rows),
-            _ => None,
-        })
+    /// The width of the logits, if the program samples.
+    pub fn vocabulary(&self) -> Option<usize> {
+        self.logits().map(|logits| self.shape(logits).width)
+    }
+
+    /// What a step that asks for [`hidden`](crate::Step::hidden) rows gets.
+    pub fn hidden(&self) -> Option<Value> {
+        self.hidden
+    }
+
+    /// A value's bytes in a step, with no padding.
+    pub(crate) fn bytes(&self, value: Value, work: &Work) -> f64 {
+        let Shape { rows, width, precision } = self.shape(value);
+        let element = if precision == Precision::Full { DType::F32 } else { self.dtype };
+        work.rows(rows) as f64 * (width * element.size()) as f64
     }
 }

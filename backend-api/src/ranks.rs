@@ -1,4 +1,4 @@
-//! Makes one runner of several, each on its own thread, so that none waits for another's launches.
+//! Makes one executor of several, each on its own thread, so that none waits for another's launches.
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -7,23 +7,25 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use crate::{BlockId, BufferId, Error, ErrorKind, Form, KernelUse, Masks, Result, Runner, Sampled, Step};
+use crate::{
+    BlockId, BufferId, Buffers, Error, ErrorKind, Executor, Form, KernelUse, Masks, Result, Sampled, Step,
+};
 
-/// One runner over `runners`, which are in rank order.
+/// One executor over `executors`, which are in rank order.
 ///
 /// When a rank fails, `abort` is called once, and must end any wait of the others for it. The error
 /// that is reported is the first. Ranks that draw different tokens have failed too.
 pub fn join_ranks(
-    runners: Vec<Box<dyn Runner>>,
+    executors: Vec<Box<dyn Executor>>,
     abort: impl Fn() + Send + 'static,
-) -> Result<Box<dyn Runner>> {
-    let (answer, answers) = sync_channel(runners.len());
+) -> Result<Box<dyn Executor>> {
+    let (answer, answers) = sync_channel(executors.len());
     let mut ranks = Ranks { workers: vec![], answers, abort: Box::new(abort), failure: None };
-    for (index, runner) in runners.into_iter().enumerate() {
+    for (index, executor) in executors.into_iter().enumerate() {
         let (jobs, inbox) = sync_channel::<Job>(1);
         let (step, masks) = Default::default();
-        let desk = Arc::new(Mutex::new(Desk { runner, step, masks, results: vec![], times: vec![] }));
-        let (own, answer) = (desk.clone(), answer.clone());
+        let state = Arc::new(Mutex::new(RankState { executor, step, masks, results: vec![], times: vec![] }));
+        let (own, answer) = (state.clone(), answer.clone());
         let serve = move || {
             for job in inbox {
                 let outcome = catch_unwind(AssertUnwindSafe(|| job(&mut lock(&own))));
@@ -35,31 +37,31 @@ pub fn join_ranks(
             std::thread::Builder::new().name(format!("rank {index}")).spawn(serve).map_err(|error| {
                 Error::new(ErrorKind::Device, format!("cannot start a thread for rank {index}: {error}"))
             })?;
-        ranks.workers.push(Worker { jobs, desk, thread });
+        ranks.workers.push(Worker { jobs, state, thread });
     }
     Ok(Box::new(ranks))
 }
 
-/// A rank's runner, with the arguments and results of its jobs.
-struct Desk {
-    runner: Box<dyn Runner>,
+/// A rank's executor, with the arguments and results of its jobs.
+struct RankState {
+    executor: Box<dyn Executor>,
     step: Step,
     masks: Masks,
     results: Vec<Sampled>,
     times: Vec<Duration>,
 }
 
-type Job = fn(&mut Desk) -> Result<()>;
+type Job = fn(&mut RankState) -> Result<()>;
 
 struct Worker {
     jobs: SyncSender<Job>,
-    desk: Arc<Mutex<Desk>>,
+    state: Arc<Mutex<RankState>>,
     thread: JoinHandle<()>,
 }
 
 /// A panic has been reported as an error by the time that anybody finds the lock poisoned.
-fn lock(desk: &Mutex<Desk>) -> MutexGuard<'_, Desk> {
-    desk.lock().unwrap_or_else(PoisonError::into_inner)
+fn lock(state: &Mutex<RankState>) -> MutexGuard<'_, RankState> {
+    state.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 struct Ranks {
@@ -70,12 +72,12 @@ struct Ranks {
 }
 
 impl Ranks {
-    fn desks(&self) -> impl Iterator<Item = MutexGuard<'_, Desk>> {
-        self.workers.iter().map(|worker| lock(&worker.desk))
+    fn states(&self) -> impl Iterator<Item = MutexGuard<'_, RankState>> {
+        self.workers.iter().map(|worker| lock(&worker.state))
     }
 
-    fn first(&self) -> MutexGuard<'_, Desk> {
-        lock(&self.workers[0].desk)
+    fn first(&self) -> MutexGuard<'_, RankState> {
+        lock(&self.workers[0].state)
     }
 
     fn fail(&mut self, rank: usize, mut error: Error) {
@@ -88,47 +90,37 @@ impl Ranks {
 
     /// Runs a job on every rank at once, and waits for all.
     fn everywhere(&mut self, job: Job) -> Result<()> {
-        let mut refusal = None;
         if self.failure.is_none() {
             let started = self.workers.iter().filter(|worker| worker.jobs.send(job).is_ok()).count();
             for _ in 0..started {
                 match self.answers.recv() {
-                    // Every rank checks a step by the same rules, before it queues anything.
-                    Ok((_, Err(error))) if error.kind == ErrorKind::Invalid => refusal = Some(error),
                     Ok((rank, Err(error))) => self.fail(rank, error),
                     Ok((_, Ok(()))) | Err(_) => {}
                 }
             }
         }
-        self.failure.clone().or(refusal).map_or(Ok(()), Err)
+        self.failure.clone().map_or(Ok(()), Err)
     }
 }
 
-impl Runner for Ranks {
+impl Executor for Ranks {
     fn forward(&mut self, step: &Step) -> Result<()> {
-        self.desks().for_each(|mut desk| desk.step.copy_from(step));
-        self.everywhere(|desk| desk.runner.forward(&desk.step))
+        self.states().for_each(|mut state| state.step.copy_from(step));
+        self.everywhere(|state| state.executor.forward(&state.step))
     }
 
-    fn mask(&mut self, masks: &Masks) -> Result<()> {
-        for mut desk in self.desks() {
-            desk.masks.outputs.clone_from(&masks.outputs);
-            desk.masks.words.clone_from(&masks.words);
-        }
-        self.everywhere(|desk| desk.runner.mask(&desk.masks))
-    }
-
-    fn sample(&mut self) -> Result<()> {
-        self.everywhere(|desk| desk.runner.sample())
+    fn sample(&mut self, masks: &Masks) -> Result<()> {
+        self.states().for_each(|mut state| state.masks.copy_from(masks));
+        self.everywhere(|state| state.executor.sample(&state.masks))
     }
 
     fn wait(&mut self, results: &mut Vec<Sampled>) -> Result<()> {
-        self.everywhere(|desk| desk.runner.wait(&mut desk.results))?;
+        self.everywhere(|state| state.executor.wait(&mut state.results))?;
         results.clone_from(&self.first().results);
         // Each rank feeds itself its own draws, so one that differs would spoil every later sum.
         let token = |sampled: &Sampled| sampled.token;
         let stray =
-            self.desks().position(|desk| !desk.results.iter().map(token).eq(results.iter().map(token)));
+            self.states().position(|state| !state.results.iter().map(token).eq(results.iter().map(token)));
         if let Some(rank) = stray {
             let error = Error::new(ErrorKind::Device, "it drew other tokens than rank 0");
             self.fail(rank, error.help("run `everyarch check` with the same -tp"));
@@ -137,33 +129,33 @@ impl Runner for Ranks {
     }
 
     fn profile(&mut self, step: &Step, results: &mut Vec<Sampled>) -> Result<Vec<Duration>> {
-        self.desks().for_each(|mut desk| desk.step.copy_from(step));
-        self.everywhere(|desk| {
-            desk.runner.profile(&desk.step, &mut desk.results).map(|times| desk.times = times)
+        self.states().for_each(|mut state| state.step.copy_from(step));
+        self.everywhere(|state| {
+            state.executor.profile(&state.step, &mut state.results).map(|times| state.times = times)
         })?;
         results.clone_from(&self.first().results);
         Ok(self.first().times.clone())
     }
 
     fn discard(&mut self, blocks: Range<BlockId>) {
-        self.desks().for_each(|mut desk| desk.runner.discard(blocks.clone()));
+        self.states().for_each(|mut state| state.executor.discard(blocks.clone()));
     }
 
-    fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<()> {
-        self.desks().try_for_each(|mut desk| desk.runner.write(buffer, values))
-    }
-
-    fn read(&mut self, buffer: BufferId, rows: usize) -> Result<Vec<f32>> {
-        self.first().runner.read(buffer, rows)
+    fn buffers(&mut self) -> Option<&mut dyn Buffers> {
+        Some(self)
     }
 
     fn form(&self) -> Form {
-        if self.desks().all(|desk| desk.runner.form() == Form::Tuned) { Form::Tuned } else { Form::Plain }
+        if self.states().all(|state| state.executor.form() == Form::Tuned) {
+            Form::Tuned
+        } else {
+            Form::Plain
+        }
     }
 
     fn kernels(&self) -> Vec<KernelUse> {
         let mut all: Vec<KernelUse> = vec![];
-        for used in self.desks().flat_map(|desk| desk.runner.kernels()) {
+        for used in self.states().flat_map(|state| state.executor.kernels()) {
             match all.iter_mut().find(|known| known.kernel == used.kernel) {
                 Some(known) => known.launches += used.launches,
                 None => all.push(used),
@@ -173,22 +165,36 @@ impl Runner for Ranks {
     }
 
     fn graph_replays(&self) -> Option<u64> {
-        self.first().runner.graph_replays()
+        self.first().executor.graph_replays()
     }
 
     fn collectives(&self) -> Option<String> {
-        self.first().runner.collectives()
+        self.first().executor.collectives()
+    }
+}
+
+fn buffers(state: &mut RankState) -> Result<&mut dyn Buffers> {
+    state.executor.buffers().ok_or_else(|| Error::new(ErrorKind::Unsupported, "a rank has no buffers"))
+}
+
+impl Buffers for Ranks {
+    fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<()> {
+        self.states().try_for_each(|mut state| buffers(&mut state)?.write(buffer, values))
+    }
+
+    fn read(&mut self, buffer: BufferId, rows: usize) -> Result<Vec<f32>> {
+        buffers(&mut self.first())?.read(buffer, rows)
     }
 }
 
 impl Drop for Ranks {
-    /// Each runner is dropped on its own thread, because one may wait for another's queued work.
+    /// Each executor is dropped on its own thread, because one may wait for another's queued work.
     fn drop(&mut self) {
         let threads: Vec<_> = self
             .workers
             .drain(..)
-            .map(|Worker { jobs, desk, thread }| {
-                drop((desk, jobs));
+            .map(|Worker { jobs, state, thread }| {
+                drop((state, jobs));
                 thread
             })
             .collect();

@@ -1,14 +1,10 @@
-//! One iteration's work and its results, as flat arrays that are reused from step to step.
+//! One iteration's work, as flat arrays that are reused from step to step.
 
 use std::ops::Range;
 
 use crate::sampling::Sampling;
-use crate::{Error, ErrorKind, Limits, Program, Result};
+use crate::{BlockId, BlockTable, Cache, Error, ErrorKind, Limits, MAX_TOP_LOGPROBS, Program, Result};
 
-/// Tokens in a block of the KV cache.
-pub const BLOCK_TOKENS: usize = 16;
-/// The most alternatives that an output can ask for.
-pub const MAX_TOP_LOGPROBS: usize = 20;
 /// The most biases that one output can carry.
 pub const MAX_BIASES: usize = 1024;
 
@@ -19,12 +15,8 @@ pub type TokenId = u32;
 /// have seen yet.
 pub const LAST_SAMPLED: TokenId = TokenId::MAX;
 
-/// A block of the KV cache, below [`Limits::blocks`]. It may hold anything, NaN included, at
-/// positions that its current owner has not written.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct BlockId(pub u32);
-
-/// A request's place on the device for its last token and penalty counts, below [`Limits::sequences`].
+/// A request's place on the device for its last token, penalty counts and kept logits, below
+/// [`Limits::sequences`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SlotId(pub u32);
 
@@ -37,15 +29,20 @@ pub struct Sequence {
     pub position: u32,
     /// Its part of [`Step::tokens`]: not empty, and straight after the previous sequence's.
     pub rows: Range<usize>,
-    /// Its part of [`Step::blocks`], straight after the previous sequence's: exactly the blocks
-    /// that cover its context and its new tokens.
-    pub blocks: Range<usize>,
+    /// It turns by the [long](crate::Rope::long) frequencies, as did all that its cache holds. A sequence that
+    /// passes the program's [short context](Program::short_context) must.
+    pub long_rope: bool,
 }
 
 impl Sequence {
     /// Tokens in the cache once the step has run.
     pub fn end(&self) -> usize {
         self.position as usize + self.rows.len()
+    }
+
+    /// The positions of its new tokens.
+    pub fn positions(&self) -> Range<usize> {
+        self.position as usize..self.end()
     }
 }
 
@@ -62,7 +59,7 @@ pub enum Choice {
 /// A row whose logits are wanted.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Output {
-    /// An index into [`Step::tokens`], above the previous output's.
+    /// An index into [`Step::tokens`], above the previous output's. A redraw has its own index here.
     pub row: usize,
     /// The slot of the row's sequence.
     pub slot: SlotId,
@@ -103,10 +100,10 @@ pub struct Restore {
 pub struct Step {
     /// One token per row, sequence after sequence.
     pub tokens: Vec<TokenId>,
-    /// At least one.
+    /// At least one, unless the step is a [redraw](Self::is_redraw).
     pub sequences: Vec<Sequence>,
-    /// Every sequence's block table.
-    pub blocks: Vec<BlockId>,
+    /// One for each of the program's [caches](Program::caches).
+    pub tables: Vec<BlockTable>,
     /// Zero or more for each sequence.
     pub outputs: Vec<Output>,
     /// Every output's biases.
@@ -115,6 +112,9 @@ pub struct Step {
     pub restores: Vec<Restore>,
     /// The tokens that `restores` count.
     pub history: Vec<TokenId>,
+    /// Each output's row of the program's [hidden](Program::hidden) value is wanted. No step may be queued
+    /// behind this one.
+    pub hidden: bool,
 }
 
 impl Step {
@@ -122,38 +122,54 @@ impl Step {
     pub fn clear(&mut self) {
         self.tokens.clear();
         self.sequences.clear();
-        self.blocks.clear();
+        self.tables.iter_mut().for_each(BlockTable::clear);
         self.outputs.clear();
         self.biases.clear();
         self.restores.clear();
         self.history.clear();
+        self.hidden = false;
     }
 
     /// Becomes a copy of `other` in the memory that it has.
     pub fn copy_from(&mut self, other: &Self) {
         self.tokens.clone_from(&other.tokens);
         self.sequences.clone_from(&other.sequences);
-        self.blocks.clone_from(&other.blocks);
+        self.tables.clone_from(&other.tables);
         self.outputs.clone_from(&other.outputs);
         self.biases.clone_from(&other.biases);
         self.restores.clone_from(&other.restores);
         self.history.clone_from(&other.history);
+        self.hidden = other.hidden;
     }
 
-    /// Appends a sequence, with as much of `table` as it reaches, and returns its rows.
-    pub fn push_sequence(
+    /// Whether it only draws from logits that earlier steps [held](crate::Masks::held), and runs no layer.
+    pub fn is_redraw(&self) -> bool {
+        self.sequences.is_empty()
+    }
+
+    /// Each row's sequence, as an index, and its position.
+    pub fn positions(&self) -> impl Iterator<Item = (usize, usize)> {
+        let sequences = self.sequences.iter().enumerate();
+        sequences.flat_map(|(index, sequence)| sequence.positions().map(move |position| (index, position)))
+    }
+
+    /// Appends a sequence and returns its rows. `tables` has its table in each of the program's caches, from
+    /// entry 0 on. Only the entries that it needs are read.
+    pub fn push_sequence<'a>(
         &mut self,
         slot: SlotId,
         position: u32,
         tokens: &[TokenId],
-        table: &[BlockId],
+        tables: impl IntoIterator<Item = (Cache, &'a [BlockId])>,
     ) -> Range<usize> {
-        let used = (position as usize + tokens.len()).div_ceil(BLOCK_TOKENS).min(table.len());
         let rows = self.tokens.len()..self.tokens.len() + tokens.len();
-        let blocks = self.blocks.len()..self.blocks.len() + used;
+        let sequence = Sequence { slot, position, rows: rows.clone(), long_rope: false };
+        for (index, (cache, blocks)) in tables.into_iter().enumerate() {
+            self.tables.resize_with(self.tables.len().max(index + 1), BlockTable::default);
+            self.tables[index].push(cache, sequence.positions(), blocks);
+        }
         self.tokens.extend_from_slice(tokens);
-        self.blocks.extend_from_slice(&table[..used]);
-        self.sequences.push(Sequence { slot, position, rows: rows.clone(), blocks });
+        self.sequences.push(sequence);
         rows
     }
 
@@ -161,9 +177,27 @@ impl Step {
     pub fn push_output(&mut self, row: usize, choice: Choice, logprobs: Option<u8>, biases: &[Bias]) {
         let sequence = self.sequences.last().expect("an output follows its sequence");
         let position = sequence.position + (row - sequence.rows.start) as u32 + 1;
-        let range = self.biases.len()..self.biases.len() + biases.len();
+        let (slot, biases) = (sequence.slot, self.push_biases(biases));
+        self.outputs.push(Output { row, slot, position, choice, logprobs, biases });
+    }
+
+    /// Appends a draw of the token at `position` from the logits that are kept for `slot`, to a step with no
+    /// sequences. They last until the slot's next sequence, so this draw may be held too.
+    pub fn push_redraw(
+        &mut self,
+        slot: SlotId,
+        position: u32,
+        sampling: Sampling,
+        logprobs: Option<u8>,
+        biases: &[Bias],
+    ) {
+        let (row, biases) = (self.outputs.len(), self.push_biases(biases));
+        self.outputs.push(Output { row, slot, position, choice: Choice::Draw(sampling), logprobs, biases });
+    }
+
+    fn push_biases(&mut self, biases: &[Bias]) -> Range<usize> {
         self.biases.extend_from_slice(biases);
-        self.outputs.push(Output { row, slot: sequence.slot, position, choice, logprobs, biases: range });
+        self.biases.len() - biases.len()..self.biases.len()
     }
 
     /// Appends a [`Restore`].
@@ -175,35 +209,43 @@ impl Step {
         self.restores.push(Restore { slot, prompt: start..middle, generated: middle..self.history.len() });
     }
 
-    /// Checks every index that a device will follow. Each runner calls this first in `forward`, so
-    /// its kernels need no bounds checks.
+    /// Checks every index that a device will follow. A [`Runner`](crate::Runner) does this for each step.
     pub fn validate(&self, program: &Program, limits: &Limits) -> Result<()> {
         let require = |holds: bool, rule: &str| match holds {
             true => Ok(()),
             false => Err(Error::new(ErrorKind::Invalid, format!("a step is malformed: {rule}"))),
         };
-        let embedded = program.embedded_tokens().unwrap_or(usize::MAX);
+        let embedded = program.embedded_tokens.unwrap_or(usize::MAX);
         let known = |token: TokenId| (token as usize) < program.vocabulary().unwrap_or(usize::MAX);
         let has_slot = |slot: SlotId| (slot.0 as usize) < limits.sequences;
 
-        require((1..=limits.sequences).contains(&self.sequences.len()), "no sequence, or too many")?;
+        let members = if self.is_redraw() { self.outputs.len() } else { self.sequences.len() };
+        require((1..=limits.sequences).contains(&members), "no sequence, or too many")?;
         require(self.tokens.len() <= limits.tokens, "too many tokens")?;
-        let (mut rows, mut blocks) = (0, 0);
+        let (mut rows, short_context) = (0, program.short_context().unwrap_or(usize::MAX));
         for sequence in &self.sequences {
             let tokens = self.tokens.get(sequence.rows.clone()).unwrap_or_default();
             require(sequence.rows.start == rows && !tokens.is_empty(), "rows are not consecutive")?;
             require(has_slot(sequence.slot), "a slot is out of range")?;
             require(sequence.end() <= limits.context, "a sequence passes the context")?;
-            let table = blocks..blocks + sequence.end().div_ceil(BLOCK_TOKENS);
-            require(sequence.blocks == table, "a block table has the wrong length")?;
+            require(sequence.long_rope || sequence.end() <= short_context, "a sequence needs LongRoPE")?;
             let given = &tokens[usize::from(tokens[0] == LAST_SAMPLED)..];
             require(given.iter().all(|&token| (token as usize) < embedded), "a token is out of range")?;
-            (rows, blocks) = (sequence.rows.end, table.end);
+            rows = sequence.rows.end;
         }
-        require(rows == self.tokens.len() && blocks == self.blocks.len(), "rows or blocks have no owner")?;
+        require(rows == self.tokens.len(), "rows have no owner")?;
+        let caches = if self.is_redraw() { &[] } else { program.caches() };
+        for (index, &cache) in caches.iter().enumerate() {
+            let covers =
+                |table: &BlockTable| table.covers(cache, self.sequences.iter().map(Sequence::positions));
+            require(self.tables.get(index).is_some_and(covers), "a block table has the wrong length")?;
+        }
+        let last_block =
+            self.tables.iter().filter_map(|table| table.blocks.iter().map(|block| block.0).max()).max();
+        require(last_block.is_none_or(|last| (last as usize) < limits.blocks), "a block is out of range")?;
         require(
-            self.blocks.iter().all(|block| (block.0 as usize) < limits.blocks),
-            "a block is out of range",
+            !self.hidden || (program.hidden().is_some() && !self.is_redraw()),
+            "there are no hidden rows",
         )?;
 
         require(self.outputs.len() <= limits.outputs, "too many outputs")?;
@@ -212,13 +254,14 @@ impl Step {
             self.biases.len() <= self.outputs.len().min(limits.sequences) * MAX_BIASES,
             "too many biases",
         )?;
+        let rows = if self.is_redraw() { self.outputs.len() } else { rows };
         for output in &self.outputs {
             require(output.row < rows && has_slot(output.slot), "an output is out of range")?;
             require(usize::from(output.logprobs.unwrap_or(0)) <= MAX_TOP_LOGPROBS, "too many logprobs")?;
             let biases = self.biases.get(output.biases.clone());
             require(biases.is_some_and(|biases| biases.len() <= MAX_BIASES), "biases are out of range")?;
             if let Choice::Score(token) = output.choice {
-                require(known(token), "a scored token is out of range")?;
+                require(known(token) && !self.is_redraw(), "a scored token is out of range")?;
             }
         }
         require(self.biases.iter().all(|bias| known(bias.token)), "a biased token is out of range")?;
@@ -229,58 +272,5 @@ impl Step {
             require(has_slot(*slot) && inside(prompt) && inside(generated), "a restore is out of range")?;
         }
         require(self.history.iter().all(|&token| known(token)), "a counted token is out of range")
-    }
-}
-
-/// The tokens that some of a step's draws may take. The others count as if biased by minus infinity,
-/// so logprobs stay the model's own.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Masks {
-    /// Ascending indices into [`Step::outputs`], each of a draw.
-    pub outputs: Vec<usize>,
-    /// For each of them, `vocabulary.div_ceil(32)` words. Token `t` is bit `t % 32` of word `t / 32`.
-    pub words: Vec<u32>,
-}
-
-impl Masks {
-    /// Checks the masks of a step with this many outputs, as [`Step::validate`] checks the step, and
-    /// gives each output's index with its words.
-    pub fn validate(
-        &self,
-        outputs: usize,
-        program: &Program,
-        limits: &Limits,
-    ) -> Result<impl Iterator<Item = (usize, &[u32])>> {
-        let words = program.vocabulary().unwrap_or(1).div_ceil(32);
-        let is_valid = self.outputs.len() <= limits.sequences
-            && self.outputs.is_sorted_by(|a, b| a < b)
-            && self.outputs.last().is_none_or(|&last| last < outputs)
-            && self.words.len() == self.outputs.len() * words;
-        match is_valid {
-            true => Ok(self.outputs.iter().copied().zip(self.words.chunks_exact(words))),
-            false => Err(Error::new(ErrorKind::Invalid, "masks do not match their step's outputs")),
-        }
-    }
-}
-
-/// The answer to one [`Output`].
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Sampled {
-    /// The token, or `None` if a logit was NaN or infinite, or every token was forbidden. The slot
-    /// then holds some valid token, so that the step behind this one stays harmless.
-    pub token: Option<TokenId>,
-    /// The token's logprob, if the output asked.
-    pub logprob: f32,
-    /// The likeliest tokens with their logprobs, likeliest first and lowest id first among equals.
-    /// A token has the same bits here as in `logprob`.
-    pub top: [(TokenId, f32); MAX_TOP_LOGPROBS],
-    /// How much of `top` is filled: what the output asked for, or the vocabulary if that is less.
-    pub top_len: usize,
-}
-
-impl Sampled {
-    /// The filled part of `top`.
-    pub fn alternatives(&self) -> &[(TokenId, f32)] {
-        &self.top[..self.top_len]
     }
 }

@@ -18,20 +18,39 @@ impl WeightId {
 /// What a weight is for, which decides its format and its random form.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WeightKind {
-    /// One row per output, kept in the program's [`DType`].
-    Matrix,
-    /// One row per output, kept packed. Only [`Op::Linear`](crate::Op::Linear) reads it.
-    Quantised(Packing),
-    /// A norm's gains: one row, kept in f32.
+    /// One row per output.
+    Matrix(Encoding),
+    /// A norm's gains, or other factors: one row, kept in f32.
     Gain,
-    /// A product's bias: one row, kept in f32.
+    /// A product's bias, or other terms: one row, kept in f32.
     Bias,
+}
+
+/// How a matrix's elements are kept, whatever file they came from. The engine's readers map each file format
+/// to one of these, and each backend unpacks each in one place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Encoding {
+    /// In the program's [`DType`].
+    Dense,
+    /// As integers, in groups with a scale and a zero. Only [`Linear`](crate::ops::Linear) reads them.
+    Integer(Packing),
+}
+
+impl Encoding {
+    pub(crate) fn is_valid(self) -> bool {
+        match self {
+            Self::Dense => true,
+            Self::Integer(Packing { bits, group }) => {
+                matches!(bits, 4 | 8) && group > 0 && group.is_multiple_of(GROUP_ALIGNMENT)
+            }
+        }
+    }
 }
 
 /// A group of a quantised row is a multiple of this many columns.
 pub const GROUP_ALIGNMENT: usize = 32;
 
-/// The form of a quantised matrix, whatever file it came from.
+/// The form of a matrix of [integers](Encoding::Integer).
 ///
 /// An element is `(code - zero) * scale`, with the zero and the scale of its row and group. A backend
 /// may round the scale, and then the product, to the program's [`DType`].
@@ -74,6 +93,28 @@ pub struct Weight {
     pub columns: usize,
 }
 
+impl Weight {
+    /// How it is kept, if it is a matrix.
+    pub fn encoding(self) -> Option<Encoding> {
+        match self.kind {
+            WeightKind::Matrix(encoding) => Some(encoding),
+            WeightKind::Gain | WeightKind::Bias => None,
+        }
+    }
+
+    /// Its size in a program of this format, with no padding.
+    pub fn stored_bytes(self, dtype: DType) -> usize {
+        let count = self.rows * self.columns;
+        match self.encoding().unwrap_or(Encoding::Dense) {
+            Encoding::Dense => count * dtype.size(),
+            Encoding::Integer(packing) => {
+                let groups = self.rows * packing.groups(self.columns);
+                ((count + groups) * packing.bits).div_ceil(8) + groups * dtype.size()
+            }
+        }
+    }
+}
+
 /// Supplies the values of a program's weights. Backends may call it from several threads.
 pub trait WeightReader: Sync {
     /// Fills `out`, which has exactly the right size, with `rows` of `weight`: row-major,
@@ -81,7 +122,7 @@ pub trait WeightReader: Sync {
     fn read(&self, weight: WeightId, rows: Range<usize>, dtype: DType, out: &mut [u8]) -> Result<()>;
 
     /// Fills `out`, whose parts have exactly the right sizes, with `rows` of a
-    /// [`Quantised`](WeightKind::Quantised) weight.
+    /// matrix of [integers](Encoding::Integer).
     fn read_quantised(&self, weight: WeightId, rows: Range<usize>, out: QuantisedRows<'_>) -> Result<()> {
         let _ = (rows, out);
         Err(Error::new(ErrorKind::Weights, format!("weight {} has no quantised form", weight.0)))

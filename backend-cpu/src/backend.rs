@@ -6,8 +6,8 @@ use std::thread;
 
 use everyarch_backend_api::conformance::SelfTests;
 use everyarch_backend_api::{
-    Backend, Bytes, DType, DeviceInfo, Error, ErrorKind, Footprint, Form, Limits, Memory, Peaks, Program,
-    Result, Runner, Settings, Shard, WeightKind, Weights, join_ranks,
+    Backend, Bytes, DType, DeviceInfo, Encoding, Error, ErrorKind, Executor, Footprint, Form, Limits, Memory,
+    Peaks, Program, Result, Settings, Shard, join_ranks,
 };
 
 use crate::format::{Bf16, F16, F32, Format};
@@ -16,7 +16,7 @@ use crate::ops::quantised_linear::{Multiplier, in_floats};
 use crate::pool::Threads;
 use crate::runner::{self, CpuRunner, Instructions};
 use crate::simd::{Lanes, Portable, Simd};
-use crate::{BACKEND, Level, Options, host, peaks, self_test};
+use crate::{BACKEND, CAPABILITIES, Level, Options, host, peaks, self_test};
 
 /// f16 and f32 programs run on `S`, and bf16 programs on `B` in the layout `F`.
 struct Cpu<S, B, F> {
@@ -110,6 +110,7 @@ fn boxed<F: Format, S: Simd, B: Simd>(
         name: host::processor_name(),
         detail: format!("{level}, {each} thread{plural}{share}"),
         dtypes: &[DType::F16, DType::BF16, DType::F32],
+        capabilities: CAPABILITIES,
     };
     Box::new(Cpu::<S, B, F> {
         f16: Instructions { level, simd, multiplier: of_f16 },
@@ -137,17 +138,13 @@ impl<S: Simd, B: Simd, F: Format> Backend for Cpu<S, B, F> {
         Ok(Memory { total: Bytes(total.0 / ranks), free: Bytes(free.0 / ranks) })
     }
 
-    fn commits_on_use(&self) -> bool {
-        true
-    }
-
     fn peaks(&self) -> Result<Peaks> {
         self.measure(DType::BF16, false)
     }
 
     fn peaks_for(&self, program: &Program) -> Result<Peaks> {
-        let mut kinds = program.weights().map(|(_, weight)| weight.kind);
-        self.measure(program.dtype(), kinds.any(|kind| matches!(kind, WeightKind::Quantised(_))))
+        let mut encodings = program.weights().filter_map(|(_, weight)| weight.encoding());
+        self.measure(program.dtype(), encodings.any(|encoding| encoding != Encoding::Dense))
     }
 
     fn footprint(&self, program: &Program, limits: &Limits, settings: Settings) -> Result<Footprint> {
@@ -155,26 +152,12 @@ impl<S: Simd, B: Simd, F: Format> Backend for Cpu<S, B, F> {
         Ok(runner::footprint(program, limits, settings.form, threads.count))
     }
 
-    fn prepare(
-        &self,
-        program: &Program,
-        weights: Weights<'_>,
-        limits: &Limits,
-        settings: Settings,
-    ) -> Result<Box<dyn Runner>> {
-        self.prepare_shards(&[Shard { program, weights }], limits, settings)
-    }
-
-    fn prepare_shards(
+    fn load(
         &self,
         shards: &[Shard<'_>],
         limits: &Limits,
         mut settings: Settings,
-    ) -> Result<Box<dyn Runner>> {
-        if shards.len() != 1 && shards.len() != self.ranks {
-            let message = format!("the {BACKEND} device was not opened for {} ranks", shards.len());
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        }
+    ) -> Result<Box<dyn Executor>> {
         if let (Some(tests), Form::Tuned) = (&self.self_tests, settings.form) {
             settings.form = self_test::trusted_form(tests, &self.untested(), shards[0].program)?;
         }
@@ -182,7 +165,7 @@ impl<S: Simd, B: Simd, F: Format> Backend for Cpu<S, B, F> {
         let threads = Threads::shared(self.threads, shards.len());
         let exchange = Exchange::new(shards, limits, threads)?;
         let Self { f16, bf16, f32, .. } = self;
-        let load = |rank: usize| -> Result<Box<dyn Runner>> {
+        let load = |rank: usize| -> Result<Box<dyn Executor>> {
             let (shard, link) = (shards[rank], Link::new(&exchange, rank));
             Ok(match shard.program.dtype() {
                 DType::F16 => {

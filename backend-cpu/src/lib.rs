@@ -27,11 +27,20 @@ mod self_test;
 mod simd;
 mod weights;
 
-use everyarch_backend_api::{Backend, Found, Result};
+use everyarch_backend_api::{Backend, Capabilities, DeviceClass, Found, Result};
 
 pub use options::{Level, Options};
 
 const BACKEND: &str = "cpu";
+const CAPABILITIES: Capabilities = Capabilities {
+    class: DeviceClass::Cpu,
+    tensor_parallel: true,
+    integer_weights: true,
+    int8_kv: true,
+    flushes_f16: false,
+    commits_on_use: true,
+    step_tokens: 512,
+};
 
 /// Opens the processor with its fastest instructions and every core that the process may use, unless
 /// `EVERYARCH_CPU_LEVEL` or `EVERYARCH_CPU_THREADS` says otherwise.
@@ -53,6 +62,7 @@ pub fn open_with(options: Options) -> Result<Box<dyn Backend>> {
 pub fn probe() -> Vec<Found> {
     vec![Found {
         backend: BACKEND,
+        capabilities: CAPABILITIES,
         index: Some(0),
         name: host::processor_name(),
         memory: Some(host::memory().total),

@@ -7,26 +7,21 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
-use everyarch_backend_api::{Buffer, Bytes, Error, ErrorKind, Limits, Op, Program, Rank, Result, Shard};
+use everyarch_backend_api::{Bytes, Error, ErrorKind, Limits, Op, OpKind, Program, Result, Shape, Shard};
 
 use crate::memory::{Region, bytes_of};
 use crate::ops::rows::for_each_row;
 use crate::pool::{Pool, Signal, Threads};
-use crate::runner::most_rows;
 use crate::simd::Simd;
 
-/// The name of each collective in a program, and the shape of what it sends.
-fn messages(program: &Program) -> impl Iterator<Item = (&'static str, Buffer)> {
-    program.ops().iter().filter_map(|op| match *op {
-        Op::AllReduce { values: sent } | Op::AllGather { input: sent, .. } => {
-            Some((op.name(), program.buffer(sent)))
-        }
-        _ => None,
-    })
+/// Each collective in a program, and the shape of what it sends, which is its first operand.
+fn messages(program: &Program) -> impl Iterator<Item = (OpKind, Shape)> {
+    let message = |op: &Op| (op.kind(), program.shape(op.operands()[0].0));
+    program.ops().iter().filter(|op| op.is_collective()).map(message)
 }
 
 fn outbox_len(program: &Program, limits: &Limits) -> usize {
-    messages(program).map(|(_, sent)| most_rows(sent, limits).saturating_mul(sent.width)).max().unwrap_or(0)
+    messages(program).map(|(_, sent)| limits.rows(sent.rows).saturating_mul(sent.width)).max().unwrap_or(0)
 }
 
 /// The memory of one rank's outboxes.
@@ -48,11 +43,6 @@ impl Exchange {
     pub(crate) fn new(shards: &[Shard<'_>], limits: &Limits, threads: Threads) -> Result<Arc<Self>> {
         let mut outboxes = Vec::new();
         for (index, Shard { program, .. }) in shards.iter().enumerate() {
-            let (rank, count) = (program.rank(), shards.len());
-            if rank != (Rank { index, count }) {
-                let message = format!("shard {index} of {count} has a program for {rank:?}");
-                return Err(Error::new(ErrorKind::Invalid, message));
-            }
             if !messages(program).eq(messages(shards[0].program)) {
                 let message = format!("rank {index} has other collectives than rank 0");
                 return Err(Error::new(ErrorKind::Invalid, message));
@@ -164,7 +154,7 @@ impl Drop for Link {
 mod tests {
     use std::thread;
 
-    use everyarch_backend_api::{DType, ProgramBuilder, Weights};
+    use everyarch_backend_api::{DType, ProgramBuilder, Rank, Weights};
 
     use super::*;
 

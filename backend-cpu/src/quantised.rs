@@ -14,7 +14,7 @@ use std::sync::OnceLock;
 use bytemuck::{cast, cast_slice_mut};
 use everyarch_backend_api::sampling::{Sampling, noise};
 use everyarch_backend_api::{
-    Bytes, DType, Epilogue, GROUP_ALIGNMENT, Op, Program, QuantisedRows, Result, WeightId, WeightKind,
+    Bytes, DType, Encoding, GROUP_ALIGNMENT, Op, Program, QuantisedRows, Result, WeightId, WeightKind,
     Weights,
 };
 
@@ -54,7 +54,9 @@ pub(crate) struct Layout {
 impl Layout {
     fn new(program: &Program, weight: WeightId, gated: bool, first: usize) -> Option<Self> {
         let shape = program.weight(weight);
-        let WeightKind::Quantised(everyarch_backend_api::Packing { bits, group }) = shape.kind else {
+        let WeightKind::Matrix(Encoding::Integer(everyarch_backend_api::Packing { bits, group })) =
+            shape.kind
+        else {
             return None;
         };
         let mut lengths = (GROUP_ALIGNMENT..=MAX_SEGMENT_COLUMNS).rev();
@@ -92,8 +94,8 @@ impl Layout {
 fn layouts(program: &Program) -> Vec<Layout> {
     let (mut layouts, mut len) = (Vec::<Layout>::new(), 0usize);
     for op in program.ops() {
-        let Op::Linear { weight, epilogue, .. } = *op else { continue };
-        let gated = epilogue == Epilogue::Gated;
+        let Op::Linear(op) = *op else { continue };
+        let (weight, gated) = (op.weight, op.epilogue.gated);
         if !layouts.iter().any(|known| (known.weight, known.packing.gated) == (weight, gated))
             && let Some(layout) = Layout::new(program, weight, gated, len)
         {

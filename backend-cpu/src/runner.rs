@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use bytemuck::cast_slice;
 use everyarch_backend_api::{
-    BlockId, Buffer, BufferId, Epilogue, Error, ErrorKind, Footprint, Form, KernelUse, KvFormat, KvGroup,
-    Limits, Masks, Op, Program, Result, Rows, Runner, Sampled, Settings, Shard, Step,
+    BlockId, BufferId, Buffers, Executor, Footprint, Form, KernelUse, KvFormat, KvGroup, Limits, Masks, Op,
+    OpKind, Program, Result, Rows, Sampled, Settings, Shape, Shard, Step, Value, ops,
 };
 
 use crate::Level;
@@ -30,17 +30,14 @@ use crate::queue::Queue;
 use crate::simd::{LANES, Lanes, Simd};
 use crate::weights::{PackedWeights, WeightLayout};
 
-pub(crate) fn most_rows(buffer: Buffer, limits: &Limits) -> usize {
-    match buffer.rows {
-        Rows::Tokens => limits.tokens,
-        Rows::Outputs => limits.outputs,
-    }
+fn most_rows(shape: Shape, limits: &Limits) -> usize {
+    limits.rows(shape.rows)
 }
 
 /// Vectors in the largest input of a `Linear`.
 fn workspace(program: &Program, limits: &Limits) -> usize {
     let inputs = program.ops().iter().filter_map(|op| match *op {
-        Op::Linear { input, .. } => Some(program.buffer(input)),
+        Op::Linear(op) => Some(program.shape(op.input)),
         _ => None,
     });
     inputs
@@ -72,7 +69,7 @@ pub(crate) fn footprint(program: &Program, limits: &Limits, form: Form, threads:
         kv_cache::tables_size(program, limits),
         Attention::size(program, limits),
         Slots::size(limits.sequences, program.vocabulary().unwrap_or(0)),
-        Queue::size(limits, program.vocabulary().unwrap_or(0)),
+        Queue::size(program, limits),
         links::size(program, limits),
     ];
     Footprint {
@@ -92,14 +89,18 @@ pub(crate) struct Instructions<S> {
 
 pub(crate) struct CpuRunner<S, F: Format> {
     program: Program,
-    limits: Limits,
     queue: Queue,
     state: State<S, F>,
 }
 
 /// The ops that have two forms, and how each of their kernels stores its right operand.
-const KERNELS: [(&str, &str); 5] =
-    [("Linear", ""), ("Linear", "_int4"), ("Linear", "_int8"), ("Attention", ""), ("Attention", "_int8")];
+const KERNELS: [(OpKind, &str); 5] = [
+    (OpKind::Linear, ""),
+    (OpKind::Linear, "_int4"),
+    (OpKind::Linear, "_int8"),
+    (OpKind::Attention, ""),
+    (OpKind::Attention, "_int8"),
+];
 
 /// All that ops read and write.
 struct State<S, F: Format> {
@@ -157,39 +158,35 @@ impl<S: Simd, F: Format> CpuRunner<S, F> {
             handovers: if form == Form::Tuned { handover::plan::<F::Left>(program) } else { Vec::new() },
             launches: Default::default(),
         };
-        let queue = Queue::new(limits, program.vocabulary().unwrap_or(0));
-        Ok(Self { program: program.clone(), limits: *limits, queue, state })
-    }
-
-    /// The first `len` elements of a buffer, which must be whole rows.
-    fn front(&mut self, buffer: BufferId, len: usize) -> Result<&mut [f32]> {
-        self.queue.require_empty()?;
-        let shape = self.program.buffer(buffer);
-        let rows = most_rows(shape, &self.limits);
-        let values = self.state.buffers[buffer.index()].get_mut(..len);
-        values.filter(|_| len.is_multiple_of(shape.width)).ok_or_else(|| {
-            let message = format!("{len} values are not whole rows of a {rows} x {} buffer", shape.width);
-            Error::new(ErrorKind::Invalid, message)
-        })
+        let queue = Queue::new(program, limits);
+        Ok(Self { program: program.clone(), queue, state })
     }
 }
 
-impl<S: Simd, F: Format> Runner for CpuRunner<S, F> {
+impl<S: Simd, F: Format> Buffers for CpuRunner<S, F> {
+    fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<()> {
+        self.state.buffers[buffer.index()][..values.len()].copy_from_slice(values);
+        Ok(())
+    }
+
+    fn read(&mut self, buffer: BufferId, rows: usize) -> Result<Vec<f32>> {
+        Ok(self.state.buffers[buffer.index()][..rows * self.program.buffers()[buffer.index()].width].to_vec())
+    }
+}
+
+impl<S: Simd, F: Format> Executor for CpuRunner<S, F> {
     fn forward(&mut self, step: &Step) -> Result<()> {
-        step.validate(&self.program, &self.limits)?;
-        self.queue.push(step)
+        self.queue.push(step);
+        Ok(())
     }
 
-    fn mask(&mut self, masks: &Masks) -> Result<()> {
-        self.queue.mask(masks, &self.program, &self.limits)
-    }
-
-    fn sample(&mut self) -> Result<()> {
-        self.queue.mark_sampled()
+    fn sample(&mut self, masks: &Masks) -> Result<()> {
+        self.queue.mask(masks);
+        Ok(())
     }
 
     fn wait(&mut self, results: &mut Vec<Sampled>) -> Result<()> {
-        let (step, masks) = self.queue.pop()?;
+        let (step, masks) = self.queue.pop();
         results.clear();
         self.state.cache.begin(step);
         (0..self.program.ops().len())
@@ -197,8 +194,6 @@ impl<S: Simd, F: Format> Runner for CpuRunner<S, F> {
     }
 
     fn profile(&mut self, step: &Step, results: &mut Vec<Sampled>) -> Result<Vec<Duration>> {
-        step.validate(&self.program, &self.limits)?;
-        self.queue.require_empty()?;
         results.clear();
         self.state.cache.begin(step);
         let timed = (0..self.program.ops().len()).map(|op| {
@@ -209,16 +204,11 @@ impl<S: Simd, F: Format> Runner for CpuRunner<S, F> {
     }
 
     fn discard(&mut self, blocks: Range<BlockId>) {
-        let within = |id: BlockId| (id.0 as usize).min(self.limits.blocks);
-        self.state.cache.discard(within(blocks.start)..within(blocks.end));
+        self.state.cache.discard(blocks.start.0 as usize..blocks.end.0 as usize);
     }
 
-    fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<()> {
-        self.front(buffer, values.len()).map(|front| front.copy_from_slice(values))
-    }
-
-    fn read(&mut self, buffer: BufferId, rows: usize) -> Result<Vec<f32>> {
-        self.front(buffer, rows.saturating_mul(self.program.buffer(buffer).width)).map(|front| front.to_vec())
+    fn buffers(&mut self) -> Option<&mut dyn Buffers> {
+        Some(self)
     }
 
     fn form(&self) -> Form {
@@ -230,7 +220,7 @@ impl<S: Simd, F: Format> Runner for CpuRunner<S, F> {
         let version = if form == Form::Plain { "plain" } else { level.keyword() };
         let used = KERNELS.into_iter().zip(launches).filter(|&(_, launches)| launches > 0);
         used.map(|((op, storage), launches)| {
-            let kernel = format!("{}{storage}_{version}_{}", op.to_lowercase(), F::DTYPE);
+            let kernel = format!("{}{storage}_{version}_{}", op.name().to_lowercase(), F::DTYPE);
             KernelUse { op, kernel, form, launches }
         })
         .collect()
@@ -246,12 +236,13 @@ fn used<'a, const N: usize>(
     buffers: &'a mut [Region<f32>],
     program: &Program,
     step: &Step,
-    ids: [BufferId; N],
+    ids: [Value; N],
 ) -> [&'a mut [f32]; N] {
     let mut ids_left = ids.into_iter();
-    let regions = buffers.get_disjoint_mut(ids.map(BufferId::index)).expect("an op's buffers differ");
+    let regions =
+        buffers.get_disjoint_mut(ids.map(|id| program.buffer(id).index())).expect("an op's buffers differ");
     regions.map(|region| {
-        let buffer = program.buffer(ids_left.next().expect("one id for each region"));
+        let buffer = program.shape(ids_left.next().expect("one id for each region"));
         let rows = match buffer.rows {
             Rows::Tokens => step.tokens.len(),
             Rows::Outputs => step.outputs.len(),
@@ -277,7 +268,7 @@ impl<S: Simd, F: Format> State<S, F> {
     /// Tells the threads which matrix the first `Linear` among `ops` reads.
     fn forecast(&self, ops: &[Op]) {
         let mut matrices = ops.iter().filter_map(|op| match *op {
-            Op::Linear { weight, epilogue, .. } => Some((weight, epilogue == Epilogue::Gated)),
+            Op::Linear(op) => Some((op.weight, op.epilogue.gated)),
             _ => None,
         });
         let Some((weight, gated)) = matrices.next() else { return };
@@ -301,21 +292,22 @@ impl<S: Simd, F: Format> State<S, F> {
         results: &mut Vec<Sampled>,
     ) -> Result<()> {
         let op = program.ops()[index];
-        if matches!(op, Op::Linear { .. }) {
+        if matches!(op, Op::Linear(_)) {
             self.forecast(&program.ops()[index + 1..]);
         }
         let (s, pool, buffers, weights) = (self.simd, &mut self.pool, &mut self.buffers, &self.weights);
         // The tiles of the buffer that the op at `writer` writes, if it hands them over.
-        let tiling = |writer: usize, id: BufferId, values: &[f32]| {
+        let tiling = |writer: usize, id: Value, values: &[f32]| {
             let hands_over = self.handovers.get(writer) == Some(&true);
-            hands_over.then(|| Tiling::new::<S, F::Left>(values.len(), program.buffer(id).width)).flatten()
+            hands_over.then(|| Tiling::new::<S, F::Left>(values.len(), program.shape(id).width)).flatten()
         };
         match op {
-            Op::Embed { table, out } => {
+            Op::Embed(ops::Embed { table, out, .. }) => {
                 let [out] = used(buffers, program, step, [out]);
                 rows::embed(s, pool, step, &self.slots.last, &weights.matrix(table, false), out)
             }
-            Op::AddRmsNorm { residual, delta, gain, epsilon, out: id } => {
+            Op::AddRmsNorm(ops::AddRmsNorm { residual, delta, norm, out: id, .. }) => {
+                let ops::Norm { gain, epsilon } = norm.expect("a norm");
                 let (residual, delta, out) = match delta {
                     Some(delta) => {
                         let [residual, delta, out] = used(buffers, program, step, [residual, delta, id]);
@@ -329,19 +321,18 @@ impl<S: Simd, F: Format> State<S, F> {
                 let tiling = tiling(index, id, out);
                 rows::add_rms_norm(s, pool, residual, delta, (weights.vector(gain), epsilon), (out, tiling))
             }
-            Op::Linear { input: input_id, weight, epilogue, out: id } => {
+            Op::Linear(ops::Linear { input: input_id, weight, epilogue, out: id }) => {
                 let [input, out] = used(buffers, program, step, [input_id, id]);
                 if input.is_empty() {
                     return Ok(());
                 }
-                let bias =
-                    if let Epilogue::Bias(bias) = epilogue { Some(weights.vector(bias)) } else { None };
+                let bias = epilogue.bias.map(|bias| weights.vector(bias));
                 let is_tiled = tiling(index.wrapping_sub(1), input_id, input).is_some();
                 let (tiling, reading) = (tiling(index, id, out), self.reading);
                 let op = Linear { input, matrix: (), bias, reading, is_tiled, tiling };
                 let (form, batch_invariant) = (self.form, self.batch_invariant);
                 let at = Workplace { form, batch_invariant, pool, workspace: &mut self.workspace };
-                let gated = epilogue == Epilogue::Gated;
+                let gated = epilogue.gated;
                 if let Some(matrix) = self.quantised.matrix(weight, gated) {
                     self.launches[matrix.layout.bits / 4] += 1;
                     return self.multiplier.multiply(at, op.map(|()| matrix), out);
@@ -354,27 +345,29 @@ impl<S: Simd, F: Format> State<S, F> {
                 }
                 op.run(s, at, out)
             }
-            Op::GatherColumns { input, order, out } => {
-                let width = program.buffer(input).width;
+            Op::GatherColumns(ops::GatherColumns { input, order, out }) => {
+                let width = program.shape(input).width;
                 let [input, out] = used(buffers, program, step, [input, out]);
                 rows::gather_columns(s, pool, input, width, program.order(order), out)
             }
-            Op::AllReduce { values } => {
-                let width = program.buffer(values).width;
+            Op::AllReduce(ops::AllReduce { values }) => {
+                let width = program.shape(values).width;
                 let [values] = used(buffers, program, step, [values]);
                 self.link.all_reduce(s, pool, values, width)
             }
-            Op::AllGather { input, out } => {
-                let widths = [input, out].map(|buffer| program.buffer(buffer).width);
+            Op::AllGather(ops::AllGather { input, out }) => {
+                let widths = [input, out].map(|buffer| program.shape(buffer).width);
                 let [input, out] = used(buffers, program, step, [input, out]);
                 self.link.all_gather(s, pool, input, widths, out)
             }
-            Op::RopeStoreKv { qkv, kv, norms, queries } => {
+            Op::RopeStoreKv(ops::RopeStoreKv { qkv, kv, norms, queries, .. }) => {
                 let [qkv, queries] = used(buffers, program, step, [qkv, queries]);
-                let norms = norms.map(|n| ([n.query, n.key].map(|gain| weights.vector(gain)), n.epsilon));
+                let norms = norms.map(|n| {
+                    ([n.query, n.key.unwrap_or(n.query)].map(|gain| weights.vector(gain)), n.epsilon)
+                });
                 self.cache.rope_and_store(s, pool, kv, norms, qkv, queries)
             }
-            Op::Attention { queries, kv, out: id } => {
+            Op::Attention(ops::Attention { queries, kv, out: id, .. }) => {
                 let [queries, out] = used(buffers, program, step, [queries, id]);
                 let tiling = tiling(index, id, out);
                 let (group, layout) = self.cache.layer(kv);
@@ -389,14 +382,18 @@ impl<S: Simd, F: Format> State<S, F> {
                     }
                 }
             }
-            Op::GatherRows { input, out } => {
-                let width = program.buffer(out).width;
+            Op::GatherRows(ops::GatherRows { input, out }) => {
+                let width = program.shape(out).width;
                 let [input, out] = used(buffers, program, step, [input, out]);
                 rows::gather(step, input, width, out);
                 Ok(())
             }
-            Op::Sample { logits } => {
-                let vocabulary = program.buffer(logits).width;
+            Op::GroupRmsNorm(_) | Op::Multiply(_) => Err(everyarch_backend_api::Error::new(
+                everyarch_backend_api::ErrorKind::Unsupported,
+                "not on the CPU yet",
+            )),
+            Op::Sample(ops::Sample { logits }) => {
+                let vocabulary = program.shape(logits).width;
                 let [logits] = used(buffers, program, step, [logits]);
                 sample::sample(s, pool, (step, masks), &mut self.slots, logits, vocabulary, results)
             }

@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 
 use bytemuck::{Zeroable, cast_slice_mut};
 use everyarch_backend_api::sampling::{Sampling, noise};
-use everyarch_backend_api::{Bytes, DType, Epilogue, Op, Program, Result, WeightId, WeightKind, Weights};
+use everyarch_backend_api::{Bytes, DType, Encoding, Op, Program, Result, WeightId, WeightKind, Weights};
 
 use crate::format::{Format, Left, Square};
 use crate::memory::{Disjoint, Region, bytes_of};
@@ -114,9 +114,9 @@ impl WeightLayout {
         };
         for op in program.ops() {
             let (weight, gated) = match *op {
-                Op::Embed { table, .. } => (table, false),
-                Op::Linear { weight, epilogue, .. } if program.weight(weight).kind == WeightKind::Matrix => {
-                    (weight, epilogue == Epilogue::Gated)
+                Op::Embed(op) => (op.table, false),
+                Op::Linear(op) if program.weight(op.weight).encoding() == Some(Encoding::Dense) => {
+                    (op.weight, op.epilogue.gated)
                 }
                 _ => continue,
             };

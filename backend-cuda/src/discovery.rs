@@ -5,7 +5,7 @@ use std::fs::OpenOptions;
 use std::io::ErrorKind as IoErrorKind;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
-use everyarch_backend_api::{Bytes, Error, ErrorKind, Found, Result};
+use everyarch_backend_api::{Bytes, Capabilities, Error, ErrorKind, Found, Result};
 use everyarch_backend_gpu::pci_cards;
 
 use crate::Capability;
@@ -175,6 +175,7 @@ pub(crate) fn device(index: usize) -> Result<Device> {
 /// Every NVIDIA card, with `sm75` as the backend of Turing's. It creates no context on any.
 pub fn probe() -> Vec<Found> {
     let lost = |index, name, problem| Found {
+        capabilities: Capabilities::NATIVE_GPU,
         backend: "cuda",
         index,
         name,
@@ -184,6 +185,7 @@ pub fn probe() -> Vec<Found> {
     };
     let found = |index| match Device::query(index) {
         Ok(device) => Found {
+            capabilities: Capabilities::NATIVE_GPU,
             backend: if device.capability == Capability::TURING { "sm75" } else { "cuda" },
             index: Some(index),
             memory: Some(device.memory),

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use everyarch_backend_api::{Backend, DType, DeviceInfo, Error, ErrorKind, Result};
+use everyarch_backend_api::{Backend, Capabilities, DType, DeviceInfo, Error, ErrorKind, Result};
 use everyarch_backend_gpu::{Card, CollectiveLibrary, Driver, OpImages, python_package_folders};
 
 use crate::discovery;
@@ -83,6 +83,7 @@ impl Family {
                     device.multiprocessors, device.driver
                 ),
                 dtypes: self.dtypes,
+                capabilities: Capabilities::NATIVE_GPU,
             },
             multiprocessors: device.multiprocessors,
             shared_per_multiprocessor: device.shared_per_multiprocessor,
@@ -90,7 +91,6 @@ impl Family {
             ops: self.ops,
             image,
             wide_scale: WIDE_SCALE,
-            flushes_f16: false,
         };
         Ok((Arc::new(CudaDriver::new(&device)?), card))
     }

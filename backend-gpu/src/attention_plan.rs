@@ -121,7 +121,7 @@ impl AttentionPlanner {
         invariant: bool,
     ) -> Option<Kernel> {
         let setting = if invariant { "_invariant" } else { "" };
-        let (head_size, cache) = (group.head_size, cache_suffix(group.format));
+        let (head_size, cache) = (group.key_size, cache_suffix(group.format));
         modules.find(&format!("attention_{phase}{setting}_h{head_size}{cache}"), dtype)
     }
 

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use everyarch_backend_api::{
-    Backend, Bytes, DeviceInfo, Error, ErrorKind, Footprint, Form, Limits, Memory, Peaks, Program, Result,
-    Runner, Settings, Shard, Weights,
+    Backend, Bytes, DeviceInfo, Error, ErrorKind, Executor, Footprint, Form, Limits, Memory, Peaks, Program,
+    Result, Settings, Shard,
 };
 
 use crate::kernels::Modules;
@@ -38,8 +38,6 @@ pub struct Card {
     /// The power of two that [`Wide`](everyarch_backend_api::Precision::Wide) values are stored
     /// times in f16. A smaller one moves overflow further off, and makes more values subnormal.
     pub wide_scale: f32,
-    /// See [`Backend::flushes_f16`].
-    pub flushes_f16: bool,
 }
 
 pub(crate) struct Gpu {
@@ -60,7 +58,7 @@ impl Gpu {
     }
 
     /// Loads a program's weights, and tunes its plans with them.
-    pub(crate) fn load(
+    pub(crate) fn load_rank(
         &self,
         stream: Arc<Stream>,
         Shard { program, weights }: Shard<'_>,
@@ -110,11 +108,10 @@ impl Gpu {
             plans.library = self.driver.blas();
         }
         let on_the_cpu = |what| Err(self.unsupported(what).help("use --device cpu"));
-        if let Some(group) = program.kv_groups().iter().find(|group| group.head_size > plans.max_head_size())
-        {
+        if let Some(group) = program.kv_groups().iter().find(|group| group.key_size > plans.max_head_size()) {
             return on_the_cpu(format!(
                 "heads of size {}: the most is {}",
-                group.head_size,
+                group.key_size,
                 plans.max_head_size()
             ));
         }
@@ -161,10 +158,6 @@ impl Backend for Gpu {
         &self.card.info
     }
 
-    fn flushes_f16(&self) -> bool {
-        self.card.flushes_f16
-    }
-
     fn memory(&self) -> Result<Memory> {
         self.driver.memory()
     }
@@ -189,16 +182,11 @@ impl Backend for Gpu {
         Storage::footprint(program, limits, &plans)
     }
 
-    fn prepare(
-        &self,
-        program: &Program,
-        weights: Weights<'_>,
-        limits: &Limits,
-        settings: Settings,
-    ) -> Result<Box<dyn Runner>> {
+    fn load(&self, shards: &[Shard<'_>], limits: &Limits, settings: Settings) -> Result<Box<dyn Executor>> {
+        let Shard { program, weights } = shards[0];
         let plans = self.trusted_plans(program, limits, settings)?;
         let stream = Stream::new(&self.driver)?;
-        let mut runner = self.load(stream, Shard { program, weights }, limits, plans, settings)?;
+        let mut runner = self.load_rank(stream, Shard { program, weights }, limits, plans, settings)?;
         if settings.graphs {
             runner.capture_graphs()?;
         }

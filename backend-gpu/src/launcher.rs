@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use everyarch_backend_api::{
-    BufferId, Error, ErrorKind, HeadNorms, KvFormat, KvLayer, Op, OrderId, Program, Result, Rows, WeightId,
+    Error, ErrorKind, KvFormat, KvLayer, Op, OrderId, Program, Result, Rows, Value, WeightId, ops::HeadNorms,
 };
 
 use crate::DevicePointer;
@@ -94,8 +94,8 @@ impl Launcher<'_> {
         unsafe { self.queue.launch(kernel, grid, arguments) }
     }
 
-    pub(crate) fn buffer(&self, id: BufferId) -> DevicePointer {
-        self.storage.scratch.buffers[id.index()].pointer()
+    pub(crate) fn buffer(&self, id: Value) -> DevicePointer {
+        self.storage.scratch.buffers[self.program.buffer(id).index()].pointer()
     }
 
     pub(crate) fn weight(&self, id: WeightId) -> DevicePointer {
@@ -110,15 +110,15 @@ impl Launcher<'_> {
         self.storage.scratch.step.pointer()
     }
 
-    pub(crate) fn rows(&self, id: BufferId) -> usize {
-        match self.program.buffer(id).rows {
+    pub(crate) fn rows(&self, id: Value) -> usize {
+        match self.program.shape(id).rows {
             Rows::Tokens => self.layout.extent.rows,
             Rows::Outputs => self.layout.extent.outputs,
         }
     }
 
-    fn width(&self, id: BufferId) -> u32 {
-        self.program.buffer(id).width as u32
+    fn width(&self, id: Value) -> u32 {
+        self.program.shape(id).width as u32
     }
 
     pub(crate) fn run(&mut self, mut ops: &[Op]) -> Result<()> {
@@ -132,9 +132,9 @@ impl Launcher<'_> {
     fn run_first(&mut self, ops: &[Op]) -> Result<usize> {
         let (plans, scratch) = (self.plans, &self.storage.scratch);
         if let [
-            Op::RopeStoreKv { qkv, kv, norms, queries },
-            Op::Attention { queries: rotated, out: heads, .. },
-            Op::GatherColumns { input, order, out },
+            Op::RopeStoreKv(everyarch_backend_api::ops::RopeStoreKv { qkv, kv, norms, queries, .. }),
+            Op::Attention(everyarch_backend_api::ops::Attention { queries: rotated, out: heads, .. }),
+            Op::GatherColumns(everyarch_backend_api::ops::GatherColumns { input, order, out, .. }),
             ..,
         ] = *ops
             && (rotated, input) == (queries, heads)
@@ -151,7 +151,7 @@ impl Launcher<'_> {
         }
         let op = ops[0];
         match op {
-            Op::Embed { table, out } => {
+            Op::Embed(everyarch_backend_api::ops::Embed { table, out, .. }) => {
                 let arguments = abi::Embed {
                     rows: self.layout.rows.at(self.step()),
                     last_tokens: scratch.last_tokens.pointer(),
@@ -162,36 +162,41 @@ impl Launcher<'_> {
                 };
                 self.launch(&plans.embed, [self.rows(out), 1, 1], &arguments)
             }
-            Op::AddRmsNorm { .. } => unreachable!("norms are launched above"),
-            Op::Linear { input, weight, epilogue, out } => {
+            Op::GroupRmsNorm(_) | Op::Multiply(_) => Err(Error::new(ErrorKind::Unsupported, "not yet")),
+            Op::AddRmsNorm(_) => unreachable!("norms are launched above"),
+            Op::Linear(everyarch_backend_api::ops::Linear { input, weight, epilogue, out, .. }) => {
                 self.linear(LinearOp { input, weight, epilogue, out }, self.rows(out))
             }
-            Op::GatherColumns { input, order, out } => {
+            Op::GatherColumns(everyarch_backend_api::ops::GatherColumns { input, order, out, .. }) => {
                 let arguments = abi::GatherColumns {
                     gather: self.gather(order, out),
                     input: self.buffer(input),
-                    input_stride: stride_of(self.program.buffer(input).width) as u32,
+                    input_stride: stride_of(self.program.shape(input).width) as u32,
                     unused: 0,
                 };
-                let tiles = self.program.buffer(out).width.div_ceil(plans.gather_columns.columns());
+                let tiles = self.program.shape(out).width.div_ceil(plans.gather_columns.columns());
                 self.launch(&plans.gather_columns, [self.rows(out), tiles, 1], &arguments)
             }
-            Op::AllReduce { .. } | Op::AllGather { .. } => {
-                Err(Error::new(ErrorKind::Invalid, format!("{} needs the other ranks' programs", op.name())))
+            Op::AllReduce(_) | Op::AllGather(_) => {
+                Err(Error::new(ErrorKind::Invalid, format!("{} needs the other ranks' programs", op.kind())))
             }
-            Op::RopeStoreKv { qkv, kv, norms, queries } => self.rope_store_kv(qkv, kv, norms, queries),
-            Op::Attention { queries, kv, out } => self.attention(queries, kv, out, None),
-            Op::GatherRows { input, out } => {
+            Op::RopeStoreKv(everyarch_backend_api::ops::RopeStoreKv { qkv, kv, norms, queries, .. }) => {
+                self.rope_store_kv(qkv, kv, norms, queries)
+            }
+            Op::Attention(everyarch_backend_api::ops::Attention { queries, kv, out, .. }) => {
+                self.attention(queries, kv, out, None)
+            }
+            Op::GatherRows(everyarch_backend_api::ops::GatherRows { input, out, .. }) => {
                 let arguments = abi::GatherRows {
                     outputs: self.layout.outputs.at(self.step()),
                     input: self.buffer(input),
                     out: self.buffer(out),
-                    row_chunks: (row_bytes(self.program.buffer(out)) / 16) as u32,
+                    row_chunks: (row_bytes(self.program.shape(out)) / 16) as u32,
                     unused: 0,
                 };
                 self.launch(&plans.gather, [self.rows(out), 1, 1], &arguments)
             }
-            Op::Sample { logits } => {
+            Op::Sample(everyarch_backend_api::ops::Sample { logits, .. }) => {
                 let arguments = abi::Sample {
                     outputs: self.layout.outputs.at(self.step()),
                     biases: self.layout.tail.at(self.step()),
@@ -210,24 +215,31 @@ impl Launcher<'_> {
         .map(|()| 1)
     }
 
-    fn gather(&self, order: OrderId, out: BufferId) -> abi::Gather {
+    fn gather(&self, order: OrderId, out: Value) -> abi::Gather {
         abi::Gather {
             order: self.storage.scratch.orders[order.index()].pointer(),
             out: self.buffer(out),
-            out_pairs: stride_of(self.program.buffer(out).width) as u32 / 2,
+            out_pairs: stride_of(self.program.shape(out).width) as u32 / 2,
             unused: 0,
         }
     }
 
     /// The norm that `ops` start with, if they do, and any gather of its columns.
     pub(crate) fn norm(&self, ops: &[Op]) -> Option<Norm> {
-        let Op::AddRmsNorm { residual, delta, gain, epsilon, out: normed } = *ops.first()? else {
+        let Op::AddRmsNorm(everyarch_backend_api::ops::AddRmsNorm {
+            residual,
+            delta,
+            norm: Some(everyarch_backend_api::ops::Norm { gain, epsilon }),
+            out: normed,
+            ..
+        }) = *ops.first()?
+        else {
             return None;
         };
         let gather = match ops.get(1) {
-            Some(&Op::GatherColumns { input, order, out }) if input == normed => {
-                Some(self.gather(order, out))
-            }
+            Some(&Op::GatherColumns(everyarch_backend_api::ops::GatherColumns {
+                input, order, out, ..
+            })) if input == normed => Some(self.gather(order, out)),
             _ => None,
         };
         let arguments = abi::AddRmsNorm {
@@ -244,29 +256,29 @@ impl Launcher<'_> {
 
     fn rope_store_kv(
         &mut self,
-        qkv: BufferId,
+        qkv: Value,
         kv: KvLayer,
         norms: Option<HeadNorms>,
-        queries: BufferId,
+        queries: Value,
     ) -> Result<()> {
         let group = self.program.kv_group(kv);
         let kernel =
-            if group.head_size.is_multiple_of(16) { &self.plans.rope } else { &self.plans.rope_any_head };
+            if group.key_size.is_multiple_of(16) { &self.plans.rope } else { &self.plans.rope_any_head };
         let [keys, values] = self.cache(kv);
         // A thread takes eight pairs.
-        let lanes = group.head_size.div_ceil(16).next_power_of_two();
+        let lanes = group.key_size.div_ceil(16).next_power_of_two();
         let arguments = abi::RopeStoreKv {
             rows: self.layout.rows.at(self.step()),
             turns: self.storage.scratch.groups[kv.group.index()].turns.pointer(),
             qkv: self.buffer(qkv),
             query_gains: norms.map(|norms| self.weight(norms.query)).unwrap_or_default(),
-            key_gains: norms.map(|norms| self.weight(norms.key)).unwrap_or_default(),
+            key_gains: norms.and_then(|norms| norms.key).map(|key| self.weight(key)).unwrap_or_default(),
             queries: self.buffer(queries),
             keys,
             values,
             heads: group.heads as u32,
             kv_heads: group.kv_heads as u32,
-            head_size: group.head_size as u32,
+            head_size: group.key_size as u32,
             lane_bits: lanes.ilog2(),
             epsilon: norms.map_or(0.0, |norms| norms.epsilon),
             is_int8: (group.format == KvFormat::Int8).into(),
@@ -278,10 +290,10 @@ impl Launcher<'_> {
     /// `regrouping` has the places of the columns in another buffer, and that buffer.
     fn attention(
         &mut self,
-        queries: BufferId,
+        queries: Value,
         kv: KvLayer,
-        out: BufferId,
-        regrouping: Option<(DevicePointer, BufferId)>,
+        out: Value,
+        regrouping: Option<(DevicePointer, Value)>,
     ) -> Result<()> {
         let (group, index, step) = (self.program.kv_group(kv), kv.group.index(), self.step());
         let (storage, work) = (&self.storage.scratch.groups[index], self.layout.groups[index]);
@@ -300,11 +312,11 @@ impl Launcher<'_> {
             places: regrouping.map(|(places, _)| places).unwrap_or_default(),
             regrouped: regrouping.map(|(_, buffer)| self.buffer(buffer)).unwrap_or_default(),
             regrouped_stride: regrouping
-                .map_or(0, |(_, buffer)| stride_of(self.program.buffer(buffer).width) as u32),
+                .map_or(0, |(_, buffer)| stride_of(self.program.shape(buffer).width) as u32),
             kv_heads: group.kv_heads as u32,
             group: (group.heads / group.kv_heads) as u32,
-            head_size: group.head_size as u32,
-            scale: std::f32::consts::LOG2_E / (group.head_size as f32).sqrt(),
+            head_size: group.key_size as u32,
+            scale: std::f32::consts::LOG2_E / (group.key_size as f32).sqrt(),
             window: window_of(group) as u32,
             ..Default::default()
         };

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use everyarch_backend_api::{DType, Epilogue, Result, WeightKind};
+use everyarch_backend_api::{DType, Result, WeightKind};
 
 use crate::abi::{self, stride_of};
 use crate::blas::Blas;
@@ -51,15 +51,17 @@ impl Launcher<'_> {
 
     /// For up to `most` rows from `first` on, with K in one part.
     fn band(&self, op: LinearOp, product: Product, first: usize, most: usize) -> abi::Linear {
-        let (source, target) = (self.program.buffer(op.input), self.program.buffer(op.out));
+        let (source, target) = (self.program.shape(op.input), self.program.shape(op.out));
         let slab = match self.program.weight(op.weight).kind {
-            WeightKind::Quantised(packing) => Some(Slab::new(packing, source.width)),
+            WeightKind::Matrix(everyarch_backend_api::Encoding::Integer(packing)) => {
+                Some(Slab::new(packing, source.width))
+            }
             _ => None,
         };
         abi::Linear {
             input: self.buffer(op.input).plus(first * row_bytes(source)),
             weight: self.weight(op.weight),
-            bias: if let Epilogue::Bias(bias) = op.epilogue { self.weight(bias) } else { DevicePointer(0) },
+            bias: if let Some(bias) = op.epilogue.bias { self.weight(bias) } else { DevicePointer(0) },
             out: self.buffer(op.out).plus(first * row_bytes(target)),
             partials: self.storage.scratch.partials.pointer(),
             counters: self.storage.scratch.counters.pointer(),

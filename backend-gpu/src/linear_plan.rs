@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fmt;
 
 use everyarch_backend_api::{
-    BufferId, DType, Epilogue, Form, Op, Precision, Program, Result, WeightId, WeightKind,
+    DType, Form, Op, Precision, Program, Result, Value, WeightId, WeightKind, ops::Epilogue,
 };
 
 use crate::abi::{ROW_ALIGNMENT, stride_of};
@@ -20,31 +20,33 @@ pub(crate) const ROW_CLASSES: [usize; 9] = [1, 16, 32, 64, 128, 256, 512, 1024, 
 /// The fields of an [`Op::Linear`].
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct LinearOp {
-    pub(crate) input: BufferId,
+    pub(crate) input: Value,
     pub(crate) weight: WeightId,
     pub(crate) epilogue: Epilogue,
-    pub(crate) out: BufferId,
+    pub(crate) out: Value,
 }
 
 impl LinearOp {
     pub(crate) fn all(program: &Program) -> impl Iterator<Item = Self> {
         program.ops().iter().filter_map(|op| match *op {
-            Op::Linear { input, weight, epilogue, out } => Some(Self { input, weight, epilogue, out }),
+            Op::Linear(everyarch_backend_api::ops::Linear { input, weight, epilogue, out, .. }) => {
+                Some(Self { input, weight, epilogue, out })
+            }
             _ => None,
         })
     }
 
     pub(crate) fn product(&self, program: &Program, rows: usize) -> Product {
-        let out = program.buffer(self.out);
+        let out = program.shape(self.out);
         Product {
             rows,
             columns: out.width,
-            depth: program.buffer(self.input).width,
-            gated: self.epilogue == Epilogue::Gated,
-            biased: matches!(self.epilogue, Epilogue::Bias(_)),
+            depth: program.shape(self.input).width,
+            gated: self.epilogue.gated,
+            biased: self.epilogue.bias.is_some(),
             out_is_f32: out.precision == Precision::Full,
             bits: match program.weight(self.weight).kind {
-                WeightKind::Quantised(packing) => packing.bits,
+                WeightKind::Matrix(everyarch_backend_api::Encoding::Integer(packing)) => packing.bits,
                 _ => 16,
             },
         }

@@ -74,8 +74,10 @@ impl Plans {
 
     pub(crate) fn form(&self, program: &Program) -> Form {
         let is_plain = |op: &Op| match op {
-            Op::Linear { .. } => self.linear.is_plain(),
-            Op::Attention { kv, .. } => self.attention[kv.group.index()].is_none(),
+            Op::Linear(_) => self.linear.is_plain(),
+            Op::Attention(everyarch_backend_api::ops::Attention { kv, .. }) => {
+                self.attention[kv.group.index()].is_none()
+            }
             _ => false,
         };
         if program.ops().iter().any(is_plain) { Form::Plain } else { Form::Tuned }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use everyarch_backend_api::{
-    Backend, Bytes, DeviceInfo, Error, ErrorKind, Footprint, Limits, Memory, Peaks, Program, Rank, Result,
-    Runner, Settings, Shard, Weights, join_ranks,
+    Backend, Bytes, DeviceInfo, Error, ErrorKind, Executor, Footprint, Limits, Memory, Peaks, Program, Rank,
+    Result, Settings, Shard, join_ranks,
 };
 
 use crate::backend::Gpu;
@@ -98,10 +98,6 @@ impl Backend for Ranks {
         self.cards[0].info()
     }
 
-    fn flushes_f16(&self) -> bool {
-        self.cards[0].flushes_f16()
-    }
-
     fn ranks(&self) -> usize {
         self.cards.len()
     }
@@ -132,25 +128,9 @@ impl Backend for Ranks {
         Ok(footprint)
     }
 
-    /// A whole model runs on the first card.
-    fn prepare(
-        &self,
-        program: &Program,
-        weights: Weights<'_>,
-        limits: &Limits,
-        settings: Settings,
-    ) -> Result<Box<dyn Runner>> {
-        self.cards[0].prepare(program, weights, limits, settings)
-    }
-
     /// Each stage ends on all ranks before the next begins. Allocating, freeing or making a graph may wait
     /// for the whole card, so none may overlap a collective, in which another rank waits for this one.
-    fn prepare_shards(
-        &self,
-        shards: &[Shard<'_>],
-        limits: &Limits,
-        settings: Settings,
-    ) -> Result<Box<dyn Runner>> {
+    fn load(&self, shards: &[Shard<'_>], limits: &Limits, settings: Settings) -> Result<Box<dyn Executor>> {
         self.check(shards)?;
         let plans = self.on_each(shards, |gpu, shard| gpu.trusted_plans(shard.program, limits, settings))?;
         // Before the weights, which can take minutes to load.
@@ -159,7 +139,7 @@ impl Backend for Ranks {
         let (network, links) = self.switchboard.connect(traffic, settings, is_timed)?;
         let mut runners =
             self.on_each(shards.iter().zip(plans).zip(links), |gpu, ((shard, plans), links)| {
-                Ok(gpu.load(links.stream.clone(), *shard, limits, plans, settings)?.linked(links))
+                Ok(gpu.load_rank(links.stream.clone(), *shard, limits, plans, settings)?.linked(links))
             })?;
         if runners.iter().any(GpuRunner::uses_library) {
             network.hold_meetings(runners.len());
@@ -170,7 +150,7 @@ impl Backend for Ranks {
                 runner.capture_graphs().inspect_err(|error| network.stop(error.clone()))
             })?;
         }
-        let runners = runners.into_iter().map(|runner| Box::new(runner) as Box<dyn Runner>).collect();
+        let runners = runners.into_iter().map(|runner| Box::new(runner) as Box<dyn Executor>).collect();
         join_ranks(runners, move || network.stop(another_rank_failed()))
     }
 }

@@ -24,8 +24,12 @@ fn invert(order: &[u32], width: usize) -> Option<Vec<Places>> {
 pub(crate) fn places(program: &Program) -> Vec<Option<Vec<Places>>> {
     let mut places = vec![None; program.orders().len()];
     for pair in program.ops().windows(2) {
-        if let [Op::Attention { .. }, Op::GatherColumns { input, order, .. }] = *pair {
-            places[order.index()] = invert(program.order(order), program.buffer(input).width);
+        if let [
+            Op::Attention(_),
+            Op::GatherColumns(everyarch_backend_api::ops::GatherColumns { input, order, .. }),
+        ] = *pair
+        {
+            places[order.index()] = invert(program.order(order), program.shape(input).width);
         }
     }
     places

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use everyarch_backend_api::{
-    BufferId, DType, Error, ErrorKind, Form, KernelUse, Limits, Masks, Op, Precision, Program, Result,
-    Runner, STEPS_IN_FLIGHT, Sampled, Step, Weights,
+    BufferId, Buffers, DType, Executor, Form, KernelUse, Limits, Masks, Op, OpKind, Precision, Program,
+    Result, STEPS_IN_FLIGHT, Sampled, Step, Weights,
 };
 
 use crate::abi::{self, NONE, stride_of};
@@ -87,10 +87,6 @@ fn run(launcher: &mut Launcher<'_>, links: Option<&Links>, ops: &[Op]) -> Result
         Some(links) => links.run(launcher, ops),
         None => launcher.run(ops),
     }
-}
-
-fn require(holds: bool, rule: &str) -> Result<()> {
-    holds.then_some(()).ok_or_else(|| Error::new(ErrorKind::Invalid, format!("a runner was misused: {rule}")))
 }
 
 impl GpuRunner {
@@ -208,10 +204,6 @@ impl GpuRunner {
         self.links.as_ref().map(Links::watch)
     }
 
-    fn require_idle(&self) -> Result<()> {
-        require(self.collected == self.forwarded, "a step is in flight")
-    }
-
     /// Queues the copy of a valid step, padded to `extent`, and its restores.
     fn upload(&mut self, step: &Step, extent: Extent) -> Result<()> {
         let flight = &mut self.flights[self.forwarded % STEPS_IN_FLIGHT];
@@ -284,11 +276,8 @@ impl GpuRunner {
     }
 }
 
-impl Runner for GpuRunner {
+impl Executor for GpuRunner {
     fn forward(&mut self, step: &Step) -> Result<()> {
-        step.validate(&self.program, &self.limits)?;
-        require(self.sampled == self.forwarded, "forward came before the last step's sample")?;
-        require(self.forwarded - self.collected < STEPS_IN_FLIGHT, "too many steps are in flight")?;
         let _watched = self.watch();
 
         let exact = Extent::of(step);
@@ -307,28 +296,10 @@ impl Runner for GpuRunner {
         unsafe { bucket.forward.launch() }
     }
 
-    fn mask(&mut self, masks: &Masks) -> Result<()> {
-        require(self.sampled + 1 == self.forwarded, "mask did not follow forward")?;
-        let outputs = self.flights[self.sampled % STEPS_IN_FLIGHT].alternatives.len();
-        let masked = masks.validate(outputs, &self.program, &self.limits)?;
-        let _watched = self.watch();
-        let (staging, uploaded) = &mut self.masks;
-        uploaded.wait()?;
-        let bytes = &mut staging.bytes()[..4 * (outputs + masks.words.len())];
-        let (starts, words) = bytemuck::cast_slice_mut::<_, u32>(bytes).split_at_mut(outputs);
-        starts.fill(NONE);
-        for (number, (output, mask)) in masked.enumerate() {
-            starts[output] = (outputs + number * mask.len()) as u32;
+    fn sample(&mut self, masks: &Masks) -> Result<()> {
+        if !masks.is_empty() {
+            self.mask(masks)?;
         }
-        words.copy_from_slice(&masks.words);
-        // SAFETY: the bytes are not touched again until `uploaded` has been reached.
-        unsafe { self.storage.scratch.masks.upload(0, bytes) }?;
-        self.layout.is_masked = true;
-        uploaded.record()
-    }
-
-    fn sample(&mut self) -> Result<()> {
-        require(self.sampled + 1 == self.forwarded, "sample did not follow forward")?;
         let _watched = self.watch();
         match self.bucket.and_then(|index| self.buckets[index].sample.as_ref()) {
             // SAFETY: as in `forward`.
@@ -339,7 +310,6 @@ impl Runner for GpuRunner {
     }
 
     fn wait(&mut self, results: &mut Vec<Sampled>) -> Result<()> {
-        require(self.collected < self.sampled, "no step awaits collection")?;
         let _watched = self.watch();
         let flight = &mut self.flights[self.collected % STEPS_IN_FLIGHT];
         flight.done.wait()?;
@@ -371,8 +341,6 @@ impl Runner for GpuRunner {
     }
 
     fn profile(&mut self, step: &Step, results: &mut Vec<Sampled>) -> Result<Vec<Duration>> {
-        step.validate(&self.program, &self.limits)?;
-        self.require_idle()?;
         let events = (0..=self.program.ops().len()).map(|_| Event::new(&self.queue.stream, true));
         let events = events.collect::<Result<Vec<_>>>()?;
         let watched = self.watch();
@@ -389,38 +357,8 @@ impl Runner for GpuRunner {
         events.windows(2).map(|pair| pair[1].since(&pair[0])).collect()
     }
 
-    fn write(&mut self, id: BufferId, values: &[f32]) -> Result<()> {
-        self.require_idle()?;
-        let buffer = self.program.buffer(id);
-        let (rows, capacity) = (values.len() / buffer.width, row_capacity(buffer, &self.limits));
-        require(
-            values.len().is_multiple_of(buffer.width) && rows <= capacity,
-            "the values do not fit the buffer",
-        )?;
-        // The rows that pad a step to its graph are inputs too.
-        let padded = self.buckets.iter().map(|bucket| bucket.extent.rows).max().unwrap_or(0);
-        let mut bytes = vec![0; rows.max(padded.min(capacity)) * row_bytes(buffer)];
-        let (format, scale) = (self.format_of(buffer.precision), self.plans.scale_of(buffer.precision));
-        for (row, out) in values.chunks(buffer.width).zip(bytes.chunks_mut(row_bytes(buffer))) {
-            let scaled: Vec<f32> = row.iter().map(|value| value * scale).collect();
-            format.encode(&scaled, &mut out[..row.len() * format.size()]);
-        }
-        self.storage.scratch.buffers[id.index()].write(&bytes)
-    }
-
-    fn read(&mut self, id: BufferId, rows: usize) -> Result<Vec<f32>> {
-        self.require_idle()?;
-        let buffer = self.program.buffer(id);
-        require(rows <= row_capacity(buffer, &self.limits), "the buffer has fewer rows")?;
-        let mut bytes = vec![0; rows * row_bytes(buffer)];
-        self.storage.scratch.buffers[id.index()].read(&mut bytes)?;
-        let (format, scale) = (self.format_of(buffer.precision), self.plans.scale_of(buffer.precision));
-        let mut values = vec![0.0; rows * buffer.width];
-        for (row, stored) in values.chunks_mut(buffer.width).zip(bytes.chunks(row_bytes(buffer))) {
-            format.decode(&stored[..row.len() * format.size()], row);
-        }
-        values.iter_mut().for_each(|value| *value /= scale);
-        Ok(values)
+    fn buffers(&mut self) -> Option<&mut dyn Buffers> {
+        Some(self)
     }
 
     fn form(&self) -> Form {
@@ -431,7 +369,7 @@ impl Runner for GpuRunner {
         let used = self.modules.all().iter().zip(&self.queue.launches).filter(|(_, launches)| **launches > 0);
         let calls = self.queue.launches.last().copied().filter(|&calls| calls > 0);
         let library = self.storage.blas.as_ref().zip(calls).map(|(blas, launches)| KernelUse {
-            op: "Linear",
+            op: OpKind::Linear,
             kernel: blas.library.title().into(),
             form: Form::Tuned,
             launches,
@@ -439,8 +377,8 @@ impl Runner for GpuRunner {
         used.filter_map(|(kernel, &launches)| {
             let name = kernel.shape.name;
             let (op, variant) = match name.split_once('_')? {
-                ("linear", variant) => ("Linear", variant),
-                ("attention", variant) => ("Attention", variant),
+                ("linear", variant) => (OpKind::Linear, variant),
+                ("attention", variant) => (OpKind::Attention, variant),
                 _ => return None,
             };
             let form = if variant.starts_with("plain") { Form::Plain } else { Form::Tuned };
@@ -456,6 +394,56 @@ impl Runner for GpuRunner {
 
     fn collectives(&self) -> Option<String> {
         self.links.as_ref().map(Links::description)
+    }
+}
+
+impl GpuRunner {
+    fn mask(&mut self, masks: &Masks) -> Result<()> {
+        let outputs = self.flights[self.sampled % STEPS_IN_FLIGHT].alternatives.len();
+        let masked = masks.each();
+        let _watched = self.watch();
+        let (staging, uploaded) = &mut self.masks;
+        uploaded.wait()?;
+        let bytes = &mut staging.bytes()[..4 * (outputs + masks.words.len())];
+        let (starts, words) = bytemuck::cast_slice_mut::<_, u32>(bytes).split_at_mut(outputs);
+        starts.fill(NONE);
+        for (number, (output, mask)) in masked.enumerate() {
+            starts[output] = (outputs + number * mask.len()) as u32;
+        }
+        words.copy_from_slice(&masks.words);
+        // SAFETY: the bytes are not touched again until `uploaded` has been reached.
+        unsafe { self.storage.scratch.masks.upload(0, bytes) }?;
+        self.layout.is_masked = true;
+        uploaded.record()
+    }
+}
+
+impl Buffers for GpuRunner {
+    fn write(&mut self, id: BufferId, values: &[f32]) -> Result<()> {
+        let buffer = self.program.buffers()[id.index()];
+        let (rows, capacity) = (values.len() / buffer.width, row_capacity(buffer, &self.limits));
+        // The rows that pad a step to its graph are inputs too.
+        let padded = self.buckets.iter().map(|bucket| bucket.extent.rows).max().unwrap_or(0);
+        let mut bytes = vec![0; rows.max(padded.min(capacity)) * row_bytes(buffer)];
+        let (format, scale) = (self.format_of(buffer.precision), self.plans.scale_of(buffer.precision));
+        for (row, out) in values.chunks(buffer.width).zip(bytes.chunks_mut(row_bytes(buffer))) {
+            let scaled: Vec<f32> = row.iter().map(|value| value * scale).collect();
+            format.encode(&scaled, &mut out[..row.len() * format.size()]);
+        }
+        self.storage.scratch.buffers[id.index()].write(&bytes)
+    }
+
+    fn read(&mut self, id: BufferId, rows: usize) -> Result<Vec<f32>> {
+        let buffer = self.program.buffers()[id.index()];
+        let mut bytes = vec![0; rows * row_bytes(buffer)];
+        self.storage.scratch.buffers[id.index()].read(&mut bytes)?;
+        let (format, scale) = (self.format_of(buffer.precision), self.plans.scale_of(buffer.precision));
+        let mut values = vec![0.0; rows * buffer.width];
+        for (row, stored) in values.chunks_mut(buffer.width).zip(bytes.chunks(row_bytes(buffer))) {
+            format.decode(&stored[..row.len() * format.size()], row);
+        }
+        values.iter_mut().for_each(|value| *value /= scale);
+        Ok(values)
     }
 }
 

@@ -35,7 +35,7 @@ impl SelfTests {
             if AttentionPlanner::find(modules, "decode", program.dtype(), group, invariant).is_none() {
                 tracing::warn!(
                     "heads of size {} have no tuned attention kernel, so the much slower plain form will serve",
-                    group.head_size
+                    group.key_size
                 );
             }
         }
@@ -46,7 +46,11 @@ impl SelfTests {
                  help: run `everyarch check`, and report its output with the card and driver version",
                 fault.detail,
             );
-            *if fault.op == "Linear" { &mut forms.linear } else { &mut forms.attention } = Form::Plain;
+            *if fault.op == everyarch_backend_api::OpKind::Linear {
+                &mut forms.linear
+            } else {
+                &mut forms.attention
+            } = Form::Plain;
         }
         Ok(forms)
     }

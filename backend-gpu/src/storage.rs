@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use everyarch_backend_api::{
-    BLOCK_TOKENS, Buffer, Bytes, Footprint, KvFormat, KvGroup, Limits, NO_COLUMN, Precision, Program, Result,
-    Rows,
+    BLOCK_TOKENS, Bytes, Footprint, KvFormat, KvGroup, Limits, NO_COLUMN, Precision, Program, Result, Rows,
+    Shape,
 };
 
 use crate::BlasLibrary;
@@ -23,11 +23,11 @@ const PAGE: usize = 2 << 20;
 /// What drivers take for graphs and launch queues once steps run.
 const DRIVER_RESERVE: Bytes = Bytes(128 << 20);
 
-pub(crate) fn row_bytes(buffer: Buffer) -> usize {
+pub(crate) fn row_bytes(buffer: Shape) -> usize {
     stride_of(buffer.width) * if buffer.precision == Precision::Full { 4 } else { 2 }
 }
 
-pub(crate) fn row_capacity(buffer: Buffer, limits: &Limits) -> usize {
+pub(crate) fn row_capacity(buffer: Shape, limits: &Limits) -> usize {
     match buffer.rows {
         Rows::Tokens => limits.tokens,
         Rows::Outputs => limits.outputs,
@@ -48,8 +48,8 @@ pub(crate) fn mask_bytes(program: &Program, limits: &Limits) -> usize {
 /// One block of one layer's keys, or of its values, as `kernels/ops/kv_cache.h` lays it out.
 pub(crate) fn block_bytes(group: &KvGroup) -> usize {
     let token_bytes = match group.format {
-        KvFormat::Model => 2 * group.head_size,
-        KvFormat::Int8 => group.head_size.next_multiple_of(16) + 2,
+        KvFormat::Model => 2 * group.key_size,
+        KvFormat::Int8 => group.key_size.next_multiple_of(16) + 2,
     };
     group.kv_heads * BLOCK_TOKENS * token_bytes
 }
@@ -103,8 +103,8 @@ impl<T> Scratch<T> {
             });
             let partials = parts * queries;
             groups.push(GroupStorage {
-                turns: make(limits.context * group.head_size * 4, false)?,
-                partial_sums: make(partials * group.head_size * 4, false)?,
+                turns: make(limits.context * group.key_size * 4, false)?,
+                partial_sums: make(partials * group.key_size * 4, false)?,
                 partial_scales: make(partials * 8, false)?,
                 counters: make(parts * 4, true)?,
             });
@@ -188,7 +188,7 @@ impl Storage {
         let mut cache = vec![];
         for (group, storage) in program.kv_groups().iter().zip(&scratch.groups) {
             let turns: Vec<[f32; 2]> =
-                (0..limits.context).flat_map(|position| group.rope.turns(position)).collect();
+                (0..limits.context).flat_map(|position| group.rope.turns(position, false)).collect();
             storage.turns.write(bytemuck::cast_slice(&turns))?;
             let half = || Allocation::new(stream, (limits.blocks + 1) * block_bytes(group));
             cache.push((0..group.layers).map(|_| Ok([half()?, half()?])).collect::<Result<_>>()?);

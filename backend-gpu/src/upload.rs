@@ -133,25 +133,30 @@ impl Layout {
         bytes: &mut [u8],
     ) -> usize {
         let first_table = 2 * step.biases.len();
-        let spare_table = first_table + step.blocks.len();
+        let blocks = step.tables.first().map_or(&[][..], |table| &table.blocks);
+        let spare_table = first_table + blocks.len();
         self.tail.len = spare_table + 1;
         let tail = self.tail.of(bytes);
         tail[..first_table].copy_from_slice(bytemuck::cast_slice(&step.biases));
-        for (entry, block) in tail[first_table..].iter_mut().zip(&step.blocks) {
+        for (entry, block) in tail[first_table..].iter_mut().zip(blocks) {
             *entry = block.0;
         }
         tail[spare_table] = spare_block;
 
         let rows = self.rows.of(bytes);
         self.spans.clear();
-        for sequence in &step.sequences {
-            let table = (first_table + sequence.blocks.start) as u32;
+        for (index, sequence) in step.sequences.iter().enumerate() {
+            let table =
+                step.tables.first().map_or(0, |t| {
+                    (first_table + t.spans[index].start).wrapping_sub(t.spans[index].first_entry)
+                }) as u32;
             for (row, position) in sequence.rows.clone().zip(sequence.position..) {
                 let token = match step.tokens[row] {
                     LAST_SAMPLED => FROM_SLOT | sequence.slot.0,
                     token => token,
                 };
-                let block = step.blocks[sequence.blocks.start + position as usize / BLOCK_TOKENS].0;
+                let block =
+                    step.tables.first().map_or(0, |t| t.block(index, position as usize / BLOCK_TOKENS, 0).0);
                 rows[row] = Row { token, position, table, block };
             }
             let (row, tokens) = (sequence.rows.start as u32, sequence.rows.len() as u32);

@@ -19,13 +19,19 @@ const PIECE_BYTES: usize = 32 << 20;
 const LEAST_PIECE_BYTES: usize = 8 << 20;
 
 fn format_of(weight: Weight, program: &Program) -> DType {
-    if weight.kind == WeightKind::Matrix { program.dtype() } else { DType::F32 }
+    if weight.kind == WeightKind::Matrix(everyarch_backend_api::Encoding::Dense) {
+        program.dtype()
+    } else {
+        DType::F32
+    }
 }
 
 /// The fewest rows that are stored apart from the rest, and their bytes.
 fn band(weight: Weight, program: &Program) -> (usize, usize) {
     match weight.kind {
-        WeightKind::Quantised(packing) => (SLAB_ROWS, Slab::new(packing, weight.columns).bytes),
+        WeightKind::Matrix(everyarch_backend_api::Encoding::Integer(packing)) => {
+            (SLAB_ROWS, Slab::new(packing, weight.columns).bytes)
+        }
         _ => (1, stride_of(weight.columns) * format_of(weight, program).size()),
     }
 }
@@ -47,7 +53,7 @@ struct Converter<'a> {
 impl Converter<'_> {
     fn read(&mut self, id: WeightId, rows: Range<usize>, out: &mut [u8]) -> Result<()> {
         let (weight, count) = (self.program.weight(id), rows.len());
-        if let WeightKind::Quantised(packing) = weight.kind {
+        if let WeightKind::Matrix(everyarch_backend_api::Encoding::Integer(packing)) = weight.kind {
             let groups = count * packing.groups(weight.columns);
             let Self { codes, zeros, scales, .. } = self;
             codes.resize(count * weight.columns, 0);
@@ -113,12 +119,12 @@ pub(crate) fn make_random(
     for ((id, weight), place) in program.weights().zip(places) {
         let (out, seed, bound) = (place.pointer(), id.index() as u32, (3.0 / weight.columns as f32).sqrt());
         match weight.kind {
-            WeightKind::Matrix => {
+            WeightKind::Matrix(everyarch_backend_api::Encoding::Dense) => {
                 let arguments = RandomMatrix { out, width: weight.columns as u32, seed, bound, unused: 0 };
                 // SAFETY: the allocation has this many padded rows.
                 unsafe { queue.launch(&matrix, [weight.rows, 1, 1], &arguments) }?;
             }
-            WeightKind::Quantised(packing) => {
+            WeightKind::Matrix(everyarch_backend_api::Encoding::Integer(packing)) => {
                 let (slab, zero) = (Slab::new(packing, weight.columns), 1 << (packing.bits - 1));
                 let arguments = RandomCodes {
                     out,

@@ -144,7 +144,15 @@ pub(crate) fn device(index: usize) -> Result<Device> {
 }
 
 fn lost(index: Option<usize>, name: String, problem: Error) -> Found {
-    Found { backend: BACKEND, index, name, memory: None, software: false, problem: Some(problem) }
+    Found {
+        backend: BACKEND,
+        capabilities: crate::CAPABILITIES,
+        index,
+        name,
+        memory: None,
+        software: false,
+        problem: Some(problem),
+    }
 }
 
 /// Every AMD card. It allocates nothing on any.
@@ -152,6 +160,7 @@ pub fn probe() -> Vec<Found> {
     let found = |hip, index| match Device::query(hip, index) {
         Ok(device) => Found {
             backend: BACKEND,
+            capabilities: crate::CAPABILITIES,
             index: Some(index as usize),
             memory: Some(device.memory),
             software: false,

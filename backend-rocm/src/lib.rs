@@ -12,12 +12,13 @@ mod tests;
 
 use std::sync::Arc;
 
-use everyarch_backend_api::{Backend, DType, DeviceInfo, Result};
+use everyarch_backend_api::{Backend, Capabilities, DType, DeviceInfo, Result};
 use everyarch_backend_gpu::{Card, CollectiveLibrary, Driver, OpImages};
 
 pub use discovery::probe;
 
 const BACKEND: &str = "rocm";
+const CAPABILITIES: Capabilities = Capabilities { flushes_f16: true, ..Capabilities::NATIVE_GPU };
 /// The one architecture that has kernels.
 const ARCHITECTURE: &str = "gfx90a";
 const OPS: &[OpImages] = include!(concat!(env!("OUT_DIR"), "/ops.rs"));
@@ -53,6 +54,7 @@ fn connect(index: usize) -> Result<(Arc<dyn Driver>, Card)> {
                 device.architecture, device.compute_units
             ),
             dtypes: &[DType::BF16, DType::F16],
+            capabilities: CAPABILITIES,
         },
         multiprocessors: device.compute_units,
         shared_per_multiprocessor: device.shared_bytes,
@@ -60,7 +62,6 @@ fn connect(index: usize) -> Result<(Arc<dyn Driver>, Card)> {
         ops: OPS,
         image: ARCHITECTURE,
         wide_scale: WIDE_SCALE,
-        flushes_f16: true,
     };
     Ok((Arc::new(driver::HipDriver::new(&device)), card))
 }

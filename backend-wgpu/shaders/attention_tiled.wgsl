@@ -79,6 +79,7 @@ fn main(thread: Thread, @builtin(workgroup_id) group: vec3u) {
     if start >= end {
         return;
     }
+    let earliest = max(tile.position + 1u, args.window) - args.window;
     load_queries(tile, group.y, thread.index);
     workgroupBarrier();
 
@@ -102,7 +103,7 @@ fn main(thread: Thread, @builtin(workgroup_id) group: vec3u) {
         for (var q = 0u; q < QUADS; q++) {
             scores[q] = vec4f();
         }
-        if position < end {
+        if earliest <= position && position < end {
             let head = head_place(blocks[tile.table + position / BLOCK], group.y);
             for (var p = 0u; p < PACKS; p++) {
                 let key = unpack(cache_load(key_place(head, position, p)));
@@ -133,6 +134,9 @@ fn main(thread: Thread, @builtin(workgroup_id) group: vec3u) {
         }
         let count = select(0u, min(end - first, THREADS), lane < LANES);
         for (var i = lane; i < count; i += LANES) {
+            if first + i < earliest {
+                continue;
+            }
             let head = head_place(blocks[tile.table + (first + i) / BLOCK], group.y);
             let value = unpack(cache_load(value_place(head, i, piece)));
             let weight = weights[quad * THREADS + i];

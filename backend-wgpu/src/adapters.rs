@@ -4,12 +4,21 @@ use std::fs::{self, OpenOptions};
 use std::io;
 use std::path::Path;
 
-use everyarch_backend_api::{Error, ErrorKind, Found, Result};
+use everyarch_backend_api::{Capabilities, DeviceClass, Error, ErrorKind, Found, Result};
 use wgpu::{Adapter, Backends, DeviceType, Features, InstanceFlags};
 
 use crate::memory;
 
 pub(crate) const BACKEND: &str = "wgpu";
+pub(crate) const CAPABILITIES: Capabilities = Capabilities {
+    class: DeviceClass::PortableGpu,
+    tensor_parallel: false,
+    integer_weights: false,
+    int8_kv: false,
+    flushes_f16: false,
+    commits_on_use: false,
+    step_tokens: 512,
+};
 
 /// Every Vulkan adapter, discrete cards first and software last, and then any GPU that this user may
 /// not open. Empty where there is no Vulkan.
@@ -19,6 +28,7 @@ pub fn probe() -> Vec<Found> {
         let info = adapter.get_info();
         Found {
             backend: BACKEND,
+            capabilities: CAPABILITIES,
             index: Some(index),
             memory: memory::measure(adapter, 0).ok().map(|memory| memory.total),
             software: info.device_type == DeviceType::Cpu,
@@ -98,6 +108,7 @@ fn closed_render_nodes(folder: &Path) -> Vec<Found> {
         let message = format!("{} cannot be opened: {cause}", node.display());
         Some(Found {
             backend: BACKEND,
+            capabilities: CAPABILITIES,
             index: None,
             name: format!("the GPU at {}", node.display()),
             memory: None,

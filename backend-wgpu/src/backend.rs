@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use everyarch_backend_api::conformance::{Fault, SelfTests};
 use everyarch_backend_api::{
-    Backend, DType, DeviceInfo, Footprint, Form, Limits, Memory, Peaks, Program, Result, Runner, Settings,
-    Weights,
+    Backend, DType, DeviceInfo, Executor, Footprint, Form, Limits, Memory, OpKind, Peaks, Program, Result,
+    Settings, Shard,
 };
 use wgpu::Features;
 
-use crate::adapters::BACKEND;
+use crate::adapters::{BACKEND, CAPABILITIES};
 use crate::gpu::Gpu;
 use crate::layout::Layout;
 use crate::plan::Choices;
@@ -36,7 +36,8 @@ impl WgpuBackend {
             }
         }
         let dtypes = &[DType::F16, DType::BF16, DType::F32];
-        let info = DeviceInfo { backend: BACKEND, name: about.name, detail, dtypes };
+        let info =
+            DeviceInfo { backend: BACKEND, name: about.name, detail, dtypes, capabilities: CAPABILITIES };
         let part_limit =
             gpu.binding_limit.min(options.binding_limit.map_or(usize::MAX, |limit| limit.0 as usize));
         Ok(Self { gpu: Arc::new(gpu), info, part_limit, self_tests: Some(SelfTests::default()) })
@@ -80,20 +81,15 @@ impl Backend for WgpuBackend {
         Ok(Layout::new(&self.gpu, self.part_limit, program, limits)?.footprint(program))
     }
 
-    fn prepare(
-        &self,
-        program: &Program,
-        weights: Weights<'_>,
-        limits: &Limits,
-        settings: Settings,
-    ) -> Result<Box<dyn Runner>> {
+    fn load(&self, shards: &[Shard<'_>], limits: &Limits, settings: Settings) -> Result<Box<dyn Executor>> {
+        let Shard { program, weights } = shards[0];
         let layout = Layout::new(&self.gpu, self.part_limit, program, limits)?;
         let is_tuned = settings.form == Form::Tuned;
         let faults = if is_tuned { self.faults(program, settings.batch_invariant)? } else { Vec::new() };
         let form = |op| if faults.iter().any(|fault| fault.op == op) { Form::Plain } else { settings.form };
         let choices = Choices {
-            linear: form("Linear"),
-            attention: form("Attention"),
+            linear: form(OpKind::Linear),
+            attention: form(OpKind::Attention),
             batch_invariant: settings.batch_invariant,
         };
         Ok(Box::new(WgpuRunner::new(&self.gpu, program, weights, limits, &layout, choices)?))

@@ -61,7 +61,7 @@ impl Capacities {
             limits.outputs * size_of::<Question>(),
             limits.outputs.min(limits.sequences) * MAX_BIASES * size_of::<Bias>(),
         ];
-        bytes.extend(groups.iter().map(|group| limits.tokens * group.head_size * size_of::<f32>()));
+        bytes.extend(groups.iter().map(|group| limits.tokens * group.key_size * size_of::<f32>()));
         Self(bytes)
     }
 
@@ -107,21 +107,29 @@ impl Feed {
         extent.tile_lists.clear();
         extent.tile_lists.extend(tilings.iter().map(|tiling| tiling.cut(step, &mut self.tiles)));
 
-        let rows = step.sequences.iter().flat_map(|sequence| {
-            let (slot, table) = (sequence.slot.0, sequence.blocks.start as u32);
+        let rows = step.sequences.iter().enumerate().flat_map(|(index, sequence)| {
+            let (slot, table) = (
+                sequence.slot.0,
+                step.tables.first().map_or(0, |table| {
+                    table.spans[index].start.wrapping_sub(table.spans[index].first_entry) as u32
+                }),
+            );
             let tokens = step.tokens[sequence.rows.clone()].iter().zip(sequence.position..);
             tokens.map(move |(&token, position)| Row { token, slot, position, table })
         });
         let host = &mut self.host;
         host.iter_mut().for_each(Vec::clear);
         extend(&mut host[Section::Rows.index()], rows.clone());
-        extend(&mut host[Section::Blocks.index()], step.blocks.iter().map(|block| block.0));
+        extend(
+            &mut host[Section::Blocks.index()],
+            step.tables.iter().flat_map(|table| &table.blocks).map(|block| block.0),
+        );
         host[Section::Tiles.index()].extend_from_slice(cast_slice(&self.tiles));
         extend(&mut host[Section::OutputRows.index()], step.outputs.iter().map(|output| output.row as u32));
         extend(&mut host[Section::Questions.index()], step.outputs.iter().map(Question::new));
         host[Section::Biases.index()].extend_from_slice(cast_slice(&step.biases));
         for (index, group) in program.kv_groups().iter().enumerate() {
-            let turns = rows.clone().flat_map(|row| group.rope.turns(row.position as usize));
+            let turns = rows.clone().flat_map(|row| group.rope.turns(row.position as usize, false));
             extend(&mut host[Section::Turns(index).index()], turns);
         }
     }

@@ -1,8 +1,8 @@
 //! The size and the split of everything that a runner allocates, worked out before any of it is.
 
 use everyarch_backend_api::{
-    BLOCK_TOKENS, Bytes, Epilogue, Error, ErrorKind, Footprint, Limits, Op, Program, Result, Rows,
-    STEPS_IN_FLIGHT, WeightId, WeightKind,
+    BLOCK_TOKENS, Bytes, Error, ErrorKind, Footprint, Limits, Op, Program, Result, Rows, STEPS_IN_FLIGHT,
+    WeightId,
 };
 
 use crate::feed::Capacities;
@@ -71,7 +71,7 @@ impl Layout {
         let mut weights = Vec::new();
         for stored in stored_weights(program) {
             let weight = program.weight(stored.id);
-            let split = if weight.kind == WeightKind::Matrix {
+            let split = if weight.encoding().is_some() {
                 let row_bytes = weight.columns.next_multiple_of(PACK) * program.dtype().size();
                 let groups = fitting("a slice of a weight", COLUMN_GROUP * row_bytes)?.min(MAX_GROUPS);
                 Split {
@@ -102,7 +102,7 @@ impl Layout {
 
         let mut caches = Vec::new();
         for group in program.kv_groups() {
-            let head = group.head_size.next_multiple_of(PACK) * program.dtype().size();
+            let head = group.key_size.next_multiple_of(PACK) * program.dtype().size();
             let row_bytes = 2 * BLOCK_TOKENS * group.kv_heads * head;
             caches.push(Split {
                 rows: limits.blocks,
@@ -179,21 +179,8 @@ impl Layout {
 fn stored_weights(program: &Program) -> Vec<Stored> {
     let mut stored = Vec::new();
     for op in program.ops() {
-        match *op {
-            Op::Embed { table: id, .. } | Op::AddRmsNorm { gain: id, .. } => {
-                stored.push(Stored::as_given(id))
-            }
-            Op::Linear { weight, epilogue, .. } => {
-                stored.push(Stored { id: weight, gated: epilogue == Epilogue::Gated });
-                if let Epilogue::Bias(bias) = epilogue {
-                    stored.push(Stored::as_given(bias));
-                }
-            }
-            Op::RopeStoreKv { norms: Some(norms), .. } => {
-                stored.extend([norms.query, norms.key].map(Stored::as_given));
-            }
-            _ => {}
-        }
+        let gated = |id| matches!(op, Op::Linear(op) if op.epilogue.gated && op.weight == id);
+        stored.extend(op.weights().into_iter().map(|id| Stored { id, gated: gated(id) }));
     }
     stored.sort_by_key(|stored| (stored.id.index(), stored.gated));
     stored.dedup();

@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 
+use everyarch_backend_api::ops::{AddRmsNorm, Epilogue, HeadNorms, Heads};
 use everyarch_backend_api::{
-    BufferId, Epilogue, Form, HeadNorms, KvLayer, Limits, Op, Program, Result, WeightId, Weights,
+    Activation, Error, ErrorKind, Form, KvLayer, Limits, Op, Program, Result, Value, WeightId, Weights,
 };
 use wgpu::Buffer;
 
@@ -89,21 +90,35 @@ impl Plan {
         let mut ops = Vec::new();
         for &op in program.ops() {
             match op {
-                Op::Embed { table, out } => planner.embed(table, out),
-                Op::AddRmsNorm { residual, delta, gain, epsilon, out } => {
-                    planner.add_rms_norm(residual, delta, gain, epsilon, out)
+                Op::Embed(op) if op.scale == 1.0 => planner.embed(op.table, op.out),
+                Op::AddRmsNorm(AddRmsNorm {
+                    residual,
+                    delta,
+                    delta_norm: None,
+                    factor: None,
+                    norm: Some(norm),
+                    out,
+                }) => planner.add_rms_norm(residual, delta, norm.gain, norm.epsilon, out),
+                Op::Linear(op)
+                    if [
+                        Epilogue { bias: op.epilogue.bias, ..Epilogue::NONE },
+                        Epilogue::gated(Activation::Silu),
+                    ]
+                    .contains(&op.epilogue) =>
+                {
+                    planner.linear(op.input, op.weight, op.epilogue, op.out)
                 }
-                Op::Linear { input, weight, epilogue, out } => planner.linear(input, weight, epilogue, out),
-                Op::GatherColumns { .. } | Op::AllReduce { .. } | Op::AllGather { .. } => {
-                    unreachable!("a program with {} has no layout", op.name())
+                Op::RopeStoreKv(op) if op.heads == Heads::Qkv => {
+                    op.norms.map_or(Ok(()), |norms| planner.head_norms(op.qkv, op.kv, norms))?;
+                    planner.rope_store_kv(op.qkv, op.kv, op.queries)
                 }
-                Op::RopeStoreKv { qkv, kv, norms, queries } => {
-                    norms.map_or(Ok(()), |norms| planner.head_norms(qkv, kv, norms))?;
-                    planner.rope_store_kv(qkv, kv, queries)
-                }
-                Op::Attention { queries, kv, out } => planner.attention(queries, kv, out),
-                Op::GatherRows { input, out } => planner.gather_rows(input, out),
-                Op::Sample { logits } => planner.sample(logits),
+                Op::Attention(op) if op.sinks.is_none() => planner.attention(op.queries, op.kv, op.out),
+                Op::GatherRows(op) => planner.gather_rows(op.input, op.out),
+                Op::Sample(op) => planner.sample(op.logits),
+                _ => Err(Error::new(
+                    ErrorKind::Unsupported,
+                    format!("the wgpu backend does not support this {}", op.kind()),
+                )),
             }?;
             ops.push(std::mem::take(&mut planner.launches));
         }
@@ -128,17 +143,19 @@ impl<'a> Planner<'a> {
     }
 
     /// Each band, with its part of each of `ids`, which have the same kind of row.
-    fn bands<const N: usize>(&self, ids: [BufferId; N]) -> Vec<(Band, [&'a Buffer; N])> {
-        let (kind, tensors) =
-            (self.program.buffer(ids[0]).rows, ids.map(|id| &self.tensors.buffers[id.index()]));
+    fn bands<const N: usize>(&self, ids: [Value; N]) -> Vec<(Band, [&'a Buffer; N])> {
+        let (kind, tensors) = (
+            self.program.shape(ids[0]).rows,
+            ids.map(|id| &self.tensors.buffers[self.program.buffer(id).index()]),
+        );
         let parts = tensors[0].parts.iter().enumerate();
         parts
             .map(|(index, part)| (Band(kind, part.rows.clone()), tensors.map(|t| &t.parts[index].buffer)))
             .collect()
     }
 
-    fn packs(&self, id: BufferId) -> usize {
-        self.program.buffer(id).width.div_ceil(PACK)
+    fn packs(&self, id: Value) -> usize {
+        self.program.shape(id).width.div_ceil(PACK)
     }
 
     fn vector(&self, id: WeightId) -> &'a Buffer {
@@ -152,12 +169,12 @@ impl<'a> Planner<'a> {
     /// A layer's shape, its buffers, and the blocks in each.
     fn cache(&self, kv: KvLayer) -> (CacheShape, Vec<&'a Buffer>, usize) {
         let cache = &self.tensors.caches[kv.group.index()][kv.layer];
-        let packs = self.program.kv_group(kv).head_size.div_ceil(PACK);
+        let packs = self.program.kv_group(kv).key_size.div_ceil(PACK);
         let shape = CacheShape { dtype: self.program.dtype(), packs, parts: cache.parts.len() };
         (shape, cache.parts.iter().map(|part| &part.buffer).collect(), cache.split.part_rows)
     }
 
-    fn embed(&mut self, table: WeightId, out: BufferId) -> Result<()> {
+    fn embed(&mut self, table: WeightId, out: Value) -> Result<()> {
         let (tensors, kernel, packs) = (self.tensors, Kernel::Embed(self.program.dtype()), self.packs(out));
         for (band, [out]) in self.bands([out]) {
             for part in &tensors.weights[&Stored::as_given(table)].parts {
@@ -171,13 +188,13 @@ impl<'a> Planner<'a> {
 
     fn add_rms_norm(
         &mut self,
-        residual: BufferId,
-        delta: Option<BufferId>,
+        residual: Value,
+        delta: Option<Value>,
         gain: WeightId,
         epsilon: f32,
-        out: BufferId,
+        out: Value,
     ) -> Result<()> {
-        let args = [self.program.buffer(out).width, delta.is_some().into(), float(epsilon)];
+        let args = [self.program.shape(out).width, delta.is_some().into(), float(epsilon)];
         for (band, [residual, added, out]) in self.bands([residual, delta.unwrap_or(residual), out]) {
             let added = if delta.is_some() { added } else { &self.tensors.unused };
             let buffers = [residual, added, self.vector(gain), out];
@@ -186,7 +203,7 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    fn linear(&mut self, input: BufferId, weight: WeightId, epilogue: Epilogue, out: BufferId) -> Result<()> {
+    fn linear(&mut self, input: Value, weight: WeightId, epilogue: Epilogue, out: Value) -> Result<()> {
         let (tensors, dtype) = (self.tensors, self.program.dtype());
         let stream = |rows, serves| (Kernel::LinearStream { dtype, rows }, serves, [rows, COLUMN_GROUP]);
         // Each kernel, the numbers of rows that it serves, and the rows and columns of a workgroup.
@@ -201,14 +218,13 @@ impl<'a> Planner<'a> {
                 (Kernel::LinearTiled(dtype), STREAMED_ROWS + 1..=usize::MAX, [TILE, TILE]),
             ],
         };
-        let (code, bias) = match epilogue {
-            Epilogue::None => (0, &tensors.unused),
-            Epilogue::Bias(bias) => (1, self.vector(bias)),
-            Epilogue::Gated => (2, &tensors.unused),
+        let (code, bias) = match epilogue.bias {
+            Some(bias) => (1, self.vector(bias)),
+            None => (2 * usize::from(epilogue.gated), &tensors.unused),
         };
         let (packs, out_stride) = (self.packs(input), self.packs(out) * PACK);
         for (band, [input, out]) in self.bands([input, out]) {
-            for part in &tensors.weights[&Stored { id: weight, gated: epilogue == Epilogue::Gated }].parts {
+            for part in &tensors.weights[&Stored { id: weight, gated: epilogue.gated }].parts {
                 let columns = part.within(self.program.weight(weight).rows);
                 let args = [packs, columns.start, columns.len(), out_stride, code];
                 for (kernel, serves, [tile, tile_columns]) in kernels.iter().cloned() {
@@ -223,37 +239,37 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    fn head_norms(&mut self, qkv: BufferId, kv: KvLayer, norms: HeadNorms) -> Result<()> {
+    fn head_norms(&mut self, qkv: Value, kv: KvLayer, norms: HeadNorms) -> Result<()> {
         let group = self.program.kv_group(kv);
-        let args = [group.heads, group.kv_heads, group.head_size, float(norms.epsilon)];
+        let args = [group.heads, group.kv_heads, group.key_size, float(norms.epsilon)];
         for (band, [qkv]) in self.bands([qkv]) {
-            let buffers = [qkv, self.vector(norms.query), self.vector(norms.key)];
+            let buffers = [qkv, self.vector(norms.query), self.vector(norms.key.unwrap_or(norms.query))];
             let grid = Grid::Rows { band, depth: group.heads + group.kv_heads };
             self.push(Kernel::HeadNorms, &buffers, &args, grid)?;
         }
         Ok(())
     }
 
-    fn rope_store_kv(&mut self, qkv: BufferId, kv: KvLayer, queries: BufferId) -> Result<()> {
+    fn rope_store_kv(&mut self, qkv: Value, kv: KvLayer, queries: Value) -> Result<()> {
         let (group, (shape, cache, part_blocks)) = (self.program.kv_group(kv), self.cache(kv));
         let depth = ((group.heads + 2 * group.kv_heads) * shape.packs).div_ceil(THREADS);
         let fed = [Section::Rows, Section::Blocks, Section::Turns(kv.group.index())]
             .map(|section| self.fed(section));
         for (band, own) in self.bands([qkv, queries]) {
-            let args = [band.1.start, group.heads, group.kv_heads, group.head_size, part_blocks];
+            let args = [band.1.start, group.heads, group.kv_heads, group.key_size, part_blocks];
             let buffers = [&fed[..], &own, &cache].concat();
             self.push(Kernel::RopeStoreKv(shape), &buffers, &args, Grid::Rows { band, depth })?;
         }
         Ok(())
     }
 
-    fn attention(&mut self, queries: BufferId, kv: KvLayer, out: BufferId) -> Result<()> {
+    fn attention(&mut self, queries: Value, kv: KvLayer, out: Value) -> Result<()> {
         let (group, (shape, cache, part_blocks)) = (self.program.kv_group(kv), self.cache(kv));
-        let (kv_heads, scale) = (group.kv_heads, (group.head_size as f32).sqrt().recip());
+        let (kv_heads, scale) = (group.kv_heads, group.score_scale);
         let args = [
             group.heads / kv_heads,
             kv_heads,
-            group.head_size,
+            group.key_size,
             part_blocks,
             float(scale),
             tiles::window(group),
@@ -288,7 +304,7 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    fn gather_rows(&mut self, input: BufferId, out: BufferId) -> Result<()> {
+    fn gather_rows(&mut self, input: Value, out: Value) -> Result<()> {
         let packs = self.packs(out);
         for (band, [out]) in self.bands([out]) {
             for (Band(_, rows), [input]) in self.bands([input]) {
@@ -302,10 +318,10 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    fn sample(&mut self, logits: BufferId) -> Result<()> {
+    fn sample(&mut self, logits: Value) -> Result<()> {
         let Tensors { counts, adjusted, last_tokens, answers, masks, .. } = self.tensors;
         let [questions, biases] = [Section::Questions, Section::Biases].map(|section| self.fed(section));
-        let vocabulary = self.program.buffer(logits).width;
+        let vocabulary = self.program.shape(logits).width;
         let parts = |tensor: &'a Option<Tensor>| tensor.iter().flat_map(|tensor| &tensor.parts);
         for (band, [logits]) in self.bands([logits]) {
             for (counts, adjusted) in parts(counts).zip(parts(adjusted)) {

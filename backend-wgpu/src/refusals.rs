@@ -1,10 +1,11 @@
 //! What only the native backends run.
 
-use everyarch_backend_api::{Error, ErrorKind, KvFormat, Program, Result, WeightKind};
+use everyarch_backend_api::{Encoding, Error, ErrorKind, KvFormat, Program, Result};
 
 /// Names the first feature of `program` that there is no shader for.
 pub(crate) fn check(program: &Program) -> Result<()> {
-    let is_quantised = program.weights().any(|(_, weight)| matches!(weight.kind, WeightKind::Quantised(_)));
+    let is_quantised =
+        program.weights().any(|(_, weight)| matches!(weight.encoding(), Some(Encoding::Integer(_))));
     let (feature, fix) = if program.rank().count > 1 {
         ("tensor parallelism", "drop -tp")
     } else if is_quantised {
@@ -13,6 +14,8 @@ pub(crate) fn check(program: &Program) -> Result<()> {
         ("GatherColumns, which act-order GPTQ needs", "load a 16-bit checkpoint")
     } else if program.kv_groups().iter().any(|group| group.format == KvFormat::Int8) {
         ("an int8 KV cache", "drop --kv-cache-dtype int8")
+    } else if program.caches().len() > 1 {
+        ("two kinds of KV cache", "load another model")
     } else {
         return Ok(());
     };

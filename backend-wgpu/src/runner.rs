@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use everyarch_backend_api::{
-    BufferId, Error, ErrorKind, Form, KernelUse, Limits, Masks, Program, Result, Runner, STEPS_IN_FLIGHT,
-    Sampled, Step, Weights,
+    BufferId, Buffers, Error, ErrorKind, Executor, Form, KernelUse, Limits, Masks, OpKind, Program, Result,
+    STEPS_IN_FLIGHT, Sampled, Step, Weights,
 };
 use wgpu::{CommandEncoder, SubmissionIndex};
 
@@ -32,7 +32,6 @@ struct Flight {
 pub(crate) struct WgpuRunner {
     gpu: Arc<Gpu>,
     program: Program,
-    limits: Limits,
     tensors: Tensors,
     plan: Plan,
     /// The work of the step last given to `forward`.
@@ -44,10 +43,6 @@ pub(crate) struct WgpuRunner {
     begun: usize,
     sampled: usize,
     ended: usize,
-}
-
-fn require(holds: bool, rule: &str) -> Result<()> {
-    if holds { Ok(()) } else { Err(Error::new(ErrorKind::Invalid, format!("a runner was misused: {rule}"))) }
 }
 
 fn record(encoder: &mut CommandEncoder, ops: &mut [Vec<Launch>], extent: &Extent) {
@@ -82,7 +77,6 @@ impl WgpuRunner {
             Ok(Self {
                 gpu: gpu.clone(),
                 program: program.clone(),
-                limits: *limits,
                 plan: Plan::new(gpu, program, &tensors, choices)?,
                 tensors,
                 extent: Extent::default(),
@@ -102,7 +96,6 @@ impl WgpuRunner {
 
     /// An encoder that starts by putting `step` on the device.
     fn upload(&mut self, step: &Step) -> Result<CommandEncoder> {
-        step.validate(&self.program, &self.limits)?;
         if let Some(counts) = &self.tensors.counts {
             for restore in &step.restores {
                 sampler::count(restore, &step.history, &mut self.counts);
@@ -138,23 +131,17 @@ impl WgpuRunner {
         })
     }
 
-    /// A buffer's tensor and width, for the host to use its first `rows`.
-    fn at_rest(&self, buffer: BufferId, rows: usize) -> Result<(&Tensor, usize)> {
-        require(self.begun == self.ended, "a buffer is read or written with a step in flight")?;
-        let tensor = &self.tensors.buffers[buffer.index()];
-        require(rows <= tensor.split.rows, "a buffer has fewer rows")?;
-        Ok((tensor, self.program.buffer(buffer).width))
+    fn at_rest(&self, buffer: BufferId) -> (&Tensor, usize) {
+        (&self.tensors.buffers[buffer.index()], self.program.buffers()[buffer.index()].width)
     }
 
-    fn roles(&self) -> impl Iterator<Item = (&Launch, (&'static str, Form))> {
+    fn roles(&self) -> impl Iterator<Item = (&Launch, (OpKind, Form))> {
         self.plan.ops.iter().flatten().filter_map(|launch| Some((launch, launch.call.kernel.role()?)))
     }
 }
 
-impl Runner for WgpuRunner {
+impl Executor for WgpuRunner {
     fn forward(&mut self, step: &Step) -> Result<()> {
-        require(self.sampled == self.begun, "the last step was not sampled")?;
-        require(self.begun - self.ended < STEPS_IN_FLIGHT, "too many steps are in flight")?;
         let (gpu, ops) = (self.gpu.clone(), self.forward_ops());
         gpu.checked(|| {
             let mut encoder = self.upload(step)?;
@@ -165,10 +152,15 @@ impl Runner for WgpuRunner {
         })
     }
 
-    fn mask(&mut self, masks: &Masks) -> Result<()> {
-        require(self.sampled < self.begun, "there is no step to mask")?;
+    fn sample(&mut self, masks: &Masks) -> Result<()> {
+        if !masks.held.is_empty() {
+            return Err(Error::new(ErrorKind::Unsupported, "the wgpu backend does not hold logits"));
+        }
+        if masks.is_empty() {
+            return self.answer(self.forward_ops());
+        }
         let questions = &mut self.flights[self.sampled % STEPS_IN_FLIGHT].questions;
-        let masked = masks.validate(questions.len(), &self.program, &self.limits)?;
+        let masked = masks.each();
         for (number, (output, words)) in masked.enumerate() {
             questions[output].mask = (number * words.len()) as u32;
         }
@@ -178,16 +170,11 @@ impl Runner for WgpuRunner {
             queue.write_buffer(tensors.feed.buffer(Section::Questions), 0, bytemuck::cast_slice(questions));
             queue.write_buffer(&tensors.masks, 0, bytemuck::cast_slice(&masks.words));
             Ok(())
-        })
-    }
-
-    fn sample(&mut self) -> Result<()> {
-        require(self.sampled < self.begun, "there is no step to sample")?;
+        })?;
         self.answer(self.forward_ops())
     }
 
     fn wait(&mut self, results: &mut Vec<Sampled>) -> Result<()> {
-        require(self.ended < self.sampled, "there is no sampled step to wait for")?;
         let flight = &mut self.flights[self.ended % STEPS_IN_FLIGHT];
         self.ended += 1;
         results.clear();
@@ -206,7 +193,6 @@ impl Runner for WgpuRunner {
     }
 
     fn profile(&mut self, step: &Step, results: &mut Vec<Sampled>) -> Result<Vec<Duration>> {
-        require(self.begun == self.ended, "a step is profiled with another in flight")?;
         let gpu = self.gpu.clone();
         let times = gpu.checked(|| {
             gpu.run(self.upload(step)?)?;
@@ -218,36 +204,8 @@ impl Runner for WgpuRunner {
         Ok(times)
     }
 
-    fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<()> {
-        let rows = values.len() / self.program.buffer(buffer).width;
-        let (tensor, width) = self.at_rest(buffer, rows)?;
-        require(values.len() == rows * width, "the values are not whole rows")?;
-        let stride = tensor.split.row_bytes / size_of::<f32>();
-        let mut padded = vec![0f32; rows * stride];
-        for (place, row) in padded.chunks_exact_mut(stride).zip(values.chunks_exact(width)) {
-            place[..width].copy_from_slice(row);
-        }
-        self.gpu.checked(|| {
-            for (part, values) in tensor.parts.iter().zip(padded.chunks(tensor.split.part_rows * stride)) {
-                tensor.write(&self.gpu, part.rows.start, bytemuck::cast_slice(values));
-            }
-            self.gpu.run(self.gpu.encoder())
-        })
-    }
-
-    fn read(&mut self, buffer: BufferId, rows: usize) -> Result<Vec<f32>> {
-        let (tensor, width) = self.at_rest(buffer, rows)?;
-        let row_bytes = tensor.split.row_bytes;
-        self.gpu.checked(|| {
-            let mut values = Vec::with_capacity(rows * width);
-            for part in tensor.parts.iter().take_while(|part| part.rows.start < rows) {
-                let bytes = part.within(rows).len() * row_bytes;
-                let padded: Vec<f32> = self.gpu.download(self.gpu.encoder(), &part.buffer, bytes)?;
-                values
-                    .extend(padded.chunks_exact(row_bytes / size_of::<f32>()).flat_map(|row| &row[..width]));
-            }
-            Ok(values)
-        })
+    fn buffers(&mut self) -> Option<&mut dyn Buffers> {
+        Some(self)
     }
 
     fn form(&self) -> Form {
@@ -264,5 +222,38 @@ impl Runner for WgpuRunner {
             }
         }
         uses
+    }
+}
+
+impl Buffers for WgpuRunner {
+    fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<()> {
+        let rows = values.len() / self.at_rest(buffer).1;
+        let (tensor, width) = self.at_rest(buffer);
+        let stride = tensor.split.row_bytes / size_of::<f32>();
+        let mut padded = vec![0f32; rows * stride];
+        for (place, row) in padded.chunks_exact_mut(stride).zip(values.chunks_exact(width)) {
+            place[..width].copy_from_slice(row);
+        }
+        self.gpu.checked(|| {
+            for (part, values) in tensor.parts.iter().zip(padded.chunks(tensor.split.part_rows * stride)) {
+                tensor.write(&self.gpu, part.rows.start, bytemuck::cast_slice(values));
+            }
+            self.gpu.run(self.gpu.encoder())
+        })
+    }
+
+    fn read(&mut self, buffer: BufferId, rows: usize) -> Result<Vec<f32>> {
+        let (tensor, width) = self.at_rest(buffer);
+        let row_bytes = tensor.split.row_bytes;
+        self.gpu.checked(|| {
+            let mut values = Vec::with_capacity(rows * width);
+            for part in tensor.parts.iter().take_while(|part| part.rows.start < rows) {
+                let bytes = part.within(rows).len() * row_bytes;
+                let padded: Vec<f32> = self.gpu.download(self.gpu.encoder(), &part.buffer, bytes)?;
+                values
+                    .extend(padded.chunks_exact(row_bytes / size_of::<f32>()).flat_map(|row| &row[..width]));
+            }
+            Ok(values)
+        })
     }
 }

@@ -1,6 +1,6 @@
 //! The kernels, and how the source of each is put together from `shaders/`.
 
-use everyarch_backend_api::{DType, Form};
+use everyarch_backend_api::{DType, Form, OpKind};
 use wgpu::Features;
 
 /// Threads in a workgroup, unless a kernel says otherwise.
@@ -77,12 +77,12 @@ impl Kernel {
     }
 
     /// The op and its form, for the kernels of `Linear` and `Attention`.
-    pub(crate) fn role(self) -> Option<(&'static str, Form)> {
+    pub(crate) fn role(self) -> Option<(OpKind, Form)> {
         match self {
-            Self::LinearStream { .. } | Self::LinearTiled(_) => Some(("Linear", Form::Tuned)),
-            Self::LinearPlain(_) => Some(("Linear", Form::Plain)),
-            Self::AttentionTiled { .. } | Self::AttentionMerge => Some(("Attention", Form::Tuned)),
-            Self::AttentionPlain(_) => Some(("Attention", Form::Plain)),
+            Self::LinearStream { .. } | Self::LinearTiled(_) => Some((OpKind::Linear, Form::Tuned)),
+            Self::LinearPlain(_) => Some((OpKind::Linear, Form::Plain)),
+            Self::AttentionTiled { .. } | Self::AttentionMerge => Some((OpKind::Attention, Form::Tuned)),
+            Self::AttentionPlain(_) => Some((OpKind::Attention, Form::Plain)),
             _ => None,
         }
     }

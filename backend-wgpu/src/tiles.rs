@@ -61,7 +61,7 @@ pub(crate) fn window(group: &KvGroup) -> usize {
 
 /// Every pack of every quad needs a thread.
 fn widest(group: &KvGroup) -> usize {
-    (THREADS / group.head_size.div_ceil(PACK)).min(MAX_QUADS)
+    (THREADS / group.key_size.div_ceil(PACK)).min(MAX_QUADS)
 }
 
 /// Whether the tiled kernel can take heads of this size.
@@ -78,7 +78,7 @@ pub(crate) fn most_in_row(group: &KvGroup) -> usize {
 pub(crate) fn partial_bytes(group: &KvGroup, limits: &Limits) -> usize {
     let tiles = limits.tokens * most_in_row(group) * group.kv_heads;
     let splits = tiles.saturating_mul(limits.context.div_ceil(MIN_SPAN)).min(BUSY_GROUPS);
-    splits * MAX_QUADS * QUAD * (group.head_size + 2) * size_of::<f32>()
+    splits * MAX_QUADS * QUAD * (group.key_size + 2) * size_of::<f32>()
 }
 
 impl Tiling {
@@ -106,7 +106,7 @@ impl Tiling {
     pub(crate) fn cut(&self, step: &Step, tiles: &mut Vec<Tile>) -> TileList {
         let (first, width) = (tiles.len(), self.quads * QUAD);
         let mut longest = 1;
-        for sequence in &step.sequences {
+        for (sequence, span) in step.sequences.iter().zip(&step.tables[0].spans) {
             let rows = sequence.rows.start.max(self.band.start)..sequence.rows.end.min(self.band.end);
             if !self.takes.contains(&rows.len()) {
                 continue;
@@ -120,7 +120,7 @@ impl Tiling {
                 first_line: ((rows.start - self.band.start) * self.sharing + line) as u32,
                 lines: width.min(lines - line) as u32,
                 position: (position + line / self.sharing) as u32,
-                table: sequence.blocks.start as u32,
+                table: span.start.wrapping_sub(span.first_entry) as u32,
             }));
         }
         let count = tiles.len() - first;

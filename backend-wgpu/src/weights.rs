@@ -24,15 +24,14 @@ pub(crate) fn load(
     let mut tensors = HashMap::new();
     for &(stored, split) in &layout.weights {
         let (weight, tensor) = (program.weight(stored.id), split.allocate(gpu)?);
-        let dtype = if weight.kind == WeightKind::Matrix { program.dtype() } else { DType::F32 };
+        let dtype = if weight.encoding().is_some() { program.dtype() } else { DType::F32 };
         let target = Target { stored, weight, dtype, tensor: &tensor };
         match (source, weight.kind) {
             (Weights::Stored(reader), _) => loader.upload(reader, &target)?,
-            (Weights::Random, WeightKind::Matrix) => randomize(gpu, &target)?,
+            (Weights::Random, WeightKind::Matrix(_)) => randomize(gpu, &target)?,
             (Weights::Random, WeightKind::Gain) => {
                 tensor.write(gpu, 0, bytemuck::cast_slice(&vec![1f32; weight.columns]));
             }
-            (Weights::Random, WeightKind::Quantised(_)) => unreachable!("a layout has no quantised weights"),
             (Weights::Random, WeightKind::Bias) => {}
         }
         tensors.insert(stored, tensor);

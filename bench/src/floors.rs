@@ -8,7 +8,6 @@ use everyarch_backend_api::{Op, Program};
 use serde::Serialize;
 
 use crate::amount::Amount;
-use crate::operands::{stored_bytes, token_bytes};
 use crate::rates::Rates;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -83,19 +82,18 @@ impl Floors {
         let (mut layers, mut head) = (Matrices::default(), Matrices::default());
         let mut caches = vec![Cache::default(); programs.first().map_or(0, |first| first.kv_groups().len())];
         for program in programs {
-            let element = program.dtype().size();
             let last_first = program.ops().iter().rev().filter_map(|op| match *op {
-                Op::Linear { weight, .. } => Some(program.weight(weight)),
+                Op::Linear(linear) => Some(program.weight(linear.weight)),
                 _ => None,
             });
             for (place, weight) in last_first.enumerate() {
                 let matrices = if place == 0 { &mut head } else { &mut layers };
-                matrices.bytes += share(stored_bytes(weight, element));
+                matrices.bytes += share(weight.stored_bytes(program.dtype()));
                 matrices.weights += share(weight.rows * weight.columns);
             }
             for (cache, group) in caches.iter_mut().zip(program.kv_groups()) {
-                cache.bytes_per_token += share(group.layers * token_bytes(group, element));
-                cache.operations_per_pair += share(4 * group.layers * group.heads * group.head_size);
+                cache.bytes_per_token += share(group.layers * group.token_bytes(program.dtype()));
+                cache.operations_per_pair += share(4 * group.layers * group.heads * group.key_size);
                 cache.window = group.window.map_or(f64::INFINITY, |window| window as f64);
             }
         }

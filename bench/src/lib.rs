@@ -11,7 +11,6 @@ mod floors;
 pub mod kernels;
 pub mod latency;
 pub mod limit;
-mod operands;
 mod outside;
 pub mod plan;
 mod rates;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use everyarch_backend_api::{DType, DeviceInfo, Form, KvFormat, Program, WeightKind};
+use everyarch_backend_api::{DType, DeviceInfo, Encoding, Form, KvFormat, Program};
 use everyarch_engine::EngineInfo;
 use serde::Serialize;
 
@@ -67,9 +67,9 @@ impl Placement {
 
     /// The first quantised weight stands for all.
     pub(crate) fn of(program: &Program, collectives: Option<String>) -> Self {
-        let quantization = program.weights().find_map(|(_, weight)| match weight.kind {
-            WeightKind::Quantised(packing) => Some(format!("int{} g{}", packing.bits, packing.group)),
-            _ => None,
+        let quantization = program.weights().find_map(|(_, weight)| match weight.encoding()? {
+            Encoding::Integer(packing) => Some(format!("int{} g{}", packing.bits, packing.group)),
+            Encoding::Dense => None,
         });
         let cache = program.kv_groups().first().map_or(KvFormat::Model, |group| group.format);
         Self::new(quantization, cache, program.rank().count, collectives)
@@ -119,8 +119,13 @@ mod tests {
     #[test]
     fn only_an_emulated_device_is_said_not_to_show_speed() {
         let text = |name: &str| {
-            let device =
-                DeviceInfo { backend: "cuda", name: name.into(), detail: String::new(), dtypes: &[] };
+            let device = DeviceInfo {
+                backend: "cuda",
+                name: name.into(),
+                detail: String::new(),
+                dtypes: &[],
+                capabilities: everyarch_backend_api::Capabilities::NATIVE_GPU,
+            };
             Setup::new(
                 "model",
                 &device,

@@ -7,8 +7,6 @@ use everyarch_backend_api::{Op, Program};
 use everyarch_engine::TracedStep;
 use serde_json::json;
 
-use crate::operands::label;
-
 /// The most slices in a file, which keeps it under about 30 MB.
 const MAX_SLICES: usize = 300_000;
 /// A step's own slice takes about as many bytes as this many ops'.
@@ -27,8 +25,8 @@ impl OpGroups {
     /// The groups of one rank's program.
     pub fn new(program: &Program) -> Self {
         let mut groups: Vec<(String, usize)> = Vec::new();
-        let place = |op| {
-            let name = label(op, program);
+        let place = |op: &Op| {
+            let name = op.label(program);
             let place = groups.iter().position(|group| group.0 == name).unwrap_or(groups.len());
             if place == groups.len() {
                 groups.push((name, 0));
@@ -97,6 +95,6 @@ fn slice(name: &str, start: Duration, length: Duration, spare: u128) -> serde_js
 /// The time of `steps` in which ranks exchanged values or waited for each other, and the time of all their ops.
 pub fn communication(program: &Program, steps: &[TracedStep]) -> [Duration; 2] {
     let times = || steps.iter().flat_map(|step| program.ops().iter().zip(&step.ops));
-    let collectives = times().filter(|(op, _)| matches!(op, Op::AllReduce { .. } | Op::AllGather { .. }));
+    let collectives = times().filter(|(op, _)| op.is_collective());
     [collectives.map(|(_, time)| time).sum(), times().map(|(_, time)| time).sum()]
 }

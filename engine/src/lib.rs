@@ -34,13 +34,13 @@ pub use checkpoint::{
     Checkpoint, CheckpointOptions, GenerationDefaults, GenerationSource, LoadFormat, ModelConfig,
     Quantization,
 };
-pub use cost::{Cost, CostModel, Work};
+pub use cost::{Cost, CostModel};
 pub use engine::{
     Engine, EngineInfo, EngineOptions, Generation, Histogram, Hold, Kernels, Latencies, Sizing, Stats, Trace,
     TracedStep, Tracing,
 };
 pub use everyarch_backend_api::{
-    Backend, Bytes, DType, DeviceInfo, Error, ErrorKind, Form, KernelUse, KvFormat, Result, TokenId,
+    Backend, Bytes, DType, DeviceInfo, Error, ErrorKind, Form, KernelUse, KvFormat, Result, TokenId, Work,
 };
 pub use request::{Request, RequestError};
 pub use scheduler::Simulation;

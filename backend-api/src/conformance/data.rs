@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-use super::reference::dequantise;
 use super::tolerance::underflow;
+use crate::reference::dequantise;
 use crate::sampling::noise;
 use crate::{
-    DType, Packing, Precision, Program, QuantisedRows, Result, Weight, WeightId, WeightKind, WeightReader,
+    DType, Encoding, Packing, Precision, Program, QuantisedRows, Result, Weight, WeightId, WeightKind,
+    WeightReader,
 };
 
 /// A stream of random numbers.
@@ -110,8 +111,10 @@ impl Synthetic {
         let (Weight { kind, columns, .. }, factor) = self.weights[id.index()];
         let mut random = Random::new(self.seed + id.index(), row);
         match kind {
-            WeightKind::Matrix => random.values(columns, factor / (columns as f32).sqrt(), self.format),
-            WeightKind::Quantised(packing) => dequantise(packing, 1, columns, |out| {
+            WeightKind::Matrix(Encoding::Dense) => {
+                random.values(columns, factor / (columns as f32).sqrt(), self.format)
+            }
+            WeightKind::Matrix(Encoding::Integer(packing)) => dequantise(packing, 1, columns, |out| {
                 self.fill_row(id, row, packing, out);
             }),
             WeightKind::Gain => (0..columns).map(|_| 1.0 + 0.3 * random.value()).collect(),
@@ -151,7 +154,8 @@ impl WeightReader for Synthetic {
     }
 
     fn read_quantised(&self, weight: WeightId, rows: Range<usize>, out: QuantisedRows<'_>) -> Result<()> {
-        let Weight { kind: WeightKind::Quantised(packing), columns, .. } = self.weights[weight.index()].0
+        let Weight { kind: WeightKind::Matrix(Encoding::Integer(packing)), columns, .. } =
+            self.weights[weight.index()].0
         else {
             panic!("the backend asked for the codes of a weight that has none");
         };

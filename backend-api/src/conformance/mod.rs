@@ -6,7 +6,8 @@
 
 mod cases;
 mod data;
-mod reference;
+mod ranks;
+mod sampler;
 mod schedule;
 mod self_test;
 #[cfg(test)]
@@ -38,7 +39,7 @@ pub enum Outcome {
     Passed {
         /// The largest error, as a share of the tolerance: 0 is exact, and 1 the most that passes.
         error: f32,
-        /// The versions of `Linear` and `Attention` that ran.
+        /// The kernels that ran, of the ops that have two forms.
         kernels: Vec<KernelUse>,
         /// How values travelled between ranks, if there were several.
         collectives: Option<String>,
@@ -49,7 +50,7 @@ pub enum Outcome {
     Failed(Error),
     /// The device lacks the memory for the case, so what it covers could serve unchecked.
     Skipped(String),
-    /// The device lacks the case's format, or it is wgpu and refused a feature. It refuses such a model too.
+    /// The device lacks the case's format, or a capability that the case needs. It refuses such a model too.
     Unsupported(String),
 }
 

@@ -1,11 +1,13 @@
 //! One case's time on a device: it runs the steps, compares values, and watches which kernels ran.
 
-use super::Outcome;
 use super::data::Synthetic;
+use super::schedule::{limits_for, one_sequence};
 use super::tolerance::{Tolerance, share, typical};
+use super::{Outcome, cases};
+use crate::reference::Machine;
 use crate::{
-    Backend, BufferId, DType, Error, ErrorKind, Form, KernelUse, KvFormat, Limits, Masks, Op, Program, Rows,
-    Runner, Sampled, Settings, Shard, Step, WeightKind, Weights,
+    Backend, Capabilities, DType, Encoding, Error, ErrorKind, Form, KernelUse, KvFormat, Limits, Masks,
+    Probe, Program, Rows, Runner, Sampled, Settings, Shard, Step, StepResult, Value, Weights,
 };
 
 /// Why a case ended early.
@@ -55,18 +57,18 @@ pub(super) struct Trial<'a> {
     collectives: Option<String>,
 }
 
-/// Only wgpu may refuse a program, and only for quantised weights, what serves them, or an int8 cache.
-fn may_refuse(backend: &dyn Backend, program: &Program) -> bool {
-    let is_packed = program.weights().any(|(_, weight)| matches!(weight.kind, WeightKind::Quantised(_)))
-        || !program.orders().is_empty()
-        || program.kv_groups().iter().any(|group| group.format == KvFormat::Int8);
-    is_packed && backend.info().backend == "wgpu"
+/// Whether a backend that states these capabilities must run the program.
+fn is_within(capabilities: Capabilities, program: &Program) -> bool {
+    let has = |encoding| match encoding {
+        Encoding::Dense => true,
+        Encoding::Integer(_) => capabilities.integer_weights,
+    };
+    program.weights().filter_map(|(_, weight)| weight.encoding()).all(has)
+        && program.kv_groups().iter().all(|group| group.format != KvFormat::Int8 || capabilities.int8_kv)
 }
 
 struct Loaded {
-    /// The first rank's.
-    program: Program,
-    runner: Box<dyn Runner>,
+    runner: Runner,
     had_outputs: bool,
 }
 
@@ -112,10 +114,10 @@ impl<'a> Trial<'a> {
 
     fn load_shards(&mut self, shards: &[Shard<'_>], limits: &Limits) -> Check {
         self.unload()?;
-        let free = self.backend.memory()?.free;
+        let (free, capabilities) = (self.backend.memory()?.free, self.backend.info().capabilities);
         for Shard { program, .. } in shards {
             let footprint = match self.backend.footprint(program, limits, self.settings) {
-                Err(error) if error.kind == ErrorKind::Unsupported && may_refuse(self.backend, program) => {
+                Err(error) if error.kind == ErrorKind::Unsupported && !is_within(capabilities, program) => {
                     return Err(Stop::Unsupported(error.message));
                 }
                 footprint => footprint?,
@@ -125,24 +127,21 @@ impl<'a> Trial<'a> {
                 return Err(Stop::Skipped(format!("it needs {needed}, and the device has {free} free")));
             }
         }
-        let (runner, program) =
-            (self.backend.prepare_shards(shards, limits, self.settings)?, shards[0].program);
+        let runner = self.backend.prepare_shards(shards, limits, self.settings)?;
         self.collectives = runner.collectives();
-        self.loaded = Some(Loaded { program: program.clone(), runner, had_outputs: false });
+        self.loaded = Some(Loaded { runner, had_outputs: false });
         Ok(())
     }
 
-    /// Ends the loaded program, whose `Linear` and `Attention` must have run in the form asked for.
+    /// Ends the loaded program, whose ops that have two forms must have run in the one asked for.
     fn unload(&mut self) -> Check {
-        let Some(Loaded { program, runner, had_outputs }) = self.loaded.take() else { return Ok(()) };
-        let (kernels, asked) = (runner.kernels(), self.settings.form);
-        for op in program.ops() {
-            let may_be_plain = match *op {
-                Op::Linear { out, .. } if had_outputs || program.buffer(out).rows == Rows::Tokens => false,
-                Op::Attention { kv, .. } => ![64, 128].contains(&program.kv_group(kv).head_size),
-                _ => continue,
-            };
-            let name = op.name();
+        let Some(Loaded { runner, had_outputs }) = self.loaded.take() else { return Ok(()) };
+        let (program, kernels, asked) = (runner.program(), runner.kernels(), self.settings.form);
+        let ran =
+            program.ops().iter().filter(|op| had_outputs || program.shape(op.result()).rows == Rows::Tokens);
+        let due: Vec<_> = ran.filter_map(|op| Some((op.kind(), cases::of(op).form_due(program)?))).collect();
+        for &(name, _) in &due {
+            let may_be_plain = due.contains(&(name, Form::Plain));
             require(kernels.iter().any(|used| used.op == name), || {
                 format!("no kernel is reported for {name}")
             })?;
@@ -164,17 +163,17 @@ impl<'a> Trial<'a> {
         self.loaded.as_mut().expect("a case loads its program first")
     }
 
-    pub(super) fn runner(&mut self) -> &mut dyn Runner {
-        &mut *self.loaded().runner
+    pub(super) fn runner(&mut self) -> &mut Runner {
+        &mut self.loaded().runner
     }
 
-    pub(super) fn write(&mut self, buffer: BufferId, values: &[f32]) -> Check {
-        Ok(self.runner().write(buffer, values)?)
+    pub(super) fn write(&mut self, value: Value, values: &[f32]) -> Check {
+        Ok(Probe(self.runner()).write(value, values)?)
     }
 
-    pub(super) fn read(&mut self, buffer: BufferId, rows: usize) -> Check<Vec<f32>> {
-        let width = self.loaded().program.buffer(buffer).width;
-        let values = self.runner().read(buffer, rows)?;
+    pub(super) fn read(&mut self, value: Value, rows: usize) -> Check<Vec<f32>> {
+        let width = self.runner().program().shape(value).width;
+        let values = Probe(self.runner()).read(value, rows)?;
         require(values.len() == rows * width, || {
             format!("{} values are not {rows} x {width}", values.len())
         })?;
@@ -194,20 +193,23 @@ impl<'a> Trial<'a> {
 
     /// Queues the draws of the step last given to [`Self::forward`].
     pub(super) fn sample(&mut self, masks: &Masks) -> Check {
-        if !masks.outputs.is_empty() {
-            self.runner().mask(masks)?;
-        }
-        Ok(self.runner().sample()?)
+        Ok(self.runner().sample(masks)?)
     }
 
     /// Waits for `step`, the oldest in flight.
     pub(super) fn finish(&mut self, step: &Step) -> Check<Vec<Sampled>> {
+        Ok(self.collect(step)?.samples)
+    }
+
+    /// The same, with all that the step gave.
+    pub(super) fn collect(&mut self, step: &Step) -> Check<StepResult> {
         // Not empty, since `wait` must replace what it finds.
-        let mut results = vec![Sampled::default()];
-        self.runner().wait(&mut results)?;
-        let wanted = self.loaded().program.vocabulary().map_or(0, |_| step.outputs.len());
-        require(results.len() == wanted, || format!("{} results for {wanted} outputs", results.len()))?;
-        Ok(results)
+        let mut result = StepResult { samples: vec![Sampled::default()], ..StepResult::default() };
+        self.runner().wait(&mut result)?;
+        let (got, wanted) =
+            (result.samples.len(), self.runner().program().logits().map_or(0, |_| step.outputs.len()));
+        require(got == wanted, || format!("{got} results for {wanted} outputs"))?;
+        Ok(result)
     }
 
     pub(super) fn run(&mut self, step: &Step) -> Check<Vec<Sampled>> {
@@ -225,22 +227,46 @@ impl<'a> Trial<'a> {
         require(replays + 1 >= decodes as u64, || format!("{decodes} decodes replayed {replays} graphs"))
     }
 
+    /// Runs one step of `rows` through a program with no cache, on the device and with the reference ops, and
+    /// compares some of its values.
+    pub(super) fn compare(
+        &mut self,
+        program: &Program,
+        rows: usize,
+        inputs: &[(Value, Vec<f32>)],
+        results: &[(&str, Value, Tolerance)],
+    ) -> Check {
+        let (weights, step) = (Synthetic::new(program), one_sequence(&vec![0; rows]));
+        self.load(program, Weights::Stored(&weights), &limits_for(rows))?;
+        let mut reference = Machine::new(program, &weights)?;
+        for (input, values) in inputs {
+            self.write(*input, values)?;
+            reference.set(*input, values.clone());
+        }
+        self.run(&step)?;
+        program.ops().iter().for_each(|op| op.definition().reference(&mut reference, &step));
+        for &(what, value, tolerance) in results {
+            self.expect(what, value, rows, &every(reference.get(value).iter().copied()), tolerance)?;
+        }
+        Ok(())
+    }
+
     /// Records an error that passed.
     pub(super) fn note(&mut self, share: f32) {
         self.worst = self.worst.max(share);
     }
 
-    /// Reads a buffer's first rows, which must all be finite and hold `wanted`.
+    /// Reads a value's first rows, which must all be finite and hold `wanted`.
     pub(super) fn expect(
         &mut self,
         what: &str,
-        buffer: BufferId,
+        value: Value,
         rows: usize,
         wanted: &Elements,
         tolerance: Tolerance,
     ) -> Check<Vec<f32>> {
-        let width = self.loaded().program.buffer(buffer).width;
-        let got = self.read(buffer, rows)?;
+        let width = self.runner().program().shape(value).width;
+        let got = self.read(value, rows)?;
         require(rows == 0 || !wanted.is_empty(), || format!("{what}: the case compares nothing"))?;
         let place = |index: usize| format!("{what}: row {}, column {}", index / width, index % width);
         let typical = typical(wanted.iter().map(|element| element.1));
@@ -265,6 +291,11 @@ impl<'a> Trial<'a> {
             None => Ok(got),
         }
     }
+}
+
+/// The values alone.
+pub(super) fn values(elements: &Elements) -> Vec<f32> {
+    elements.iter().map(|element| element.1).collect()
 }
 
 /// Two runs of the same rows must agree in every bit.

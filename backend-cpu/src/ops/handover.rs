@@ -2,7 +2,7 @@
 //! them and half of their bytes, and changes no bit of the product.
 
 use bytemuck::cast;
-use everyarch_backend_api::{Epilogue, Op, Program, WeightKind};
+use everyarch_backend_api::{Encoding, Op, Program};
 
 use super::linear::even_part;
 use super::tile::most_rows;
@@ -22,22 +22,22 @@ pub(crate) fn plan<L: Left>(program: &Program) -> Vec<bool> {
         return Vec::new();
     }
     // Only AMX multiplies quantised weights in bf16.
-    let takes_tiles = |weight| L::AMX || !matches!(program.weight(weight).kind, WeightKind::Quantised(_));
+    let takes_tiles = |weight| L::AMX || program.weight(weight).encoding() == Some(Encoding::Dense);
     let input = |op: &Op| match *op {
-        Op::Linear { input, weight, .. } if takes_tiles(weight) => Some(input),
+        Op::Linear(op) if takes_tiles(op.weight) => Some(op.input),
         _ => None,
     };
     let ops = program.ops();
     let hands_over = |(index, op): (usize, &Op)| {
         let out = match *op {
-            Op::AddRmsNorm { out, .. } | Op::Linear { epilogue: Epilogue::Gated, out, .. } => out,
-            Op::Attention { kv, out, .. } if program.kv_group(kv).head_size.is_multiple_of(LANES) => out,
+            Op::AddRmsNorm(op) => op.out,
+            Op::Linear(op) if op.epilogue.gated => op.out,
+            Op::Attention(op) if program.kv_group(op.kv).key_size.is_multiple_of(LANES) => op.out,
             _ => return false,
         };
-        let mut reads = ops[index + 1..].iter().map(|op| input(op) == Some(out));
-        program.buffer(out).width.is_multiple_of(L::RUN * LANES)
-            && reads.next() == Some(true)
-            && reads.any(|reads| reads)
+        program.shape(out).width.is_multiple_of(L::RUN * LANES)
+            && program.sole_reader(index, out) == Some(index + 1)
+            && input(&ops[index + 1]) == Some(out)
     };
     ops.iter().enumerate().map(hands_over).collect()
 }

@@ -25,7 +25,7 @@ const _: () = assert!(BLOCK_TOKENS == LANES);
 
 /// Vectors that hold one head of one token.
 pub(super) fn head_vectors(group: &KvGroup) -> usize {
-    group.head_size.div_ceil(LANES)
+    group.key_size.div_ceil(LANES)
 }
 
 /// The sum of `per_head` over every KV head of a block's layers in `format`.
@@ -108,14 +108,14 @@ pub(crate) fn block_size(program: &Program) -> Bytes {
 
 /// The memory that is needed besides the blocks.
 pub(crate) fn tables_size(program: &Program, limits: &Limits) -> Bytes {
-    let turns = bytes_of::<f32>(program.kv_groups().iter().map(|group| group.head_size).sum());
+    let turns = bytes_of::<f32>(program.kv_groups().iter().map(|group| group.key_size).sum());
     (turns + bytes_of::<(BlockId, usize)>(1)) * limits.tokens
 }
 
 impl<F: Format> KvCache<F> {
     pub(crate) fn new(program: &Program, limits: &Limits) -> Result<Self> {
         let groups = program.kv_groups();
-        let turns = groups.iter().map(|group| Region::new(limits.tokens * group.head_size));
+        let turns = groups.iter().map(|group| Region::new(limits.tokens * group.key_size));
         Ok(Self {
             groups: groups.to_vec(),
             model: Blocks::new(groups, KvFormat::Model, limits.blocks)?,
@@ -146,13 +146,15 @@ impl<F: Format> KvCache<F> {
     /// Works out what every layer of the step shares.
     pub(crate) fn begin(&mut self, step: &Step) {
         self.homes.clear();
-        for sequence in &step.sequences {
-            let table = &step.blocks[sequence.blocks.clone()];
+        for (number, sequence) in step.sequences.iter().enumerate().filter(|_| !self.groups.is_empty()) {
             for (row, position) in sequence.rows.clone().zip(sequence.position as usize..) {
-                self.homes.push((table[position / BLOCK_TOKENS], position % BLOCK_TOKENS));
+                self.homes.push((
+                    step.tables[0].block(number, position / BLOCK_TOKENS, 0),
+                    position % BLOCK_TOKENS,
+                ));
                 for (group, turns) in self.groups.iter().zip(&mut self.turns) {
-                    let (cosines, sines) = turns[row * group.head_size..].split_at_mut(group.head_size / 2);
-                    for (pair, [cosine, sine]) in group.rope.turns(position).enumerate() {
+                    let (cosines, sines) = turns[row * group.key_size..].split_at_mut(group.key_size / 2);
+                    for (pair, [cosine, sine]) in group.rope.turns(position, sequence.long_rope).enumerate() {
                         (cosines[pair], sines[pair]) = (cosine, sine);
                     }
                 }
@@ -197,7 +199,7 @@ impl RopeStore<'_> {
         blocks: &mut Blocks<F>,
         queries: &mut [f32],
     ) -> Result<()> {
-        let (&KvGroup { heads, kv_heads, head_size, .. }, layout) = (self.group, self.layout);
+        let (&KvGroup { heads, kv_heads, key_size: head_size, .. }, layout) = (self.group, self.layout);
         let cache = Disjoint::<F::Element>::new(blocks.squares.as_flattened_mut().as_flattened_mut());
         let scales = Disjoint::<f32>::new(cast_slice_mut(&mut blocks.scales));
         let element = |square: usize, term: usize, lane: usize| square * LANES * LANES + F::index(term, lane);

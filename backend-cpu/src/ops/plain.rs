@@ -39,12 +39,13 @@ pub(crate) fn attention<F: Format>(
     queries: &[f32],
     out: &mut [f32],
 ) -> Result<()> {
-    let KvGroup { heads, kv_heads, head_size, window, .. } = *group;
+    let KvGroup { heads, kv_heads, key_size: head_size, window, .. } = *group;
     let squares = &*cache.squares;
     for_each_row(Portable, pool, out, head_size, |index, out, scratch| {
         let (row, kv_head) = (index / heads, index % heads / (heads / kv_heads));
-        let sequence = &step.sequences[step.sequences.partition_point(|sequence| sequence.rows.end <= row)];
-        let block = |position: usize| step.blocks[sequence.blocks.start + position / BLOCK_TOKENS];
+        let number = step.sequences.partition_point(|sequence| sequence.rows.end <= row);
+        let sequence = &step.sequences[number];
+        let block = |position: usize| step.tables[0].block(number, position / BLOCK_TOKENS, 0);
         let scale = |position: usize, kind: usize| match F::SCALED {
             true => cache.scales[layout.scales(block(position), kv_head)][kind][position % BLOCK_TOKENS],
             false => 1.0,

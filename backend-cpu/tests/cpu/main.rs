@@ -13,6 +13,6 @@ fn model(dtype: DType) -> Program {
     compressed_model(dtype, None)
 }
 
-fn prepare(backend: &dyn Backend, dtype: DType, limits: &Limits) -> Box<dyn Runner> {
+fn prepare(backend: &dyn Backend, dtype: DType, limits: &Limits) -> Runner {
     backend.prepare(&model(dtype), Weights::Random, limits, Settings::default()).unwrap()
 }

@@ -4,7 +4,8 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use everyarch_backend_api::{
-    Backend, BlockId, DType, ErrorKind, Limits, Packing, ProgramBuilder, Rank, Settings, Shard, Weights,
+    Backend, BlockId, DType, Encoding, ErrorKind, Limits, Packing, ProgramBuilder, Rank, Settings, Shard,
+    StepResult, Weights,
 };
 use everyarch_backend_cpu::{Options, open_with, probe};
 
@@ -43,10 +44,13 @@ fn a_step_allocates_nothing() {
         let program = compressed_model(DType::F16, packing);
         let mut runner =
             one_thread().prepare(&program, Weights::Random, &LIMITS, Settings::default()).unwrap();
-        let (steps, mut results) = ([step(0..600), step(600..601), step(601..620)], Vec::with_capacity(1));
+        let steps = [0..1, 1..2, 2..600, 600..601, 601..620].map(|positions| step(&program, positions));
+        let mut results = StepResult::default();
+        // The lists that hold results get their memory in the first steps.
+        steps[..2].iter().for_each(|step| run(&mut runner, step, &mut results));
         let before = ALLOCATIONS.get();
-        for step in &steps {
-            run(&mut *runner, step, &mut results);
+        for step in &steps[2..] {
+            run(&mut runner, step, &mut results);
         }
         assert_eq!(ALLOCATIONS.get(), before, "{packing:?}");
     }
@@ -57,7 +61,7 @@ fn a_quantised_matrix_takes_its_codes_and_four_bytes_a_group() {
     for bits in [4, 8] {
         let p = ProgramBuilder::new(DType::BF16);
         let x = p.rms_norm(p.embed(p.matrix(32, 1024)), p.gain(1024), 1e-5);
-        let _ = p.linear(x, p.quantised(640, 1024, Packing { bits, group: 128 }));
+        let _ = p.linear(x, p.encoded(640, 1024, Encoding::Integer(Packing { bits, group: 128 })));
         let needs = one_thread().footprint(&p.finish().unwrap(), &LIMITS, Settings::default()).unwrap();
         let others = 32 * 1024 * 2 + 1024 * 4;
         assert_eq!(needs.weights.0 as usize - others, 640 * (1024 * bits / 8 + 1024 / 128 * 4));
@@ -92,14 +96,14 @@ fn ranks_share_the_threads_and_the_memory() {
 fn shards_that_would_wait_for_ever_are_refused() {
     let shard = |index, width| {
         let p = ProgramBuilder::for_rank(DType::F16, Rank { index, count: 2 });
-        let _ = p.embed_columns(p.matrix(8, width), width);
+        let _ = p.embed_columns(p.matrix(8, width), 1.0, width);
         p.finish().unwrap()
     };
     let backend = open_with(Options::default().ranks(2)).unwrap();
     let (first, second, wider) = (shard(0, 16), shard(1, 16), shard(1, 32));
     for (programs, fault) in [
-        (&[&first][..], "count: 2"),
-        (&[&second, &first], "index: 1"),
+        (&[&first][..], "not opened for 1 ranks"),
+        (&[&second, &first], "not the 2 shards"),
         (&[&first, &wider], "other collectives"),
     ] {
         let shards: Vec<_> =
@@ -126,7 +130,7 @@ fn a_large_cache_is_committed_only_where_it_is_used() {
     let half = backend.memory().unwrap().total.0 / 2;
     let block = backend.footprint(&model(DType::F16), &LIMITS, Settings::default()).unwrap().block.0;
     let mut runner = prepare(&*backend, DType::F16, &Limits { blocks: (half / block) as usize, ..LIMITS });
-    run(&mut *runner, &step(0..100), &mut Vec::new());
+    run(&mut runner, &step(&model(DType::F16), 0..100), &mut StepResult::default());
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB")).unwrap();
     assert!(resident.trim().parse::<u64>().unwrap() * 1024 < half / 2, "{resident} kB");
@@ -140,11 +144,11 @@ fn discarding_blocks_forgets_them_and_no_others() {
             let program = compressed_model(DType::F16, packing);
             let mut runner =
                 one_thread().prepare(&program, Weights::Random, &LIMITS, Settings::default()).unwrap();
-            let mut results = Vec::new();
+            let mut results = StepResult::default();
             // The steps take their blocks from 63 down, and these two end in block 51.
-            run(&mut *runner, &step(0..200), &mut results);
+            run(&mut runner, &step(&program, 0..200), &mut results);
             runner.discard(BlockId(discarded.start)..BlockId(discarded.end));
-            run(&mut *runner, &step(200..201), &mut results);
+            run(&mut runner, &step(&program, 200..201), &mut results);
             format!("{results:?}")
         };
         assert_eq!(logprobs(0..51), logprobs(0..0), "{packing:?}");
@@ -164,24 +168,6 @@ fn limits_past_the_hosts_memory_are_refused() {
     for limits in huge {
         let refusal = one_thread().prepare(&model(DType::F16), Weights::Random, &limits, Settings::default());
         assert_eq!(refusal.err().map(|error| error.kind), Some(ErrorKind::OutOfMemory), "{limits:?}");
-    }
-}
-
-#[test]
-fn calls_out_of_turn_are_refused_and_harm_nothing() {
-    let (mut runner, mut results) = (prepare(&*one_thread(), DType::F16, &LIMITS), Vec::new());
-    assert_eq!(runner.wait(&mut results).unwrap_err().kind, ErrorKind::Invalid);
-    assert_eq!(runner.sample().unwrap_err().kind, ErrorKind::Invalid);
-    for position in 0..2 {
-        runner.forward(&step(position..position + 1)).unwrap();
-        assert_eq!(runner.forward(&step(2..3)).unwrap_err().kind, ErrorKind::Invalid);
-        runner.sample().unwrap();
-    }
-    assert_eq!(runner.forward(&step(2..3)).unwrap_err().kind, ErrorKind::Invalid);
-    assert_eq!(runner.profile(&step(2..3), &mut Vec::new()).unwrap_err().kind, ErrorKind::Invalid);
-    for _ in 0..2 {
-        runner.wait(&mut results).unwrap();
-        assert!(results[0].token.is_some());
     }
 }
 

@@ -1,10 +1,10 @@
 //! Results that are the same at every level.
 
 use everyarch_backend_api::conformance::{Scale, failures};
-use everyarch_backend_api::{DType, Masks};
+use everyarch_backend_api::{DType, Masks, StepResult};
 use everyarch_backend_cpu::{Level, Options, open_with};
 
-use crate::{LIMITS, VOCABULARY, prepare, run, step};
+use crate::{LIMITS, VOCABULARY, model, prepare, run, step};
 
 #[test]
 fn ranks_conform_with_threads_to_share_and_with_too_few() {
@@ -31,25 +31,24 @@ fn a_mask_given_after_the_last_steps_wait_leaves_one_token_and_its_own_logprob()
             DType::F16,
             &LIMITS,
         ),
-        Vec::new(),
+        StepResult::default(),
     );
-    run(&mut *runner, &step(0..5), &mut results);
-    let free = results[0];
+    let step = |positions| step(&model(DType::F16), positions);
+    run(&mut runner, &step(0..5), &mut results);
+    let free = results.samples[0];
     for (token, logprob) in free.alternatives().iter().copied() {
-        let mut masks = Masks { outputs: vec![0], words: vec![0; VOCABULARY.div_ceil(32)] };
+        let mut masks = Masks { outputs: vec![0], words: vec![0; VOCABULARY.div_ceil(32)], held: vec![] };
         masks.words[token as usize / 32] = 1 << (token % 32);
         runner.forward(&step(0..4)).unwrap();
-        runner.sample().unwrap();
+        runner.sample(&Masks::default()).unwrap();
         runner.forward(&step(4..5)).unwrap();
         runner.wait(&mut results).unwrap();
-        assert!(runner.mask(&Masks { outputs: vec![1], ..masks.clone() }).is_err());
-        runner.mask(&masks).unwrap();
-        runner.sample().unwrap();
+        runner.sample(&masks).unwrap();
         runner.wait(&mut results).unwrap();
-        assert_eq!((results[0].token, results[0].logprob), (Some(token), logprob));
+        assert_eq!((results.samples[0].token, results.samples[0].logprob), (Some(token), logprob));
     }
     for _ in 0..2 {
-        run(&mut *runner, &step(4..5), &mut results);
-        assert_eq!(results[0], free, "a mask outlived its step");
+        run(&mut runner, &step(4..5), &mut results);
+        assert_eq!(results.samples[0], free, "a mask outlived its step");
     }
 }

@@ -2,8 +2,8 @@
 
 use everyarch_backend_api::sampling::Sampling;
 use everyarch_backend_api::{
-    BlockId, Choice, DType, KvFormat, KvGroup, Limits, Packing, Program, ProgramBuilder, Rope, Runner,
-    Sampled, SlotId, Step,
+    BlockId, Choice, DType, Encoding, KvFormat, KvGroup, Limits, Masks, Packing, Program, ProgramBuilder,
+    Rope, Runner, SlotId, Step, StepResult,
 };
 
 pub(crate) const VOCABULARY: usize = 1003;
@@ -27,7 +27,7 @@ pub(crate) fn compressed_model(dtype: DType, packing: Option<Packing>) -> Progra
     let (kv, table) = (p.kv_group(group).layer(0), p.matrix(VOCABULARY, hidden));
     let norm = |x| p.rms_norm(x, p.gain(hidden), 1e-5);
     let matrix = |rows, columns| match packing {
-        Some(packing) => p.quantised(rows, columns, packing),
+        Some(packing) => p.encoded(rows, columns, Encoding::Integer(packing)),
         None => p.matrix(rows, columns),
     };
     let x = p.embed(table);
@@ -40,20 +40,25 @@ pub(crate) fn compressed_model(dtype: DType, packing: Option<Packing>) -> Progra
 }
 
 /// Some positions of one fixed sequence, with a draw after the last that uses every filter.
-pub(crate) fn step(positions: std::ops::Range<u32>) -> Step {
+pub(crate) fn step(program: &Program, positions: std::ops::Range<u32>) -> Step {
     let tokens: Vec<_> = positions.clone().map(|position| position * 37 % VOCABULARY as u32).collect();
     let table: Vec<_> = (0..64).rev().map(BlockId).collect();
     let sampling =
         Sampling { temperature: 0.8, top_k: 500, top_p: 0.9, presence_penalty: 0.5, ..Sampling::GREEDY };
     let mut step = Step::default();
-    let rows = step.push_sequence(SlotId(1), positions.start, &tokens, &table);
+    let rows = step.push_sequence(
+        SlotId(1),
+        positions.start,
+        &tokens,
+        program.caches().iter().map(|&cache| (cache, &table[..])),
+    );
     step.push_output(rows.end - 1, Choice::Draw(sampling), Some(5), &[]);
     step.push_restore(SlotId(1), &[1, 2], &[3]);
     step
 }
 
-pub(crate) fn run(runner: &mut dyn Runner, step: &Step, results: &mut Vec<Sampled>) {
+pub(crate) fn run(runner: &mut Runner, step: &Step, result: &mut StepResult) {
     runner.forward(step).unwrap();
-    runner.sample().unwrap();
-    runner.wait(results).unwrap();
+    runner.sample(&Masks::default()).unwrap();
+    runner.wait(result).unwrap();
 }

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use everyarch_backend_api::{
-    BlockId, DType, Limits, Packing, Precision, ProgramBuilder, QuantisedRows, Result, Rows, Settings,
-    SlotId, Step, WeightId, WeightReader, Weights,
+    DType, Encoding, Limits, Packing, Precision, Probe, ProgramBuilder, QuantisedRows, Result, Rows,
+    Settings, SlotId, Step, StepResult, WeightId, WeightReader, Weights,
 };
 use everyarch_backend_cpu::Level;
 use half::bf16;
@@ -40,8 +40,8 @@ fn for_all_products(
 ) {
     let p = ProgramBuilder::new(DType::BF16);
     let input = p.input(Rows::Tokens, COLUMNS, Precision::Model);
-    let weight = p.quantised(2, COLUMNS, Packing { bits, group: COLUMNS });
-    let (input, out) = (input.buffer(), p.full_linear(input, weight).buffer());
+    let weight = p.encoded(2, COLUMNS, Encoding::Integer(Packing { bits, group: COLUMNS }));
+    let out = p.full_linear(input, weight);
     let (program, limits) = (p.finish().unwrap(), Limits { tokens: rows.len(), ..LIMITS });
     // AMX multiplies all the rows in bf16, which rounds them as they are read.
     let rounded: Vec<_> = rows.iter().map(|row| row.map(|value| bf16::from_f32(value).to_f32())).collect();
@@ -51,10 +51,12 @@ fn for_all_products(
         .unwrap();
     for rows in rows.chunks(1).chain(rows.chunks(3)).chain([all]) {
         let mut step = Step::default();
-        step.push_sequence(SlotId(0), 0, &vec![0; rows.len()], &[0, 1].map(BlockId));
-        runner.write(input, rows.as_flattened()).unwrap();
-        run(&mut *runner, &step, &mut Vec::new());
-        for (row, &products) in rows.iter().zip(runner.read(out, rows.len()).unwrap().as_chunks().0) {
+        step.push_sequence(SlotId(0), 0, &vec![0; rows.len()], []);
+        Probe(&mut runner).write(input, rows.as_flattened()).unwrap();
+        run(&mut runner, &step, &mut StepResult::default());
+        for (row, &products) in
+            rows.iter().zip(Probe(&mut runner).read(out, rows.len()).unwrap().as_chunks().0)
+        {
             check(row, products);
         }
     }

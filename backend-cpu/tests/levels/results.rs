@@ -1,7 +1,7 @@
 //! What must not change a result.
 
 use everyarch_backend_api::{
-    Backend, DType, KvGroup, Program, ProgramBuilder, Rope, Sampled, Settings, WeightKind, Weights,
+    Backend, DType, Encoding, KvGroup, Program, ProgramBuilder, Rope, Sampled, Settings, StepResult, Weights,
 };
 use everyarch_backend_cpu::Level;
 
@@ -17,16 +17,16 @@ fn answer_of(backend: &dyn Backend, level: Level, program: &Program, cuts: &[u32
     // Only AMX's quantised products depend on this setting.
     let mut settings = Settings::default();
     settings.batch_invariant = level == Level::Amx
-        && program.weights().any(|(_, weight)| matches!(weight.kind, WeightKind::Quantised(_)));
+        && program.weights().any(|(_, weight)| matches!(weight.encoding(), Some(Encoding::Integer(_))));
     let runner = backend.prepare(program, Weights::Random, &LIMITS, settings);
-    let (mut runner, mut results) = (runner.unwrap(), Vec::new());
+    let (mut runner, mut results) = (runner.unwrap(), StepResult::default());
     let mut start = 0;
     for &end in cuts.iter().chain(&[700]) {
-        run(&mut *runner, &step(start..end), &mut results);
+        run(&mut runner, &step(program, start..end), &mut results);
         start = end;
     }
-    assert!(results[0].token.is_some() && results[0].logprob < 0.0, "{results:?}");
-    results[0]
+    assert!(results.samples[0].token.is_some() && results.samples[0].logprob < 0.0, "{results:?}");
+    results.samples[0]
 }
 
 pub(crate) fn compare_threads_and_chunks(level: Level) {
@@ -54,7 +54,7 @@ pub(crate) fn compare_handovers(level: Level, open: impl Fn(usize) -> Box<dyn Ba
             p.kv_group(KvGroup::new(2, 2, 1, Rope::new((0..24).map(|pair| 0.7f32.powi(pair)).collect())));
         let (table, norm) = (p.matrix(VOCABULARY, hidden), |x| p.rms_norm(x, p.gain(hidden), 1e-5));
         let matrix = |packing, rows, columns| match packing {
-            Some(packing) => p.quantised(rows, columns, packing),
+            Some(packing) => p.encoded(rows, columns, Encoding::Integer(packing)),
             None => p.matrix(rows, columns),
         };
         let mut x = p.embed(table);

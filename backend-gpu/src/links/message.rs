@@ -1,7 +1,7 @@
 //! What a collective op asks a route to carry.
 
 use bytemuck::{Pod, Zeroable};
-use everyarch_backend_api::{BufferId, DType, Limits, Op, Precision, Program, Rows};
+use everyarch_backend_api::{DType, Limits, Op, Precision, Program, Rows, Value};
 
 use crate::DevicePointer;
 use crate::abi::stride_of;
@@ -51,14 +51,15 @@ pub(super) struct Message {
 impl Message {
     /// For the step in the launcher's layout, if `op` is a collective.
     pub(super) fn of(launcher: &Launcher<'_>, op: Op) -> Option<Self> {
-        let pointer = |id: BufferId| launcher.storage.scratch.buffers[id.index()].pointer();
-        let width = |id| launcher.program.buffer(id).width as u32;
+        let pointer =
+            |id: Value| launcher.storage.scratch.buffers[launcher.program.buffer(id).index()].pointer();
+        let width = |id| launcher.program.shape(id).width as u32;
         let content = match op {
-            Op::AllReduce { values } => {
+            Op::AllReduce(everyarch_backend_api::ops::AllReduce { values, .. }) => {
                 let scale = launcher.plans.scale_of(Precision::Wide);
                 Content::Sum(Terms::new(pointer(values), scale))
             }
-            Op::AllGather { input, out } => Content::Gather {
+            Op::AllGather(everyarch_backend_api::ops::AllGather { input, out, .. }) => Content::Gather {
                 input: pointer(input),
                 columns: Columns { out: pointer(out), width: width(input), out_width: width(out) },
             },
@@ -69,19 +70,19 @@ impl Message {
 }
 
 pub(super) fn is_collective(op: &Op) -> bool {
-    matches!(op, Op::AllReduce { .. } | Op::AllGather { .. })
+    matches!(op, Op::AllReduce(_) | Op::AllGather(_))
 }
 
 /// Whether `ops` start with a sum and the norm that adds it to the residual stream.
 pub(super) fn is_normed(ops: &[Op]) -> bool {
-    matches!(*ops, [Op::AllReduce { values }, Op::AddRmsNorm { delta, .. }, ..] if delta == Some(values))
+    matches!(*ops, [Op::AllReduce(everyarch_backend_api::ops::AllReduce { values , ..}), Op::AddRmsNorm(everyarch_backend_api::ops::AddRmsNorm { delta, .. }), ..] if delta == Some(values))
 }
 
 /// The size of the message of `op` in a step of this extent, if it is a collective.
 pub(super) fn chunks_of(program: &Program, op: Op, extent: Extent) -> Option<usize> {
     let (buffer, element_bytes) = match op {
-        Op::AllReduce { values } => (program.buffer(values), 2),
-        Op::AllGather { input, .. } => (program.buffer(input), 4),
+        Op::AllReduce(everyarch_backend_api::ops::AllReduce { values, .. }) => (program.shape(values), 2),
+        Op::AllGather(everyarch_backend_api::ops::AllGather { input, .. }) => (program.shape(input), 4),
         _ => return None,
     };
     let rows = match buffer.rows {
@@ -95,10 +96,12 @@ pub(super) fn chunks_of(program: &Program, op: Op, extent: Extent) -> Option<usi
 pub(crate) fn same_collectives(a: &Program, b: &Program) -> bool {
     fn shapes(program: &Program) -> impl Iterator<Item = impl PartialEq> {
         program.ops().iter().enumerate().filter_map(|(index, &op)| match op {
-            Op::AllReduce { values } => {
-                Some((program.buffer(values), None, is_normed(&program.ops()[index..])))
+            Op::AllReduce(everyarch_backend_api::ops::AllReduce { values, .. }) => {
+                Some((program.shape(values), None, is_normed(&program.ops()[index..])))
             }
-            Op::AllGather { input, out } => Some((program.buffer(input), Some(program.buffer(out)), false)),
+            Op::AllGather(everyarch_backend_api::ops::AllGather { input, out, .. }) => {
+                Some((program.shape(input), Some(program.shape(out)), false))
+            }
             _ => None,
         })
     }
@@ -117,7 +120,7 @@ impl Traffic {
     pub(crate) fn of(program: &Program, limits: &Limits) -> Self {
         let extent = Extent { rows: limits.tokens, sequences: limits.sequences, outputs: limits.outputs };
         let largest = |of_sums: bool| {
-            let ops = program.ops().iter().filter(|op| matches!(op, Op::AllReduce { .. }) == of_sums);
+            let ops = program.ops().iter().filter(|op| matches!(op, Op::AllReduce(_)) == of_sums);
             ops.filter_map(|&op| chunks_of(program, op, extent)).max().unwrap_or(0)
         };
         Self { dtype: program.dtype(), sum_chunks: largest(true), gather_chunks: largest(false) }

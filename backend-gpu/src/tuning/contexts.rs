@@ -28,7 +28,7 @@ pub(super) fn tune(track: &mut Track<'_>, season: &mut Season) -> Result<()> {
         let format = if group.format == KvFormat::Int8 { "int8".into() } else { program.dtype().to_string() };
         let keys = context.min(group.window.unwrap_or(context));
         let key =
-            format!("attention {}q{}kv{} {format} {keys} keys", group.heads, group.kv_heads, group.head_size);
+            format!("attention {}q{}kv{} {format} {keys} keys", group.heads, group.kv_heads, group.key_size);
         let winner = season.winner(key, &CANDIDATES, || contest(track, index, context))?;
         adopt(track, index, winner.unwrap_or(CANDIDATES[0]));
     }
@@ -50,7 +50,7 @@ fn contest(track: &mut Track<'_>, index: usize, context: usize) -> Result<usize>
     }
     let mut ops = vec![];
     for &op in program.ops() {
-        if let Op::Attention { queries, kv, .. } = op
+        if let Op::Attention(everyarch_backend_api::ops::Attention { queries, kv, .. }) = op
             && kv.group.index() == index
         {
             track.randomise(queries, 1)?;
@@ -58,7 +58,12 @@ fn contest(track: &mut Track<'_>, index: usize, context: usize) -> Result<usize>
         }
     }
     let mut step = Step::default();
-    step.push_sequence(SlotId(0), context as u32 - 1, &[0], &Vec::from_iter((0..blocks as u32).map(BlockId)));
+    step.push_sequence(
+        SlotId(0),
+        context as u32 - 1,
+        &[0],
+        [(program.caches()[0], &Vec::from_iter((0..blocks as u32).map(BlockId))[..])],
+    );
     let mut staging = Staging::new(&track.queue.stream, Layout::most_bytes(limits, &track.plans.attention));
     let ranked = challengers(&CANDIDATES, |part_keys| {
         adopt(track, index, part_keys);

@@ -29,7 +29,7 @@ pub(super) fn tune(track: &mut Track<'_>, season: &mut Season, l2_bytes: usize) 
     // The fewest rows first: they are the quickest to time, and they are decode.
     for (covered, class) in [0].into_iter().chain(ROW_CLASSES).zip(ROW_CLASSES) {
         for ops in &shapes {
-            let rows = class.min(row_capacity(program.buffer(ops[0].out), track.limits));
+            let rows = class.min(row_capacity(program.shape(ops[0].out), track.limits));
             if rows > covered {
                 let turns =
                     (CACHE_TURNS * l2_bytes).div_ceil(bytes_of(program.weight(ops[0].weight), program));
@@ -146,8 +146,8 @@ impl Contest<'_, '_> {
     /// Some rows of the output, from the last one back.
     fn result_of(&mut self, choice: Choice) -> Result<Vec<f32>> {
         let (op, Product { rows, columns, .. }, format) = (self.ops[0], self.product, self.out_format());
-        let out = &self.track.storage.scratch.buffers[op.out.index()];
-        let stride = row_bytes(self.track.program.buffer(op.out));
+        let out = &self.track.storage.scratch.buffers[self.track.program.buffer(op.out).index()];
+        let stride = row_bytes(self.track.program.shape(op.out));
         out.fill(0, 0, rows * stride)?;
         self.track.launcher().linear_as(op, rows, choice)?;
         let mut bytes = vec![];

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use everyarch_backend_api::{BufferId, Limits, Program, Result};
+use everyarch_backend_api::{Limits, Program, Result, Value};
 
 use crate::DevicePointer;
 use crate::abi::RandomMatrix;
@@ -30,9 +30,9 @@ impl Track<'_> {
     }
 
     /// Zeros would flatter a kernel, since a card multiplies them on less power.
-    pub(super) fn randomise(&mut self, buffer: BufferId, rows: usize) -> Result<()> {
-        let out = self.storage.scratch.buffers[buffer.index()].pointer();
-        let width = self.program.buffer(buffer).width as u32;
+    pub(super) fn randomise(&mut self, buffer: Value, rows: usize) -> Result<()> {
+        let out = self.storage.scratch.buffers[self.program.buffer(buffer).index()].pointer();
+        let width = self.program.shape(buffer).width as u32;
         let arguments = RandomMatrix { out, width, seed: u32::MAX, bound: 1.0, unused: 0 };
         // SAFETY: callers name a 16-bit buffer with this many rows.
         unsafe { self.queue.launch(&self.plans.random_matrix, [rows, 1, 1], &arguments) }

@@ -2,7 +2,8 @@
 
 use everyarch_backend_api::conformance::{Outcome, Scale, cases};
 use everyarch_backend_api::{
-    BlockId, ErrorKind, KvGroup, Precision, ProgramBuilder, Rope, Rows, SlotId, Step,
+    BlockId, Cache, ErrorKind, KvGroup, Masks, Precision, ProgramBuilder, Rope, Rows, Runner, SlotId, Step,
+    StepResult, Weights,
 };
 
 use super::*;
@@ -23,7 +24,7 @@ fn plant(backend: &WgpuBackend, kernel: Kernel, right: &str, wrong: &str) {
     backend.gpu.pipeline_from(kernel, || source.replace(right, wrong)).unwrap();
 }
 
-fn layer(backend: &WgpuBackend) -> Result<Box<dyn Runner>> {
+fn layer(backend: &WgpuBackend) -> Result<Runner> {
     let p = ProgramBuilder::new(DType::BF16);
     let cache = p.kv_group(KvGroup::new(1, 1, 1, Rope::new(vec![0.1; 32])));
     let qkv = p.linear(p.input(Rows::Tokens, 64, Precision::Model), p.matrix(3 * 64, 64));
@@ -33,13 +34,13 @@ fn layer(backend: &WgpuBackend) -> Result<Box<dyn Runner>> {
 
 fn step() -> Step {
     let mut step = Step::default();
-    step.push_sequence(SlotId(0), 0, &[0; 40], &[0, 1, 2].map(BlockId));
+    step.push_sequence(SlotId(0), 0, &[0; 40], [(Cache::FULL, &[0, 1, 2].map(BlockId)[..])]);
     step
 }
 
 fn kernels_of_a_step(backend: &WgpuBackend) -> Vec<String> {
     let mut runner = layer(backend).unwrap();
-    runner.profile(&step(), &mut Vec::new()).unwrap();
+    runner.profile(&step(), &mut StepResult::default()).unwrap();
     assert_eq!(runner.form(), Form::Plain);
     runner.kernels().into_iter().map(|used| used.kernel).collect()
 }
@@ -73,9 +74,9 @@ fn a_lost_device_is_an_error_from_every_call() {
     let backend = backend();
     let mut runner = layer(&backend).unwrap();
     runner.forward(&step()).unwrap();
-    runner.sample().unwrap();
+    runner.sample(&Masks::default()).unwrap();
     backend.gpu.device.destroy();
-    let error = runner.wait(&mut Vec::new()).unwrap_err();
+    let error = runner.wait(&mut StepResult::default()).unwrap_err();
     assert!(error.kind == ErrorKind::Device && error.message.contains("was lost"), "{error}");
     assert_eq!(runner.forward(&step()).unwrap_err().kind, ErrorKind::Device);
     assert_eq!(layer(&backend).err().unwrap().kind, ErrorKind::Device);

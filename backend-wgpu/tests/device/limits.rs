@@ -1,8 +1,8 @@
 //! What the backend says about its adapter, and what it does at the edges of one.
 
 use everyarch_backend_api::{
-    Backend, BlockId, Bytes, DType, ErrorKind, KvFormat, KvGroup, Limits, Packing, Precision, ProgramBuilder,
-    Rank, Rope, Rows, Runner, Settings, SlotId, Step, Weights,
+    Backend, BlockId, Bytes, DType, Encoding, ErrorKind, KvFormat, KvGroup, Limits, Masks, Packing,
+    Precision, Probe, ProgramBuilder, Rank, Rope, Rows, Runner, Settings, SlotId, Step, StepResult, Weights,
 };
 use everyarch_backend_wgpu::probe;
 
@@ -12,23 +12,29 @@ fn limits(tokens: usize) -> Limits {
     Limits { tokens, sequences: 1, outputs: 1, context: tokens, blocks: tokens.div_ceil(16) }
 }
 
-fn run(runner: &mut dyn Runner, tokens: &[u32]) {
+fn run(runner: &mut Runner, tokens: &[u32]) {
     let mut step = Step::default();
-    step.push_sequence(SlotId(0), 0, tokens, &(0..tokens.len() as u32).map(BlockId).collect::<Vec<_>>());
+    let blocks: Vec<_> = (0..tokens.len() as u32).map(BlockId).collect();
+    step.push_sequence(
+        SlotId(0),
+        0,
+        tokens,
+        runner.program().caches().iter().map(|&cache| (cache, &blocks[..])),
+    );
     runner.forward(&step).unwrap();
-    runner.sample().unwrap();
-    runner.wait(&mut Vec::new()).unwrap();
+    runner.sample(&Masks::default()).unwrap();
+    runner.wait(&mut StepResult::default()).unwrap();
 }
 
 /// A gated product of 40 embedded tokens with random weights, and how many launches it took.
 fn gated_product(backend: &dyn Backend) -> (Vec<f32>, u64) {
     let p = ProgramBuilder::new(DType::BF16);
     let normed = p.rms_norm(p.embed(p.matrix(100, 64)), p.gain(64), 1e-5);
-    let out = p.gated_linear(normed, p.matrix(100, 64)).buffer();
+    let out = p.gated_linear(normed, p.matrix(100, 64));
     let mut runner =
         backend.prepare(&p.finish().unwrap(), Weights::Random, &limits(40), Settings::default()).unwrap();
-    run(&mut *runner, &(60..100).collect::<Vec<_>>());
-    (runner.read(out, 40).unwrap(), runner.kernels().iter().map(|used| used.launches).sum())
+    run(&mut runner, &(60..100).collect::<Vec<_>>());
+    (Probe(&mut runner).read(out, 40).unwrap(), runner.kernels().iter().map(|used| used.launches).sum())
 }
 
 #[test]
@@ -61,12 +67,12 @@ fn splitting_multiplies_the_launches_and_changes_no_bit() {
 fn more_rows_than_one_launch_can_number_are_all_computed() {
     const ROWS: usize = 65_540;
     let p = ProgramBuilder::new(DType::BF16);
-    let out = p.embed(p.matrix(7, 1)).buffer();
+    let out = p.embed(p.matrix(7, 1)).value();
     let mut runner = open(|_| {})
         .prepare(&p.finish().unwrap(), Weights::Random, &limits(ROWS), Settings::default())
         .unwrap();
-    run(&mut *runner, &(0..7).cycle().take(ROWS).collect::<Vec<_>>());
-    let values = runner.read(out, ROWS).unwrap();
+    run(&mut runner, &(0..7).cycle().take(ROWS).collect::<Vec<_>>());
+    let values = Probe(&mut runner).read(out, ROWS).unwrap();
     assert!(values[0] != values[1] && (0..ROWS).all(|row| values[row] == values[row % 7]));
 }
 
@@ -112,7 +118,7 @@ fn what_only_native_backends_run_is_refused_by_name_with_the_fix() {
     let input = |p: &ProgramBuilder| p.input(Rows::Tokens, 3 * 64, Precision::Model);
 
     let p = ProgramBuilder::new(DType::F16);
-    _ = p.linear(input(&p), p.quantised(8, 3 * 64, Packing { bits: 4, group: 32 }));
+    _ = p.linear(input(&p), p.encoded(8, 3 * 64, Encoding::Integer(Packing { bits: 4, group: 32 })));
     refuses(p, "quantised weights", "16-bit checkpoint");
     let p = ProgramBuilder::new(DType::F16);
     _ = p.gather_columns(input(&p), vec![1, 0]);

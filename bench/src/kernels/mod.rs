@@ -6,8 +6,8 @@ mod report;
 
 use everyarch_backend_api::sampling::{Sampling, noise};
 use everyarch_backend_api::{
-    BLOCK_TOKENS, Backend, BlockId, Choice, Error, ErrorKind, Limits, Program, Result, Runner, Settings,
-    Shard, SlotId, Step, Weights,
+    Backend, BlockId, BlockTables, Cache, Choice, Error, ErrorKind, Limits, Masks, Program, Result, Runner,
+    Settings, Shard, SlotId, Step, StepResult, Weights,
 };
 
 pub(crate) use self::cost::Cost;
@@ -83,15 +83,12 @@ impl Sizes {
     }
 
     /// Prefill steps reuse the blocks of the decode steps, which run first.
-    fn limits(&self) -> Limits {
+    fn limits(&self, caches: &[Cache]) -> Limits {
         let sequences = self.batch_sizes.iter().copied().max().unwrap_or(1);
         let tokens = self.prompt_lens.iter().copied().fold(sequences.max(self.kv_len.min(512)), usize::max);
-        let blocks = (sequences * self.blocks_per_decode()).max(self.longest().div_ceil(BLOCK_TOKENS));
+        let blocks = |context| BlockTables::blocks(caches, context, tokens);
+        let blocks = (sequences * blocks(self.kv_len + 1)).max(blocks(self.longest()));
         Limits { tokens, sequences, outputs: sequences, context: self.longest(), blocks }
-    }
-
-    fn blocks_per_decode(&self) -> usize {
-        (self.kv_len + 1).div_ceil(BLOCK_TOKENS)
     }
 }
 
@@ -107,7 +104,7 @@ fn fit(
     let mut left_out = vec![];
     sizes.batch_sizes.sort_unstable();
     loop {
-        let limits = sizes.limits();
+        let limits = sizes.limits(programs[0].caches());
         let mut needs = vec![];
         for program in programs {
             let footprint = backend.footprint(program, &limits, settings)?;
@@ -149,17 +146,23 @@ pub fn run(
     let mut sizes = sizes.clone();
     let batches_left_out = fit(backend, programs, settings, model, &mut sizes)?;
     let rates = Rates::of(backend.info(), || backend.peaks_for(program))?;
-    let limits = sizes.limits();
+    let limits = sizes.limits(program.caches());
     let shards: Vec<_> = programs.iter().map(|program| Shard { program, weights: Weights::Random }).collect();
     let mut runner = backend.prepare_shards(&shards, &limits, settings)?;
 
-    let blocks: Vec<_> = (0..limits.blocks as u32).map(BlockId).collect();
+    let pool = || (0..limits.blocks as u32).map(BlockId);
+    let tables = |context, pool: &mut _| BlockTables::new(program.caches(), context, limits.tokens, pool);
+    let mut free = pool();
+    let decoding: Vec<_> = (0..limits.sequences).map(|_| tables(sizes.kv_len + 1, &mut free)).collect();
+    let prefilling = [tables(limits.context, &mut pool())];
+    let long_rope = program.short_context().is_some_and(|short| limits.context > short);
     let vocabulary = program.vocabulary().unwrap_or(1) as u32;
-    let push = |step: &mut Step, sequence: usize, position: usize, count: usize| {
+    let push = |step: &mut Step, tables: &[BlockTables], sequence: usize, position: usize, count: usize| {
         let token = |at| noise([0, sequence as u32], at as u32) % vocabulary;
         let tokens: Vec<_> = (position..position + count).map(token).collect();
-        let table = &blocks[sequence * sizes.blocks_per_decode()..];
-        let rows = step.push_sequence(SlotId(sequence as u32), position as u32, &tokens, table);
+        let rows =
+            step.push_sequence(SlotId(sequence as u32), position as u32, &tokens, tables[sequence].iter());
+        step.sequences.iter_mut().for_each(|sequence| sequence.long_rope = long_rope);
         step.push_output(rows.end - 1, Choice::Draw(Sampling::GREEDY), None, &[]);
     };
 
@@ -168,21 +171,21 @@ pub fn run(
     for sequence in 0..limits.sequences {
         for position in (0..sizes.kv_len).step_by(limits.tokens) {
             let mut step = Step::default();
-            push(&mut step, sequence, position, limits.tokens.min(sizes.kv_len - position));
+            push(&mut step, &decoding, sequence, position, limits.tokens.min(sizes.kv_len - position));
             runner.forward(&step)?;
-            runner.sample()?;
-            runner.wait(&mut Vec::new())?;
+            runner.sample(&Masks::default())?;
+            runner.wait(&mut StepResult::default())?;
         }
     }
 
-    let decodes = sizes.batch_sizes.iter().map(|&batch| ("decode", batch, sizes.kv_len, 1));
-    let prefills = sizes.prompt_lens.iter().map(|&length| ("prefill", 1, 0, length));
+    let decodes = sizes.batch_sizes.iter().map(|&batch| ("decode", &decoding[..], batch, sizes.kv_len, 1));
+    let prefills = sizes.prompt_lens.iter().map(|&length| ("prefill", &prefilling[..], 1, 0, length));
     let mut steps = vec![];
-    for (kind, sequences, position, count) in decodes.chain(prefills) {
+    for (kind, tables, sequences, position, count) in decodes.chain(prefills) {
         tracing::info!("timing a {kind} step of {} tokens", sequences * count);
         let mut step = Step::default();
-        (0..sequences).for_each(|sequence| push(&mut step, sequence, position, count));
-        let (kernels, runs) = time(&mut *runner, &step, sizes.num_iters)?;
+        (0..sequences).for_each(|sequence| push(&mut step, tables, sequence, position, count));
+        let (kernels, runs) = time(&mut runner, &step, sizes.num_iters)?;
         steps.push(StepReport::new(kind, program, &step, kernels, &runs, &rates));
     }
     let placement = Placement::of(program, runner.collectives());
@@ -191,10 +194,12 @@ pub fn run(
 }
 
 /// The kernels that a step uses, and each op's seconds in each of `runs` runs after an untimed one.
-fn time(runner: &mut dyn Runner, step: &Step, runs: usize) -> Result<(Vec<String>, Vec<Vec<f64>>)> {
+fn time(runner: &mut Runner, step: &Step, runs: usize) -> Result<(Vec<String>, Vec<Vec<f64>>)> {
     let before = runner.kernels();
-    runner.profile(step, &mut Vec::new())?;
+    runner.profile(step, &mut StepResult::default())?;
     let kernels = runner.kernels().into_iter().filter(|used| !before.contains(used)).map(|used| used.kernel);
-    let run = |_| Ok(runner.profile(step, &mut Vec::new())?.iter().map(|time| time.as_secs_f64()).collect());
+    let run = |_| {
+        Ok(runner.profile(step, &mut StepResult::default())?.iter().map(|time| time.as_secs_f64()).collect())
+    };
     Ok((kernels.collect(), (0..runs).map(run).collect::<Result<_>>()?))
 }

@@ -88,8 +88,7 @@ impl Diagnosis {
             pool: info.max_total_tokens,
             sequences: info.max_num_seqs,
             step_tokens: info.max_batched_tokens,
-            int8_gain: head
-                .map(|group| (element * group.head_size) as f64 / (group.head_size + scale) as f64),
+            int8_gain: head.map(|group| (element * group.key_size) as f64 / (group.key_size + scale) as f64),
             is_quantised: info.quantization.is_some(),
             // A GPU works on one step while the next is planned. The CPU does one after the other.
             most_host: if is_cpu { 0.5 } else { 0.8 },

@@ -28,8 +28,8 @@ fn load(ms: u64, running: usize, context: usize, prompt: usize) -> Stats {
     stats.generated_tokens = stats.steps * running as u64;
     (stats.busy, stats.host) = (Duration::from_secs(5), Duration::from_millis(100));
     for _ in 0..stats.steps {
-        stats.work += Work::sequence(0, prompt, 0);
-        (0..running).for_each(|_| stats.work += Work::sequence(context, 1, 1));
+        stats.work += Work::sequence(0, prompt, 0, None);
+        (0..running).for_each(|_| stats.work += Work::sequence(context, 1, 1, None));
     }
     stats
 }

@@ -1,12 +1,11 @@
 //! Cards that are not here: enough of a backend for the engine to plan their memory.
 
 use everyarch_backend_api::{
-    BLOCK_TOKENS, Backend, Bytes, DType, DeviceInfo, Error, ErrorKind, Footprint, Limits, Memory, Peaks,
-    Precision, Program, Result, Rows, Runner, Settings, Weights,
+    BLOCK_TOKENS, Backend, Bytes, Capabilities, DType, DeviceInfo, Error, ErrorKind, Executor, Footprint,
+    Limits, Memory, Peaks, Precision, Program, Result, Rows, Settings, Shard,
 };
 
 use crate::datasheet::{Card, Kernels};
-use crate::operands::{stored_bytes, token_bytes};
 
 /// What a driver takes for itself and for a context.
 const DRIVER: u64 = 600 << 20;
@@ -17,7 +16,6 @@ const LINK_RESERVE: Bytes = Bytes(832 << 20);
 
 pub(super) struct AbsentCards {
     info: DeviceInfo,
-    kernels: Kernels,
     memory: u64,
     ranks: usize,
 }
@@ -29,8 +27,11 @@ impl AbsentCards {
             Kernels::Sm75 => ("sm75", &[DType::F16]),
             Kernels::Rocm => ("rocm", &[DType::BF16, DType::F16]),
         };
-        let info = DeviceInfo { backend, name: card.name.clone(), detail: String::new(), dtypes };
-        Self { info, kernels: card.backend, memory: (card.memory_gib * f64::from(1 << 30)) as u64, ranks }
+        let capabilities =
+            Capabilities { flushes_f16: card.backend == Kernels::Rocm, ..Capabilities::NATIVE_GPU };
+        let info =
+            DeviceInfo { backend, name: card.name.clone(), detail: String::new(), dtypes, capabilities };
+        Self { info, memory: (card.memory_gib * f64::from(1 << 30)) as u64, ranks }
     }
 
     fn absent(&self) -> Error {
@@ -41,10 +42,6 @@ impl AbsentCards {
 impl Backend for AbsentCards {
     fn info(&self) -> &DeviceInfo {
         &self.info
-    }
-
-    fn flushes_f16(&self) -> bool {
-        self.kernels == Kernels::Rocm
     }
 
     fn ranks(&self) -> usize {
@@ -69,15 +66,15 @@ impl Backend for AbsentCards {
         let penalty_counts = bytes(4 * program.vocabulary().unwrap_or(0)) * limits.sequences;
         let links = if self.ranks > 1 { LINK_RESERVE } else { Bytes(0) };
         let layers =
-            program.kv_groups().iter().map(|group| bytes(token_bytes(group, element)) * group.layers);
+            program.kv_groups().iter().map(|group| bytes(group.token_bytes(program.dtype())) * group.layers);
         Ok(Footprint {
-            weights: program.weights().map(|(_, weight)| bytes(stored_bytes(weight, element))).sum(),
+            weights: program.weights().map(|(_, weight)| bytes(weight.stored_bytes(program.dtype()))).sum(),
             scratch: buffers.sum::<Bytes>() + penalty_counts + RESERVE + links,
             block: layers.sum::<Bytes>() * BLOCK_TOKENS,
         })
     }
 
-    fn prepare(&self, _: &Program, _: Weights<'_>, _: &Limits, _: Settings) -> Result<Box<dyn Runner>> {
+    fn load(&self, _: &[Shard<'_>], _: &Limits, _: Settings) -> Result<Box<dyn Executor>> {
         Err(self.absent())
     }
 }

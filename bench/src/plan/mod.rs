@@ -101,7 +101,13 @@ pub fn run(question: &Question<'_>, hardware: Hardware) -> Result<Report> {
         Ok(limits) if question.predicts && absent.is_none() && !is_emulated(&device) => {
             let cost = calibration::measure(question, backend)?;
             let speeds = rig.speeds_by(|amount| amount.steps * cost.seconds(&amount.step()));
-            (speeds, Some(Prediction::new(&load, &arrivals, limits, options, &cost)?.calibrated()))
+            (
+                speeds,
+                Some(
+                    Prediction::new(&load, &arrivals, &rig.sizing.programs[0], limits, options, &cost)?
+                        .calibrated(),
+                ),
+            )
         }
         _ => (rig.speeds(), rig.prediction()?),
     };

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::fmt;
 
-use everyarch_backend_api::{BLOCK_TOKENS, Error, ErrorKind, Limits, Result, STEPS_IN_FLIGHT};
+use everyarch_backend_api::{BLOCK_TOKENS, Error, ErrorKind, Limits, Program, Result, STEPS_IN_FLIGHT};
 use everyarch_engine::{Cost, EngineOptions, Simulation};
 use serde::Serialize;
 
@@ -134,6 +134,7 @@ impl Prediction {
     pub(super) fn new(
         load: &Load,
         arrivals: &[Arrival],
+        program: &Program,
         limits: Limits,
         options: &EngineOptions,
         cost: &dyn Cost,
@@ -142,7 +143,7 @@ impl Prediction {
         let mut options = options.clone();
         options.prefix_cache = false;
         let (landings, courses, gaps) = Default::default();
-        let scheduler = Simulation::new(limits, &options);
+        let scheduler = Simulation::for_program(program, limits, &options);
         let mut run = Run {
             scheduler,
             due: arrivals,
@@ -260,7 +261,7 @@ impl fmt::Display for Prediction {
 
 #[cfg(test)]
 mod tests {
-    use everyarch_engine::Work;
+    use everyarch_backend_api::{DType, KvGroup, ProgramBuilder, Rope, Work};
 
     use super::*;
     use crate::workloads::Lengths;
@@ -270,7 +271,10 @@ mod tests {
         let limits = Limits { tokens: 512, sequences: 64, outputs: 64, context: 32, blocks };
         let mut options = EngineOptions::default();
         set(&mut options);
-        Prediction::new(&load, &load.arrivals(0), limits, &options, &|_: &Work| 0.01).unwrap()
+        let builder = ProgramBuilder::new(DType::F16);
+        builder.kv_group(KvGroup::new(1, 1, 1, Rope::new(vec![1.0])));
+        let program = builder.finish().unwrap();
+        Prediction::new(&load, &load.arrivals(0), &program, limits, &options, &|_: &Work| 0.01).unwrap()
     }
 
     fn load(count: usize) -> Load {

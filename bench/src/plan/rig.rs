@@ -118,6 +118,14 @@ impl<'a> Rig<'a> {
         else {
             return Ok(None);
         };
-        Prediction::new(&self.question.load, self.arrivals, limits, self.options, roofline).map(Some)
+        Prediction::new(
+            &self.question.load,
+            self.arrivals,
+            &self.sizing.programs[0],
+            limits,
+            self.options,
+            roofline,
+        )
+        .map(Some)
     }
 }

@@ -1,6 +1,6 @@
 //! The time of a step on a device that has not been measured: its floors, at assumed shares of the rates.
 
-use everyarch_backend_api::{BlockId, Op, Program, Rows, SlotId, Step};
+use everyarch_backend_api::{Op, Program, Rows, SlotId, Step};
 use everyarch_engine::{Cost, Work};
 use serde::Serialize;
 
@@ -50,8 +50,8 @@ impl Traffic {
         for op in program.ops() {
             // A sum is a reduce-scatter and an all-gather of 16-bit terms. A gather is exact.
             let (buffer, copies, element) = match *op {
-                Op::AllReduce { values } => (program.buffer(values), 2.0 * (ranks - 1.0) / ranks, 2.0),
-                Op::AllGather { input, .. } => (program.buffer(input), ranks - 1.0, 4.0),
+                Op::AllReduce(op) => (program.shape(op.values), 2.0 * (ranks - 1.0) / ranks, 2.0),
+                Op::AllGather(op) => (program.shape(op.input), ranks - 1.0, 4.0),
                 _ => continue,
             };
             traffic.collectives += 1;
@@ -90,7 +90,7 @@ impl Roofline {
         assumed: Efficiencies,
     ) -> Option<Self> {
         let mut token = Step::default();
-        token.push_sequence(SlotId(0), 0, &[0], &[BlockId(0)]);
+        token.push_sequence(SlotId(0), 0, &[0], []);
         let is_priced_apart = |op: &Op| {
             matches!(
                 op,

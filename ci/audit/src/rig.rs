@@ -5,7 +5,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use everyarch_backend_api::sampling::Sampling;
-use everyarch_backend_api::{BLOCK_TOKENS, Backend, BlockId, Choice, Limits, Runner, SlotId, Step};
+use everyarch_backend_api::{
+    BLOCK_TOKENS, Backend, BlockId, Choice, Limits, Masks, Runner, SlotId, Step, StepResult,
+};
 use everyarch_emulator_device::{Arch, CARDS, Card};
 use everyarch_engine::{Checkpoint, CheckpointOptions, LoadFormat};
 use serde_json::{Value, json};
@@ -71,14 +73,19 @@ pub(crate) fn limits(tokens: usize, context: usize, blocks: usize) -> Limits {
 }
 
 /// Runs `count` tokens of one sequence from `position` on, and draws after the last.
-pub(crate) fn step(runner: &mut dyn Runner, limits: &Limits, position: usize, count: usize) -> Result<()> {
-    let table: Vec<_> =
-        (0..limits.blocks as u32).map(BlockId).cycle().take(limits.context.div_ceil(BLOCK_TOKENS)).collect();
+pub(crate) fn step(runner: &mut Runner, limits: &Limits, position: usize, count: usize) -> Result<()> {
+    let caches = runner.program().caches();
+    let parts = caches.iter().map(|cache| cache.parts).max().unwrap_or(0);
+    let table: Vec<_> = (0..limits.blocks as u32)
+        .map(BlockId)
+        .cycle()
+        .take(parts * limits.context.div_ceil(BLOCK_TOKENS))
+        .collect();
     let tokens: Vec<_> = (position..position + count).map(|position| position as u32 % 7).collect();
     let mut step = Step::default();
-    step.push_sequence(SlotId(0), position as u32, &tokens, &table);
+    step.push_sequence(SlotId(0), position as u32, &tokens, caches.iter().map(|&cache| (cache, &table[..])));
     step.push_output(count - 1, Choice::Draw(Sampling::GREEDY), None, &[]);
     runner.forward(&step)?;
-    runner.sample()?;
-    Ok(runner.wait(&mut vec![])?)
+    runner.sample(&Masks::default())?;
+    Ok(runner.wait(&mut StepResult::default())?)
 }

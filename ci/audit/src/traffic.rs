@@ -5,9 +5,10 @@ use std::fs;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
+use everyarch_backend_api::ops::{Epilogue, Linear};
 use everyarch_backend_api::{
-    BLOCK_TOKENS, Backend, DType, Epilogue, KvFormat, KvGroup, Op, Packing, Precision, Program,
-    ProgramBuilder, QuantisedRows, Rows, Settings, WeightId, WeightKind, WeightReader, Weights,
+    Activation, BLOCK_TOKENS, Backend, DType, Encoding, KvFormat, KvGroup, Op, Packing, Precision, Probe,
+    Program, ProgramBuilder, QuantisedRows, Rows, Settings, WeightId, WeightReader, Weights,
 };
 use everyarch_emulator_device::Card;
 use everyarch_engine::EngineOptions;
@@ -115,7 +116,7 @@ impl Auditor {
     fn run(
         &mut self,
         program: &Program,
-        input: everyarch_backend_api::BufferId,
+        input: everyarch_backend_api::Value,
         steps: &[(usize, usize)],
     ) -> Result<Launch> {
         let most = |size: fn(&(usize, usize)) -> usize| steps.iter().map(size).fold(1, usize::max);
@@ -123,8 +124,8 @@ impl Auditor {
         let mut runner =
             self.backend.prepare(program, Weights::Stored(&Blank), &limits, Settings::default())?;
         for &(position, tokens) in steps {
-            runner.write(input, &vec![1.0; tokens * program.buffer(input).width])?;
-            rig::step(&mut *runner, &limits, position, tokens)?;
+            Probe(&mut runner).write(input, &vec![1.0; tokens * program.shape(input).width])?;
+            rig::step(&mut runner, &limits, position, tokens)?;
         }
         let mut launches = take_launches()?;
         for launch in launches.iter().filter(|launch| self.code.contains_key(&launch.kernel)) {
@@ -158,26 +159,24 @@ impl Auditor {
         &mut self,
         dtype: DType,
         [rows, columns]: [usize; 2],
-        kind: WeightKind,
+        encoding: Encoding,
         gated: bool,
         tokens: usize,
     ) -> Result<Finding> {
         let p = ProgramBuilder::new(dtype);
-        let (weight, bits, groups) = match kind {
-            WeightKind::Quantised(packing) => {
-                (p.quantised(rows, columns, packing), packing.bits, packing.groups(columns))
-            }
-            _ => (p.matrix(rows, columns), 16, 0),
+        let weight = p.encoded(rows, columns, encoding);
+        let (bits, groups) = match encoding {
+            Encoding::Dense => (16, 0),
+            Encoding::Integer(packing) => (packing.bits, packing.groups(columns)),
         };
         let input = p.input(Rows::Tokens, columns, Precision::Model);
-        let buffer = input.buffer();
         let _ = p.linear_with(
             input,
             weight,
-            if gated { Epilogue::Gated } else { Epilogue::None },
+            if gated { Epilogue::gated(Activation::Silu) } else { Epilogue::NONE },
             Precision::Model,
         );
-        let launch = self.run(&p.finish()?, buffer, &[(0, tokens)])?;
+        let launch = self.run(&p.finish()?, input, &[(0, tokens)])?;
         let elements = (rows * columns * bits) as f64 / 8.0;
         // A checkpoint has a 16-bit scale and a zero for each group.
         let all = elements + (rows * groups * (16 + bits)) as f64 / 8.0;
@@ -191,13 +190,12 @@ impl Auditor {
         format: KvFormat,
         context: usize,
     ) -> Result<Finding> {
-        let (heads, size) = (2 * group.kv_heads, group.head_size);
+        let (heads, size) = (2 * group.kv_heads, group.key_size);
         let p = ProgramBuilder::new(dtype);
         let qkv = p.input(Rows::Tokens, (group.heads + heads) * size, Precision::Model);
-        let buffer = qkv.buffer();
         group.format = format;
         let _ = p.attention(p.rope_and_cache(qkv, p.kv_group(group).layer(0)));
-        let launch = self.run(&p.finish()?, buffer, &[(0, BLOCKS * BLOCK_TOKENS), (context - 1, 1)])?;
+        let launch = self.run(&p.finish()?, qkv, &[(0, BLOCKS * BLOCK_TOKENS), (context - 1, 1)])?;
         let (element_bytes, scale_bytes) = if format == KvFormat::Int8 { (1, 2) } else { (2, 0) };
         let elements = (context * heads * size * element_bytes) as f64;
         Ok(self.judge(
@@ -217,13 +215,13 @@ impl Auditor {
         let mut products = vec![];
         for op in program.ops() {
             // The fifth is the output head.
-            if let (&Op::Linear { weight, epilogue, .. }, ..4) = (op, products.len()) {
+            if let (&Op::Linear(Linear { weight, epilogue, .. }), ..4) = (op, products.len()) {
                 let weight = program.weight(weight);
                 products.push(self.product(
                     dtype,
                     [weight.rows, weight.columns],
-                    weight.kind,
-                    epilogue == Epilogue::Gated,
+                    weight.encoding().context("a product has no matrix")?,
+                    epilogue.gated,
                     1,
                 )?);
             }
@@ -251,11 +249,11 @@ impl Auditor {
     /// Runs the kernels that decode does not, for their bank conflicts. The self-test before each product has
     /// all but the largest tile.
     fn run_other_products(&mut self) -> Result<()> {
-        let packed = |bits| WeightKind::Quantised(Packing { bits, group: 128 });
+        let packed = |bits| Encoding::Integer(Packing { bits, group: 128 });
         for choice in ["tile_huge/1", ""] {
             rig::set("EVERYARCH_LINEAR", choice);
             self.backend = rig::open(self.card, 1)?;
-            for kind in [WeightKind::Matrix, packed(8), packed(4)] {
+            for kind in [Encoding::Dense, packed(8), packed(4)] {
                 self.product(DType::F16, [128, 256], kind, false, 40)?;
             }
         }

@@ -17,7 +17,7 @@ mod torch;
 
 use std::path::{Path, PathBuf};
 
-use everyarch_backend_api::{Backend, DType, Error, ErrorKind, Program, Result, TokenId, WeightKind};
+use everyarch_backend_api::{Backend, DType, Encoding, Error, ErrorKind, Program, Result, TokenId};
 use serde_json::{Map, Value};
 
 pub(crate) use self::config::MAX_POSITIONS;
@@ -183,7 +183,9 @@ impl Checkpoint {
         let device = backend.info();
         let choices = match (wanted, self.config.dtype) {
             (Some(wanted), _) => vec![wanted],
-            (None, Some(DType::F16)) if !backend.flushes_f16() => vec![DType::F16, DType::BF16, DType::F32],
+            (None, Some(DType::F16)) if !device.capabilities.flushes_f16 => {
+                vec![DType::F16, DType::BF16, DType::F32]
+            }
             (None, _) => vec![DType::BF16, DType::F16, DType::F32],
         };
         choices.iter().copied().find(|dtype| device.dtypes.contains(dtype)).ok_or_else(|| {
@@ -207,7 +209,7 @@ impl Checkpoint {
 
     /// In words, how `program`'s matrices are quantised. A settings file alone does not make them so.
     pub(crate) fn describe(&self, layout: Layout, program: &Program) -> Option<String> {
-        program.weights().find(|(_, weight)| matches!(weight.kind, WeightKind::Quantised(_)))?;
+        program.weights().find(|(_, weight)| matches!(weight.encoding(), Some(Encoding::Integer(_))))?;
         let rounded = layout.rounding.map(|packing| format!("int{} g{}", packing.bits, packing.group));
         rounded.or_else(|| self.packed.as_ref().map(PackedFormat::to_string))
     }

@@ -135,13 +135,13 @@ mod tests {
     fn warm() -> CostModel {
         let mut model = CostModel::new();
         for (context, tokens) in [(0, 1), (0, 32), (0, 128), (0, 512), (2048, 1), (2048, 16)] {
-            teach(&mut model, Work::sequence(context, tokens, 1), 1.0);
+            teach(&mut model, Work::sequence(context, tokens, 1, None), 1.0);
         }
         model
     }
 
     fn read_a_prompt(model: &mut CostModel, slowdown: f64) {
-        (0..20).for_each(|chunk| teach(model, Work::sequence(chunk * 600, 600, 1), slowdown));
+        (0..20).for_each(|chunk| teach(model, Work::sequence(chunk * 600, 600, 1, None), slowdown));
     }
 
     #[track_caller]
@@ -154,14 +154,14 @@ mod tests {
     fn the_cost_of_a_long_context_is_learned() {
         let mut model = warm();
         read_a_prompt(&mut model, 1.0);
-        assert_near(&model, Work::sequence(20_000, 400, 1), 1.0);
-        assert_near(&model, Work::sequence(0, 800, 1), 1.0);
+        assert_near(&model, Work::sequence(20_000, 400, 1, None), 1.0);
+        assert_near(&model, Work::sequence(0, 800, 1, None), 1.0);
     }
 
     #[test]
     fn steps_larger_than_any_measured_are_not_underpriced() {
         for (context, tokens) in [(0, 4096), (30_000, 512), (100_000, 64)] {
-            let work = Work::sequence(context, tokens, 1);
+            let work = Work::sequence(context, tokens, 1, None);
             assert!(warm().cautious_seconds(&work) >= card(&work), "{work:?}");
         }
     }
@@ -170,8 +170,8 @@ mod tests {
     fn a_long_run_of_decodes_does_not_erase_the_price_of_prompts() {
         let mut model = warm();
         read_a_prompt(&mut model, 1.0);
-        (0..50_000).for_each(|step| teach(&mut model, Work::sequence(step % 4000, 1, 1), 1.0));
-        assert_near(&model, Work::sequence(6000, 600, 1), 1.0);
+        (0..50_000).for_each(|step| teach(&mut model, Work::sequence(step % 4000, 1, 1, None), 1.0));
+        assert_near(&model, Work::sequence(6000, 600, 1, None), 1.0);
     }
 
     #[test]
@@ -179,6 +179,6 @@ mod tests {
         let mut model = warm();
         read_a_prompt(&mut model, 1.0);
         read_a_prompt(&mut model, 1.5);
-        assert_near(&model, Work::sequence(12_000, 600, 1), 1.5);
+        assert_near(&model, Work::sequence(12_000, 600, 1, None), 1.5);
     }
 }

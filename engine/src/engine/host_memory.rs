@@ -57,7 +57,7 @@ impl HostMemory {
     pub(super) fn tend(
         &mut self,
         backend: &dyn Backend,
-        runner: &mut dyn Runner,
+        runner: &mut Runner,
         scheduler: &mut Scheduler,
     ) -> Result<()> {
         let (now, resident) = (Instant::now(), scheduler.resident_blocks());

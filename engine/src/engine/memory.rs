@@ -1,7 +1,7 @@
 //! Divides a device's memory among the weights, the working buffers and the KV pool.
 
 use everyarch_backend_api::{
-    BLOCK_TOKENS, Backend, Bytes, DType, DeviceInfo, Error, ErrorKind, Footprint, KvFormat, Limits, Result,
+    BLOCK_TOKENS, Backend, Bytes, DType, DeviceClass, Error, ErrorKind, Footprint, KvFormat, Limits, Result,
     Settings,
 };
 
@@ -57,7 +57,8 @@ impl<'a> Planner<'a> {
         settings.form = options.form;
         settings.custom_all_reduce = options.custom_all_reduce;
         // A model that was published in f16 fits its range, and needs its small values more.
-        settings.headroom = !(backend.flushes_f16() && checkpoint.config().dtype == Some(DType::F16));
+        settings.headroom =
+            !(backend.info().capabilities.flushes_f16 && checkpoint.config().dtype == Some(DType::F16));
         Ok(Self { backend, checkpoint, layout, settings, options })
     }
 
@@ -77,7 +78,7 @@ impl<'a> Planner<'a> {
             return Err(budget.too_small(&least, &self.smaller_layouts(&budget)));
         }
 
-        let usual_tokens = usual_tokens(backend.info());
+        let usual_tokens = backend.info().capabilities.step_tokens;
         let context = wanted_context(checkpoint, options)?;
         let mut sequences = options.max_num_seqs.unwrap_or(USUAL_SEQUENCES).min(MAX_SEQUENCES);
         let tokens = options.max_batched_tokens.unwrap_or(usual_tokens.max(sequences)).min(MAX_STEP_TOKENS);
@@ -161,8 +162,9 @@ impl<'a> Planner<'a> {
             (budget.blocks(least.weights + least.scratch, least.block) > 0).then_some(least.weights)
         };
         let mut ways_out = Vec::new();
+        let capabilities = self.backend.info().capabilities;
         // The CPU's ranks share one memory.
-        if self.backend.info().backend != "cpu" {
+        if capabilities.tensor_parallel && capabilities.class != DeviceClass::Cpu {
             let counts = self.checkpoint.config().rank_counts();
             ways_out.extend(
                 counts.filter(|&ranks| ranks > self.layout.ranks && ranks <= MAX_CARDS).find_map(|ranks| {
@@ -181,14 +183,6 @@ impl<'a> Planner<'a> {
             ways_out.push("a smaller model".into());
         }
         ways_out
-    }
-}
-
-/// Tokens in a step at which prompts run at full speed. The pace, not this cap, bounds a stream's stalls.
-fn usual_tokens(device: &DeviceInfo) -> usize {
-    match device.backend {
-        "cpu" | "wgpu" => 512,
-        _ => 2048,
     }
 }
 

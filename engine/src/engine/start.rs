@@ -50,8 +50,11 @@ impl Engine {
             .iter()
             .enumerate()
             .map(|(rank, model)| Shard { program: &model.program, weights: weights(rank) });
+        if models[0].program.caches().len() > 1 {
+            return Err(Error::new(ErrorKind::Unsupported, "the model has several kinds of cache"));
+        }
         let mut runner = backend.prepare_shards(&shards.collect::<Vec<_>>(), &plan.limits, settings)?;
-        let cost = warm_up(runner.as_mut(), &plan.limits)?;
+        let cost = warm_up(&mut runner, &plan.limits)?;
 
         let vocabulary = checkpoint.config().vocab_size;
         let MemoryPlan { limits, footprint, .. } = plan;
@@ -79,14 +82,14 @@ impl Engine {
         let (commands, inbox) = mpsc::channel();
         let (stats_out, stats) = watch::channel(Stats::default());
         let callers = Arc::new(Callers::new(options.max_queued));
-        let host_memory = backend.commits_on_use().then(|| HostMemory::new(footprint.block));
+        let host_memory = info.device.capabilities.commits_on_use.then(|| HostMemory::new(footprint.block));
         let idle_blocks = if host_memory.is_some() { idle_blocks(&info, &limits) } else { limits.blocks };
         let step_loop = StepLoop::new(Parts {
             inbox,
             runner,
             backend,
             program: models[0].program.clone(),
-            scheduler: Scheduler::new(limits, options.itl_target, idle_blocks),
+            scheduler: Scheduler::new(limits, models[0].program.caches(), options.itl_target, idle_blocks),
             host_memory,
             cost,
             guides: Guides::new(vocabulary, commands.clone()),

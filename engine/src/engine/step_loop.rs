@@ -6,7 +6,8 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use everyarch_backend_api::{
-    Backend, DType, Error, ErrorKind, Masks, Peaks, Program, Result, Runner, STEPS_IN_FLIGHT, Sampled, Step,
+    Backend, DType, Error, ErrorKind, Masks, Peaks, Program, Result, Runner, STEPS_IN_FLIGHT, Step,
+    StepResult,
 };
 use tokio::sync::watch;
 
@@ -50,7 +51,7 @@ pub(super) struct Parts {
     // Dropped before the runner, so that callers who wait for an answer are let go even if freeing the
     // device hangs.
     pub(super) inbox: mpsc::Receiver<Command>,
-    pub(super) runner: Box<dyn Runner>,
+    pub(super) runner: Runner,
     pub(super) backend: Box<dyn Backend>,
     /// The first rank's.
     pub(super) program: Program,
@@ -84,7 +85,7 @@ pub(super) struct StepLoop {
     step: Step,
     masks: Masks,
     late: Vec<GuidedDraw>,
-    results: Vec<Sampled>,
+    results: StepResult,
     events: Vec<Event>,
 }
 
@@ -136,7 +137,7 @@ impl StepLoop {
                 self.peaks_wanted.drain(..).for_each(|reply| drop(reply.send(backend.peaks_for(program))));
             }
             if let Parts { host_memory: Some(memory), backend, runner, scheduler, .. } = &mut self.parts {
-                memory.tend(backend.as_ref(), runner.as_mut(), scheduler)?;
+                memory.tend(backend.as_ref(), runner, scheduler)?;
             }
             let must_drain =
                 is_traced || !self.peaks_wanted.is_empty() || self.expected_seconds() > LONE_STEP;
@@ -176,7 +177,10 @@ impl StepLoop {
     }
 
     fn take_off(&mut self) {
-        self.flights.push_back(Flight { work: Work::of(&self.step), given: Instant::now() });
+        self.flights.push_back(Flight {
+            work: Work::of(&self.step, self.parts.program.window()),
+            given: Instant::now(),
+        });
         self.parts.watchdog.expect(self.expected_seconds());
     }
 
@@ -184,20 +188,18 @@ impl StepLoop {
     fn launch(&mut self) -> Result<()> {
         self.take_off();
         self.parts.runner.forward(&self.step)?;
+        self.masks.clear();
         if !self.parts.scheduler.guided_draws().is_empty() {
             // Its masks follow from the tokens of the step before it.
             if self.flights.len() > 1 {
                 self.land()?;
             }
             let seconds = self.expected_seconds();
-            let Parts { runner, scheduler, guides, .. } = &mut self.parts;
+            let Parts { scheduler, guides, .. } = &mut self.parts;
             guides.masks(scheduler.guided_draws(), seconds, &mut self.masks, &mut self.late);
             self.late.drain(..).for_each(|draw| scheduler.void(draw));
-            if !self.masks.outputs.is_empty() {
-                runner.mask(&self.masks)?;
-            }
         }
-        self.parts.runner.sample()
+        self.parts.runner.sample(&self.masks)
     }
 
     /// Waits for the oldest step.
@@ -228,7 +230,7 @@ impl StepLoop {
         self.busy += took;
         self.waited += self.landed - asked;
         self.recorders.iter_mut().for_each(|recorder| recorder.record(started, took, work, ops));
-        self.parts.scheduler.commit(&self.results, &mut self.events);
+        self.parts.scheduler.commit(&self.results.samples, &mut self.events);
         self.publish();
         (work, took)
     }

@@ -4,7 +4,9 @@
 use std::time::{Duration, Instant};
 
 use everyarch_backend_api::sampling::Sampling;
-use everyarch_backend_api::{BLOCK_TOKENS, BlockId, Choice, Limits, Result, Runner, SlotId, Step};
+use everyarch_backend_api::{
+    BLOCK_TOKENS, BlockId, Choice, Limits, Masks, Result, Runner, SlotId, Step, StepResult,
+};
 
 use crate::{CostModel, Work};
 
@@ -16,7 +18,7 @@ const PROMPTS: [usize; 4] = [32, 128, 512, 2048];
 const ARITHMETIC_BOUND: u32 = 2;
 const LONG_CONTEXT: usize = 2048;
 
-pub(super) fn warm_up(runner: &mut dyn Runner, limits: &Limits) -> Result<CostModel> {
+pub(super) fn warm_up(runner: &mut Runner, limits: &Limits) -> Result<CostModel> {
     let mut cost = CostModel::new();
     let (work, cold) = time(runner, 0, 1)?;
     if cold > 2 * BUDGET {
@@ -55,15 +57,20 @@ pub(super) fn warm_up(runner: &mut dyn Runner, limits: &Limits) -> Result<CostMo
 
 /// Runs `tokens` new ones after `context`. A context is the first block over and over, so it must have
 /// been written, and takes no more memory.
-fn time(runner: &mut dyn Runner, context: usize, tokens: usize) -> Result<(Work, Duration)> {
+fn time(runner: &mut Runner, context: usize, tokens: usize) -> Result<(Work, Duration)> {
     let mut table = vec![BlockId(0); context / BLOCK_TOKENS];
     table.extend((u32::from(context > 0)..).map(BlockId).take(tokens.div_ceil(BLOCK_TOKENS)));
     let mut step = Step::default();
-    step.push_sequence(SlotId(0), context as u32, &vec![0; tokens], &table);
+    step.push_sequence(
+        SlotId(0),
+        context as u32,
+        &vec![0; tokens],
+        runner.program().caches().iter().map(|&cache| (cache, &table[..])),
+    );
     step.push_output(tokens - 1, Choice::Draw(Sampling::GREEDY), None, &[]);
     let started = Instant::now();
     runner.forward(&step)?;
-    runner.sample()?;
-    runner.wait(&mut Vec::new())?;
-    Ok((Work::of(&step), started.elapsed()))
+    runner.sample(&Masks::default())?;
+    runner.wait(&mut StepResult::default())?;
+    Ok((Work::of(&step, runner.program().window()), started.elapsed()))
 }

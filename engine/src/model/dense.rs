@@ -5,8 +5,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use everyarch_backend_api::ops::{HeadNorms, Heads};
 use everyarch_backend_api::{
-    HeadNorms, KvFormat, KvGroup, KvLayer, Precision, ProgramBuilder, Residual, Result, WeightId,
+    KvFormat, KvGroup, KvLayer, Precision, ProgramBuilder, Residual, Result, WeightId,
 };
 
 use super::loader::{Loader, Projection};
@@ -26,7 +27,7 @@ pub(super) fn build(
     let ([embedding, head], shape) = (load.tables(), [vocab_size, hidden_size]);
 
     let table = load.table(embedding, shape, split.padded(hidden_size));
-    let mut x = p.embed_columns(table, hidden_size);
+    let mut x = p.embed_columns(table, 1.0, hidden_size);
     for (index, kv) in caches(p, config, split, kv_format).into_iter().enumerate() {
         x = layer(p, LayerWeights::new(load, config, split, index)?, kv, epsilon, x, index + 1 == layers);
     }
@@ -49,7 +50,7 @@ fn layer(
     last: bool,
 ) -> Residual {
     let qkv = w.qkv.apply(p, p.rms_norm(x, w.attention_norm, epsilon), Precision::Model);
-    let heads = p.attention(p.norm_rope_and_cache(qkv, w.head_norms, kv));
+    let heads = p.attention(p.rope_and_cache_with(qkv, Heads::Qkv, w.head_norms, kv));
     // After the last attention no row reads another, so only rows whose logits are wanted go on.
     let (x, heads) = if last { (p.gather_residual(x), p.gather_rows(heads)) } else { (x, heads) };
     let x = p.add(x, p.all_reduce(w.out.apply(p, heads, Precision::Full)));
@@ -105,7 +106,8 @@ impl LayerWeights {
         let qkv = load.projection(qkv.into(), 0..hidden, attention.qkv_bias)?;
         let head_norms = attention.head_norms.then(|| HeadNorms {
             query: load.gain(&name("self_attn.q_norm"), head_dim),
-            key: load.gain(&name("self_attn.k_norm"), head_dim),
+            key: Some(load.gain(&name("self_attn.k_norm"), head_dim)),
+            values: false,
             epsilon,
         });
         let out = Part::matrix(name("self_attn.o_proj"), [hidden, heads * head_dim], Picks::Run(0..hidden));

@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
+use everyarch_backend_api::ops::Epilogue;
 use everyarch_backend_api::{
-    Epilogue, GROUP_ALIGNMENT, NO_COLUMN, Packing, Precision, ProgramBuilder, Result, Value, WeightId,
+    Activation, Encoding, GROUP_ALIGNMENT, NO_COLUMN, Packing, Precision, ProgramBuilder, Result, Value,
+    WeightId,
 };
 
 use super::split::Split;
@@ -35,7 +37,7 @@ impl Projection {
 
 impl From<WeightId> for Projection {
     fn from(weight: WeightId) -> Self {
-        Self { weight, epilogue: Epilogue::None, order: None }
+        Self { weight, epilogue: Epilogue::NONE, order: None }
     }
 }
 
@@ -99,7 +101,7 @@ impl<'a> Loader<'a> {
         let biases: Vec<_> = parts.iter().map(of_bias).collect();
         let mut projection = self.stack(parts, columns, self.rounding)?;
         if bias {
-            projection.epilogue = Epilogue::Bias(self.builder.bias(rows_of(&biases)));
+            projection.epilogue.bias = Some(self.builder.bias(rows_of(&biases)));
             self.recipes.push(Recipe { parts: biases, columns: Picks::Run(0..1) });
         }
         Ok(projection)
@@ -125,7 +127,7 @@ impl<'a> Loader<'a> {
         let gate_up = self.stack(parts.into(), 0..hidden, self.rounding)?;
         let down =
             self.matrix(vec![Part::matrix(down, [hidden, width], Picks::Run(0..hidden))], inner, packing);
-        Ok([Projection { epilogue: Epilogue::Gated, ..gate_up }, down.into()])
+        Ok([Projection { epilogue: Epilogue::gated(Activation::Silu), ..gate_up }, down.into()])
     }
 
     fn stack(
@@ -145,12 +147,12 @@ impl<'a> Loader<'a> {
         }
         let place = |column: Option<usize>| column.map_or(NO_COLUMN, |column| (column - input.start) as u32);
         let order = matches!(columns, Picks::List(_)).then(|| columns.iter().map(place).collect());
-        Ok(Projection { weight: self.matrix(parts, columns, packing), epilogue: Epilogue::None, order })
+        Ok(Projection { weight: self.matrix(parts, columns, packing), epilogue: Epilogue::NONE, order })
     }
 
     fn matrix(&mut self, parts: Vec<Part>, columns: Picks, packing: Option<Packing>) -> WeightId {
         let id = match packing {
-            Some(packing) => self.builder.quantised(rows_of(&parts), columns.len(), packing),
+            Some(packing) => self.builder.encoded(rows_of(&parts), columns.len(), Encoding::Integer(packing)),
             None => self.builder.matrix(rows_of(&parts), columns.len()),
         };
         self.recipes.push(Recipe { parts, columns });

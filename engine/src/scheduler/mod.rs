@@ -24,7 +24,7 @@ mod tests;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use everyarch_backend_api::{BLOCK_TOKENS, Limits, STEPS_IN_FLIGHT, Sampled, SlotId, Step};
+use everyarch_backend_api::{BLOCK_TOKENS, Cache, Limits, STEPS_IN_FLIGHT, Sampled, SlotId, Step};
 
 use self::block_pool::BlockPool;
 use self::forecast::Lengths;
@@ -65,6 +65,7 @@ pub(crate) struct GuidedDraw {
 #[derive(Debug)]
 pub(crate) struct Scheduler {
     limits: Limits,
+    cache: Cache,
     itl_target: Option<Duration>,
     pool: BlockPool,
     waiting: Queue,
@@ -85,11 +86,17 @@ impl Scheduler {
     /// The pool must hold a whole context, so that the oldest request can always finish, and a step
     /// must have a token and an output for every sequence. The pool takes no untouched block while more
     /// than `idle_blocks` only keep a prefix.
-    pub(crate) fn new(limits: Limits, itl_target: Option<Duration>, idle_blocks: usize) -> Self {
+    pub(crate) fn new(
+        limits: Limits,
+        caches: &[Cache],
+        itl_target: Option<Duration>,
+        idle_blocks: usize,
+    ) -> Self {
         assert!(limits.context <= limits.blocks * BLOCK_TOKENS);
         assert!(limits.sequences <= limits.tokens.min(limits.outputs));
         Self {
             limits,
+            cache: Cache { parts: 1, ..caches[0] },
             itl_target,
             pool: BlockPool::new(limits.blocks, idle_blocks),
             waiting: Queue::default(),
@@ -168,7 +175,7 @@ impl Scheduler {
         self.totals.held_by = if short_of_blocks || self.is_preempting() {
             Some(Hold::KvPool)
         } else if self.waiting.len() > 0 {
-            let room = budget.fit(limits.tokens, 1, |tokens| Work::sequence(0, tokens, 0));
+            let room = budget.fit(limits.tokens, 1, |tokens| Work::sequence(0, tokens, 0, None));
             self.admit(room, if streams && room < budget.rows() { Hold::Pace } else { Hold::StepTokens })
         } else {
             None
@@ -205,7 +212,7 @@ impl Scheduler {
         }
         let running = &mut self.slots[slot];
         budget.work += running.work(tokens);
-        let share = running.plan(slot, step, tokens);
+        let share = running.plan(slot, self.cache, step, tokens);
         if share.draws && running.progress.decoding.guided {
             let (output, sequence) = (step.outputs.len() - 1, step.sequences.len() - 1);
             self.guided.push(GuidedDraw { id: running.progress.id, output, sequence });

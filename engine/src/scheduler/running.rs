@@ -1,6 +1,6 @@
 //! A request that holds a slot and blocks, and its part in each step.
 
-use everyarch_backend_api::{BLOCK_TOKENS, Choice, LAST_SAMPLED, Sampled, SlotId, Step};
+use everyarch_backend_api::{BLOCK_TOKENS, Cache, Choice, LAST_SAMPLED, Sampled, SlotId, Step};
 
 use super::NotFinite;
 use super::block_pool::BlockPool;
@@ -130,16 +130,16 @@ impl Running {
     /// What its next `tokens` would add to a step.
     pub(super) fn work(&self, tokens: usize) -> Work {
         let end = self.computed + tokens;
-        Work::sequence(self.computed, tokens, self.scores(end).len() + usize::from(end == self.known()))
+        Work::sequence(self.computed, tokens, self.scores(end).len() + usize::from(end == self.known()), None)
     }
 
     /// Adds its next `tokens` to `step`: at least one, and no more than are ready.
-    pub(super) fn plan(&mut self, slot: SlotId, step: &mut Step, tokens: usize) -> Share {
+    pub(super) fn plan(&mut self, slot: SlotId, cache: Cache, step: &mut Step, tokens: usize) -> Share {
         let (start, end) = (self.computed, self.computed + tokens);
         self.progress.cached_tokens.get_or_insert(start);
         let Progress { tokens: history, prompt_len, decoding, .. } = &self.progress;
         let new = if self.unseen > 0 { &[LAST_SAMPLED] } else { &history[start..end] };
-        let rows = step.push_sequence(slot, start as u32, new, &self.table.blocks);
+        let rows = step.push_sequence(slot, start as u32, new, [(cache, &self.table.blocks[..])]);
 
         let scores = self.scores(end);
         for position in scores.clone() {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use everyarch_backend_api::{Limits, Sampled, Step, TokenId};
+use everyarch_backend_api::{Cache, Limits, Program, Sampled, Step, TokenId};
 
 use super::{Event, RequestId, Scheduler};
 use crate::request::Rules;
@@ -28,8 +28,17 @@ impl Simulation {
     /// # Panics
     /// If the pool cannot hold a context, or a step has fewer tokens or outputs than sequences.
     pub fn new(limits: Limits, options: &EngineOptions) -> Self {
+        Self::with_caches(&[Cache::FULL], limits, options)
+    }
+
+    /// The same for a model that may have sliding windows.
+    pub fn for_program(program: &Program, limits: Limits, options: &EngineOptions) -> Self {
+        Self::with_caches(program.caches(), limits, options)
+    }
+
+    fn with_caches(caches: &[Cache], limits: Limits, options: &EngineOptions) -> Self {
         Self {
-            scheduler: Scheduler::new(limits, options.itl_target, limits.blocks),
+            scheduler: Scheduler::new(limits, caches, options.itl_target, limits.blocks),
             rules: Rules {
                 vocabulary: TokenId::MAX as usize,
                 context: limits.context,
@@ -58,7 +67,7 @@ impl Simulation {
     pub fn plan(&mut self, cost: &dyn Cost) -> Option<Work> {
         self.scheduler.plan(&mut self.step, cost, &mut |_, _| true).then(|| {
             self.outputs.push_back(self.step.outputs.len());
-            Work::of(&self.step)
+            Work::of(&self.step, None)
         })
     }
 

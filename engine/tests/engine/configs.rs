@@ -108,7 +108,7 @@ fn each_family_gives_windows_to_the_layers_that_transformers_does() {
         changes["num_hidden_layers"] = json!(3);
         let program = program(changes.clone());
         let window = |op: &Op| match *op {
-            Op::Attention { kv, .. } => Some(program.kv_group(kv).window),
+            Op::Attention(op) => Some(program.kv_group(op.kv).window),
             _ => None,
         };
         assert_eq!(program.ops().iter().filter_map(window).collect::<Vec<_>>(), expected, "{changes}");

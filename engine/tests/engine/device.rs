@@ -31,21 +31,25 @@ pub(crate) struct Device {
     pub(crate) ranks: usize,
     /// Whether weights are kept, or read in a GPU's large pieces and dropped.
     pub(crate) keeps_weights: bool,
-    pub(crate) commits_on_use: bool,
     pub(crate) state: Arc<Mutex<State>>,
 }
 
 impl Device {
     pub(crate) fn with_megabytes(megabytes: u64) -> Self {
         let dtypes = &[DType::F16, DType::BF16, DType::F32];
-        let info = DeviceInfo { backend: "fake", name: "Card".into(), detail: String::new(), dtypes };
+        let info = DeviceInfo {
+            backend: "fake",
+            name: "Card".into(),
+            detail: String::new(),
+            dtypes,
+            capabilities: Capabilities::NATIVE_GPU,
+        };
         let total = Bytes(megabytes * 1_000_000);
         Self {
             info,
             memory: Memory { total, free: total },
             ranks: 1,
             keeps_weights: true,
-            commits_on_use: false,
             state: Arc::default(),
         }
     }
@@ -62,7 +66,7 @@ impl Device {
         self.state.lock().unwrap()
     }
 
-    fn load(&self, Shard { program, weights }: Shard<'_>) -> Result<Vec<Vec<f32>>> {
+    fn read_weights(&self, Shard { program, weights }: Shard<'_>) -> Result<Vec<Vec<f32>>> {
         let Weights::Stored(reader) = weights else { return Ok(Vec::new()) };
         let load = |(id, Weight { kind, rows, columns, .. })| {
             // Three rows at a time, so that reads straddle the seams of stacked tensors.
@@ -70,7 +74,7 @@ impl Device {
             let mut values = Vec::new();
             for piece in (0..rows).step_by(piece_rows).map(|first| first..rows.min(first + piece_rows)) {
                 let count = piece.len();
-                if let WeightKind::Quantised(packing) = kind {
+                if let WeightKind::Matrix(Encoding::Integer(packing)) = kind {
                     let groups = packing.groups(columns);
                     let (codes, zeros) = (&mut vec![0; count * columns], &mut vec![0; count * groups]);
                     let scales = &mut vec![0.0; count * groups];
@@ -111,19 +115,16 @@ impl Backend for Device {
         Ok(Memory { free: self.state().free.unwrap_or(self.memory.free), ..self.memory })
     }
 
-    fn commits_on_use(&self) -> bool {
-        self.commits_on_use
-    }
-
     fn peaks(&self) -> Result<Peaks> {
         unreachable!("the engine does not ask")
     }
 
     fn footprint(&self, program: &Program, limits: &Limits, _: Settings) -> Result<Footprint> {
-        let (element, kv) = (Bytes(program.dtype().size() as u64), &program.kv_groups()[0]);
+        let element = Bytes(program.dtype().size() as u64);
+        let pages = |kv: &KvGroup| [kv.key_size, kv.value_size].map(|size| BLOCK_TOKENS * kv.kv_heads * size);
         let rows = |rows| if rows == Rows::Tokens { limits.tokens } else { limits.outputs };
         let bytes = |Weight { kind, rows, columns, .. }| match kind {
-            WeightKind::Quantised(packing) => {
+            WeightKind::Matrix(Encoding::Integer(packing)) => {
                 Bytes((columns * packing.bits / 8 + 3 * packing.groups(columns)) as u64) * rows
             }
             _ => element * rows * columns,
@@ -131,49 +132,33 @@ impl Backend for Device {
         Ok(Footprint {
             weights: program.weights().map(|(_, weight)| bytes(weight)).sum(),
             scratch: program.buffers().iter().map(|buffer| Bytes(4) * rows(buffer.rows) * buffer.width).sum(),
-            block: element * 2 * BLOCK_TOKENS * kv.layers * kv.kv_heads * kv.head_size,
+            block: element * PoolLayout::new(program, pages).block_bytes(),
         })
     }
 
-    fn prepare(
-        &self,
-        program: &Program,
-        weights: Weights<'_>,
-        limits: &Limits,
-        settings: Settings,
-    ) -> Result<Box<dyn Runner>> {
-        self.prepare_shards(&[Shard { program, weights }], limits, settings)
-    }
-
-    fn prepare_shards(&self, shards: &[Shard<'_>], limits: &Limits, _: Settings) -> Result<Box<dyn Runner>> {
+    fn load(&self, shards: &[Shard<'_>], _: &Limits, _: Settings) -> Result<Box<dyn Executor>> {
         let mut loaded = std::thread::scope(|scope| {
-            let threads: Vec<_> = shards.iter().map(|&shard| scope.spawn(move || self.load(shard))).collect();
+            let threads: Vec<_> =
+                shards.iter().map(|&shard| scope.spawn(move || self.read_weights(shard))).collect();
             threads.into_iter().map(|thread| thread.join().unwrap()).collect::<Result<Vec<_>>>()
         })?;
         self.state().weights = loaded.remove(0);
-        Ok(Box::new(Run {
-            device: self.clone(),
-            program: shards[0].program.clone(),
-            limits: *limits,
-            steps: VecDeque::new(),
-        }))
+        Ok(Box::new(Run { device: self.clone(), steps: VecDeque::new() }))
     }
 }
 
 struct Run {
     device: Device,
-    program: Program,
-    limits: Limits,
     steps: VecDeque<Step>,
 }
 
-impl Runner for Run {
+impl Executor for Run {
     fn forward(&mut self, step: &Step) -> Result<()> {
         self.steps.push_back(step.clone());
-        step.validate(&self.program, &self.limits)
+        Ok(())
     }
 
-    fn sample(&mut self) -> Result<()> {
+    fn sample(&mut self, _: &Masks) -> Result<()> {
         Ok(())
     }
 
@@ -201,14 +186,6 @@ impl Runner for Run {
 
     fn discard(&mut self, blocks: Range<BlockId>) {
         self.device.state().discarded.push(blocks);
-    }
-
-    fn write(&mut self, _: BufferId, _: &[f32]) -> Result<()> {
-        unreachable!("the engine does not ask")
-    }
-
-    fn read(&mut self, _: BufferId, _: usize) -> Result<Vec<f32>> {
-        unreachable!("the engine does not ask")
     }
 
     fn form(&self) -> Form {

@@ -13,7 +13,8 @@ use crate::device::Device;
 use crate::folder::Folder;
 
 fn start() -> (Device, Engine) {
-    let device = Device { commits_on_use: true, ..Device::new() };
+    let mut device = Device::new();
+    device.info.capabilities.commits_on_use = true;
     let engine = Folder::new(json!({})).start(&device, |_| {}).unwrap();
     (device, engine)
 }

@@ -1,6 +1,6 @@
 //! A packed checkpoint answers as its values do in a dense one, and rounding stays within its step.
 
-use everyarch_backend_api::{Op, Packing, WeightKind};
+use everyarch_backend_api::{Encoding, Op, Packing, WeightKind};
 use everyarch_engine::{DType, Engine, EngineOptions, LoadFormat, Quantization};
 use safetensors::Dtype;
 use serde_json::{Value, json};
@@ -124,10 +124,10 @@ fn act_order_costs_a_gather_but_for_down_and_only_a_split_output_has_smaller_gro
         let checkpoint = Files::default().save(changes).open(LoadFormat::Dummy).unwrap();
         let program = checkpoint.programs(DType::F16, ranks, &EngineOptions::default()).unwrap().remove(0);
         let groups = program.weights().filter_map(|(_, weight)| match weight.kind {
-            WeightKind::Quantised(Packing { bits: 4, group }) => Some(group),
+            WeightKind::Matrix(Encoding::Integer(Packing { bits: 4, group })) => Some(group),
             _ => None,
         });
-        let gathers = program.ops().iter().filter(|op| matches!(op, Op::GatherColumns { .. }));
+        let gathers = program.ops().iter().filter(|op| matches!(op, Op::GatherColumns(_)));
         (gathers.count(), groups.collect::<Vec<_>>())
     };
     assert_eq!(shape(GPTQ, 2), (0, vec![128; 4]));

@@ -70,7 +70,7 @@ impl Report<'_> {
             let Outcome::Passed { kernels, .. } = &entry.outcome else { continue };
             for used in kernels {
                 let form = if used.form == Form::Tuned { "tuned" } else { "plain" };
-                *launches.entry((used.op, form, used.kernel.as_str())).or_default() += used.launches;
+                *launches.entry((used.op.name(), form, used.kernel.as_str())).or_default() += used.launches;
             }
         }
         launches
@@ -177,12 +177,18 @@ impl fmt::Display for Report<'_> {
 
 #[cfg(test)]
 mod tests {
-    use everyarch_backend_api::{Error, ErrorKind};
+    use everyarch_backend_api::{Capabilities, Error, ErrorKind};
 
     use super::*;
 
     fn with_report<T>(outcomes: Vec<Outcome>, look: impl FnOnce(&Report<'_>) -> T) -> T {
-        let device = DeviceInfo { backend: "cuda", name: "Card".into(), detail: "sm_80".into(), dtypes: &[] };
+        let device = DeviceInfo {
+            backend: "cuda",
+            name: "Card".into(),
+            detail: "sm_80".into(),
+            dtypes: &[],
+            capabilities: Capabilities::NATIVE_GPU,
+        };
         let entry = |outcome| Entry { name: "linear/f16/case", outcome, time: Duration::ZERO };
         look(&Report {
             device: &device,

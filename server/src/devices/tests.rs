@@ -1,10 +1,24 @@
-use everyarch_backend_api::{Bytes, Error, ErrorKind, Found};
+use everyarch_backend_api::{Bytes, Capabilities, DeviceClass, Error, ErrorKind, Found};
 
 use super::choice::{DeviceChoice, Host, Visibility, flag};
 use super::{as_json, as_text};
 
 fn card(backend: &'static str, index: usize, name: &str) -> Found {
-    Found { backend, index: Some(index), name: name.into(), memory: None, software: false, problem: None }
+    let (class, tensor_parallel) = match backend {
+        "cpu" => (DeviceClass::Cpu, true),
+        "wgpu" => (DeviceClass::PortableGpu, false),
+        _ => (DeviceClass::NativeGpu, true),
+    };
+    let capabilities = Capabilities { class, tensor_parallel, ..Capabilities::NATIVE_GPU };
+    Found {
+        backend,
+        capabilities,
+        index: Some(index),
+        name: name.into(),
+        memory: None,
+        software: false,
+        problem: None,
+    }
 }
 
 fn broken(found: Found, message: &str) -> Found {

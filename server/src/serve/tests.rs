@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use everyarch_backend_api as api;
-use everyarch_backend_api::{Backend, Limits, Program, Result, Runner, Settings, Step};
+use everyarch_backend_api::{Backend, Executor, Limits, Program, Result, Settings, Step};
 use everyarch_engine::{Checkpoint, CheckpointOptions, Engine, EngineOptions, LoadFormat};
 use serde_json::json;
 
@@ -15,7 +15,7 @@ use crate::http::Model;
 use crate::http::guard::{self, Guards, Listening};
 use crate::text_args::Text;
 
-/// A backend, or its runner, that works until `lost` is set.
+/// A backend, or its executor, that works until `lost` is set.
 struct Fragile<T: ?Sized> {
     inner: Box<T>,
     lost: Arc<AtomicBool>,
@@ -38,19 +38,18 @@ impl Backend for Fragile<dyn Backend> {
         self.inner.footprint(program, limits, settings)
     }
 
-    fn prepare(
+    fn load(
         &self,
-        program: &Program,
-        weights: api::Weights<'_>,
+        shards: &[api::Shard<'_>],
         limits: &Limits,
         settings: Settings,
-    ) -> Result<Box<dyn Runner>> {
-        let inner = self.inner.prepare(program, weights, limits, settings)?;
+    ) -> Result<Box<dyn Executor>> {
+        let inner = self.inner.load(shards, limits, settings)?;
         Ok(Box::new(Fragile { inner, lost: Arc::clone(&self.lost) }))
     }
 }
 
-impl Runner for Fragile<dyn Runner> {
+impl Executor for Fragile<dyn Executor> {
     fn forward(&mut self, step: &Step) -> Result<()> {
         if self.lost.load(Ordering::Relaxed) {
             return Err(api::Error::new(api::ErrorKind::Device, "the card fell off the bus"));
@@ -58,8 +57,8 @@ impl Runner for Fragile<dyn Runner> {
         self.inner.forward(step)
     }
 
-    fn sample(&mut self) -> Result<()> {
-        self.inner.sample()
+    fn sample(&mut self, masks: &api::Masks) -> Result<()> {
+        self.inner.sample(masks)
     }
 
     fn wait(&mut self, results: &mut Vec<api::Sampled>) -> Result<()> {
@@ -68,14 +67,6 @@ impl Runner for Fragile<dyn Runner> {
 
     fn profile(&mut self, step: &Step, results: &mut Vec<api::Sampled>) -> Result<Vec<Duration>> {
         self.inner.profile(step, results)
-    }
-
-    fn write(&mut self, buffer: api::BufferId, values: &[f32]) -> Result<()> {
-        self.inner.write(buffer, values)
-    }
-
-    fn read(&mut self, buffer: api::BufferId, rows: usize) -> Result<Vec<f32>> {
-        self.inner.read(buffer, rows)
     }
 
     fn form(&self) -> api::Form {

@@ -1,8 +1,8 @@
 //! A program of nothing but collectives, and what it must give.
 
 use everyarch_backend_api::{
-    Backend, BlockId, BufferId, DType, Limits, Precision, Program, ProgramBuilder, Rank, Result, Rows,
-    Runner, Settings, Shard, SlotId, Step, Weights,
+    Backend, DType, Limits, Masks, Precision, Probe, Program, ProgramBuilder, Rank, Result, Rows, Runner,
+    Settings, Shard, SlotId, Step, StepResult, Value, Weights,
 };
 
 /// Odd, so that rows have padding and no rank's columns but the first's are aligned.
@@ -13,24 +13,24 @@ const SEQUENCES: usize = 4;
 /// One rank's program. A write goes to every rank, so each has an input for all and reads only its own.
 pub(crate) struct Exchange {
     pub(crate) program: Program,
-    terms: Vec<BufferId>,
-    parts: Vec<BufferId>,
+    terms: Vec<Value>,
+    parts: Vec<Value>,
     /// Every rank's sum side by side, because only the first rank can be read.
-    sums: BufferId,
-    whole: BufferId,
+    sums: Value,
+    whole: Value,
 }
 
 impl Exchange {
     pub(crate) fn new(dtype: DType, rank: Rank) -> Self {
         let builder = ProgramBuilder::for_rank(dtype, rank);
         let inputs = |width| {
-            let mut values: Vec<_> =
+            let values: Vec<_> =
                 (0..rank.count).map(|_| builder.input(Rows::Tokens, width, Precision::Full)).collect();
-            (values.iter().map(|value| value.buffer()).collect(), values.swap_remove(rank.index))
+            (values.clone(), values[rank.index])
         };
         let ((terms, term), (parts, part)) = (inputs(WIDTH), inputs(PART_WIDTH));
-        let sums = builder.all_gather(builder.all_reduce(term), rank.count * WIDTH).buffer();
-        let whole = builder.all_gather(part, rank.count * PART_WIDTH - 1).buffer();
+        let sums = builder.all_gather(builder.all_reduce(term), rank.count * WIDTH);
+        let whole = builder.all_gather(part, rank.count * PART_WIDTH - 1);
         Self { program: builder.finish().unwrap(), terms, parts, sums, whole }
     }
 }
@@ -41,10 +41,10 @@ pub(crate) fn limits(tokens: usize) -> Limits {
 
 /// `rows` tokens: a decode step if there are few, and a prompt if not.
 fn step(rows: usize) -> Step {
-    let (mut step, table) = (Step::default(), (0..rows as u32).map(BlockId).collect::<Vec<_>>());
+    let mut step = Step::default();
     let sequences = if rows <= SEQUENCES { rows } else { 1 };
     for slot in 0..sequences {
-        step.push_sequence(SlotId(slot as u32), 0, &vec![0; rows / sequences], &table[slot..]);
+        step.push_sequence(SlotId(slot as u32), 0, &vec![0; rows / sequences], []);
     }
     step
 }
@@ -55,7 +55,7 @@ fn noise(seed: usize, index: usize) -> u32 {
 }
 
 pub(crate) struct Ranks {
-    pub(crate) runner: Box<dyn Runner>,
+    pub(crate) runner: Runner,
     first: Exchange,
     steps: usize,
 }
@@ -81,7 +81,7 @@ impl Ranks {
     /// Queues a step on the inputs as they are.
     pub(crate) fn start(&mut self, rows: usize) -> Result<()> {
         self.runner.forward(&step(rows))?;
-        self.runner.sample()
+        self.runner.sample(&Masks::default())
     }
 
     /// Runs a step on fresh values, and compares every bit of every rank's results with the documented sum.
@@ -101,21 +101,21 @@ impl Ranks {
         };
         let (given_terms, given_parts) =
             (inputs(100 * self.steps, WIDTH), inputs(100 * self.steps + 50, PART_WIDTH));
-        for (&buffer, values) in terms.iter().zip(&given_terms).chain(parts.iter().zip(&given_parts)) {
-            self.runner.write(buffer, values)?;
+        for (&input, values) in terms.iter().zip(&given_terms).chain(parts.iter().zip(&given_parts)) {
+            Probe(&mut self.runner).write(input, values)?;
         }
         self.start(rows)?;
-        self.runner.wait(&mut vec![])?;
+        self.runner.wait(&mut StepResult::default())?;
 
         // Any power of two gives these bits, if it keeps the values in range.
         let round = |value: f32| dtype.round(value / 256.0) * 256.0;
-        for (index, &found) in self.runner.read(sums, rows)?.iter().enumerate() {
+        for (index, &found) in Probe(&mut self.runner).read(sums, rows)?.iter().enumerate() {
             let (row, rank, column) = (index / (count * WIDTH), index / WIDTH % count, index % WIDTH);
             let sum = round(given_terms.iter().map(|terms| round(terms[row * WIDTH + column])).sum());
             assert_eq!(found, sum, "rank {rank}'s sum in column {column} of row {row} of {rows}");
         }
         let width = count * PART_WIDTH - 1;
-        for (index, &found) in self.runner.read(whole, rows)?.iter().enumerate() {
+        for (index, &found) in Probe(&mut self.runner).read(whole, rows)?.iter().enumerate() {
             let (row, column) = (index / width, index % width);
             let given = given_parts[column / PART_WIDTH][row * PART_WIDTH + column % PART_WIDTH];
             assert_eq!(found, given, "column {column} of row {row} of {rows}");

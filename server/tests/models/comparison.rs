@@ -66,7 +66,12 @@ pub(crate) fn assert_agrees(
     assert!(after.used.iter().all(|kernel| kernel.form == Form::Tuned), "{after:?}");
     for op in ["Linear", "Attention"] {
         let [before, after] = [&before, &after].map(|kernels| {
-            kernels.used.iter().filter(|kernel| kernel.op == op).map(|kernel| kernel.launches).sum::<u64>()
+            kernels
+                .used
+                .iter()
+                .filter(|kernel| kernel.op.name() == op)
+                .map(|kernel| kernel.launches)
+                .sum::<u64>()
         });
         assert!(after > before, "no {op} kernel ran");
     }

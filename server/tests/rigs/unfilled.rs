@@ -57,10 +57,6 @@ impl Backend for Unfilled {
         self.inner.ranks()
     }
 
-    fn flushes_f16(&self) -> bool {
-        self.inner.flushes_f16()
-    }
-
     fn memory(&self) -> Result<Memory> {
         self.inner.memory()
     }
@@ -73,20 +69,11 @@ impl Backend for Unfilled {
         self.inner.footprint(program, limits, settings)
     }
 
-    fn prepare(&self, _: &Program, _: Weights<'_>, _: &Limits, _: Settings) -> Result<Box<dyn Runner>> {
-        unreachable!("the engine prepares shards")
-    }
-
-    fn prepare_shards(
-        &self,
-        shards: &[Shard<'_>],
-        limits: &Limits,
-        settings: Settings,
-    ) -> Result<Box<dyn Runner>> {
+    fn load(&self, shards: &[Shard<'_>], limits: &Limits, settings: Settings) -> Result<Box<dyn Executor>> {
         let empty = Empty(AtomicUsize::new(0));
         let shards: Vec<_> =
             shards.iter().map(|&shard| Shard { weights: Weights::Stored(&empty), ..shard }).collect();
-        let outcome = self.inner.prepare_shards(&shards, limits, settings);
+        let outcome = self.inner.load(&shards, limits, settings);
         if empty.0.load(Ordering::Relaxed) == shards.len() {
             let programs = || shards.iter().map(|shard| shard.program);
             let weights =
@@ -102,6 +89,6 @@ fn largest_tensor(program: &Program, limits: &Limits) -> usize {
     let weights = program.weights().map(|(_, weight)| weight.rows * weight.columns);
     let rows = |rows| if rows == Rows::Tokens { limits.tokens } else { limits.outputs };
     let buffers = program.buffers().iter().map(|buffer| rows(buffer.rows) * buffer.width);
-    let keys = program.kv_groups().iter().map(|kv| limits.blocks * BLOCK_TOKENS * kv.kv_heads * kv.head_size);
+    let keys = program.kv_groups().iter().map(|kv| limits.blocks * BLOCK_TOKENS * kv.kv_heads * kv.key_size);
     weights.chain(buffers).chain(keys).max().unwrap()
 }

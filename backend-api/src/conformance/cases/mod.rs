@@ -1,25 +1,55 @@
-//! The cases, one file for each topic.
+//! The cases: a module for each op, and then whole programs.
 
-mod attention;
 mod collectives;
-mod heads;
-mod linear;
 mod model;
-mod quantised;
-mod rows;
 mod runner;
-mod sampling;
 
 use std::collections::HashSet;
 
-use super::self_test::Family;
 use super::trial::{Check, Trial};
 use super::{Case, Scale};
-use crate::{DType, Form, Rope};
+use crate::{DType, Form, Op, Program, Rope, ops};
+
+/// What the suite knows of an op.
+pub(super) trait Cases {
+    /// Adds its cases.
+    fn add(list: &mut List)
+    where
+        Self: Sized;
+
+    /// The form that a backend must offer for this shape, if the op has two.
+    fn form_due(&self, _program: &Program) -> Option<Form> {
+        None
+    }
+
+    /// Adds a few milliseconds of cases for the tuned kernels that it may launch, whatever the step. Ops that
+    /// launch the same ones must add cases of the same names.
+    fn add_self_test(&self, _list: &mut List, _program: &Program, _invariant: bool) {}
+}
+
+macro_rules! declare_cases {
+    ($($module:ident: $name:ident,)*) => {
+        $(mod $module;)*
+
+        pub(super) fn of(op: &Op) -> &dyn Cases {
+            match op {
+                $(Op::$name(op) => op,)*
+            }
+        }
+
+        fn add_ops(list: &mut List) {
+            $(ops::$name::add(list);)*
+        }
+    };
+}
+
+crate::for_each_op!(declare_cases);
 
 /// The cases of one format, as they are collected.
-struct List {
+pub(super) struct List {
     dtype: DType,
+    /// Whether they are those for several ranks.
+    sharded: bool,
     scale: Scale,
     cases: Vec<Case>,
     /// Those of every scale.
@@ -38,7 +68,7 @@ enum Mode {
 
 impl List {
     fn collect(dtype: DType, scale: Scale, add: impl FnOnce(&mut Self)) -> Vec<Case> {
-        let mut list = Self { dtype, scale, cases: vec![], names: HashSet::new() };
+        let mut list = Self { dtype, sharded: false, scale, cases: vec![], names: HashSet::new() };
         add(&mut list);
         list.cases
     }
@@ -94,14 +124,10 @@ fn stride(work: usize, budget: usize) -> usize {
     (work / budget) | 1
 }
 
-/// Simple ops come first, since their faults explain those of the later cases.
+/// Ops come first, since their faults explain those of the later cases.
 pub(super) fn all(dtype: DType, scale: Scale) -> Vec<Case> {
     List::collect(dtype, scale, |list| {
-        rows::add(list);
-        linear::add(list);
-        quantised::add(list);
-        attention::add(list);
-        sampling::add(list);
+        add_ops(list);
         runner::add(list);
         model::add(list);
     })
@@ -109,20 +135,16 @@ pub(super) fn all(dtype: DType, scale: Scale) -> Vec<Case> {
 
 pub(super) fn of_ranks(dtype: DType, scale: Scale) -> Vec<Case> {
     List::collect(dtype, scale, |list| {
-        collectives::add(list);
+        list.sharded = true;
+        // Gathers come first, because the sums are read through one.
+        ops::AllGather::add(list);
+        ops::AllReduce::add(list);
         model::add_sharded(list);
     })
 }
 
-pub(super) fn self_test(dtype: DType, family: Family) -> Vec<Case> {
-    List::collect(dtype, Scale::Tiny, |list| match family {
-        Family::Linear { bits: None } => linear::add_self_test(list),
-        Family::Linear { bits: Some(bits) } => quantised::add_self_test(list, bits),
-        Family::Attention { head_size, format, windowed, invariant } => {
-            let mode = if invariant { Mode::Invariant } else { Mode::AsGiven };
-            attention::add_self_test(list, mode, head_size, format, windowed);
-        }
-    })
+pub(super) fn self_test(op: &Op, program: &Program, invariant: bool) -> Vec<Case> {
+    List::collect(program.dtype(), Scale::Tiny, |list| of(op).add_self_test(list, program, invariant))
 }
 
 #[cfg(test)]

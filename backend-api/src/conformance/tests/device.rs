@@ -5,55 +5,16 @@ use std::ops::Range;
 use std::sync::{Arc, Barrier, Mutex};
 use std::time::Duration;
 
+use super::bug::Bug;
 use crate::conformance::data::Random;
-use crate::conformance::reference::{Machine, masks_as_biases};
-use crate::sampling::Sampling;
+use crate::conformance::sampler::{Sampler, masks_as_biases, without_held};
+use crate::ops::Access;
+use crate::reference::Machine;
 use crate::{
-    Backend, BufferId, Bytes, Choice, DType, DeviceInfo, Epilogue, Error, ErrorKind, Footprint, Form,
-    KernelUse, KvFormat, LAST_SAMPLED, Limits, Masks, Memory, NO_COLUMN, Op, Peaks, Precision, Program,
-    QuantisedRows, Result, Rows, Runner, Sampled, Settings, Shard, Step, WeightId, WeightKind, WeightReader,
-    Weights, join_ranks,
+    Backend, BufferId, Buffers, Bytes, Capabilities, DType, DeviceInfo, Encoding, Error, ErrorKind, Executor,
+    Footprint, Form, KernelUse, Limits, Masks, Memory, Op, OpKind, Peaks, Precision, Program, QuantisedRows,
+    Result, Sampled, Settings, Shard, Step, WeightId, WeightKind, WeightReader, Weights, Work, join_ranks,
 };
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Bug {
-    DropsBias,
-    RoundsFullProducts,
-    WideOverflows,
-    LastColumnOfLargeTilesIsNan,
-    ProductsDependOnTheBatch,
-    IgnoresEpsilon,
-    AttendsOneKeyShort,
-    ReadsLayerZero,
-    SortsBlockTables,
-    TopKKeepsOneMore,
-    IgnoresTopP,
-    IgnoresMinP,
-    IgnoresMasks,
-    ForgetsRestores,
-    SeedsByRow,
-    NanBecomesTokenZero,
-    LastSampledIsZero,
-    FallsBackToPlain,
-    NeverReplays,
-    LosesTheDevice,
-    ZerosAreOneTooLarge,
-    LastGroupTakesTheFirstsScale,
-    GathersColumnZeroForNone,
-    IgnoresHeadNorms,
-    KeysTakeTheQueriesGains,
-    IgnoresMagnitude,
-    WindowIsOneShort,
-    WindowIsOneLong,
-    KeepsAnInt8CacheExactly,
-    CacheTurnsNanToZero,
-    RefusesQuantisedWeights,
-    LeavesOutARank,
-    GathersBackwards,
-    GathersRoundedValues,
-    RanksRoundDifferently,
-    SumsDependOnTheBatch,
-}
 
 pub(super) struct Device {
     pub(super) info: DeviceInfo,
@@ -67,7 +28,13 @@ pub(super) struct Device {
 impl Device {
     pub(super) fn new(dtypes: &'static [DType], bug: Option<Bug>) -> Self {
         Self {
-            info: DeviceInfo { backend: "test", name: "reference".into(), detail: String::new(), dtypes },
+            info: DeviceInfo {
+                backend: "test",
+                name: "reference".into(),
+                detail: String::new(),
+                dtypes,
+                capabilities: Capabilities::NATIVE_GPU,
+            },
             ranks: 1,
             free: Bytes(1 << 30),
             spares_plain: false,
@@ -75,46 +42,31 @@ impl Device {
         }
     }
 
-    fn runner(
+    fn executor(
         &self,
         shard: &Shard<'_>,
         limits: &Limits,
         mut settings: Settings,
         exchange: &Arc<Exchange>,
-    ) -> Result<Box<dyn Runner>> {
+    ) -> Result<Box<dyn Executor>> {
         let bug = self.bug.filter(|_| settings.form == Form::Tuned || !self.spares_plain);
         let mut program = shard.program.clone();
-        for group in &mut program.kv_groups {
-            match bug {
-                Some(Bug::IgnoresMagnitude) => group.rope.magnitude = 1.0,
-                Some(Bug::WindowIsOneShort) => group.window = group.window.map(|keys| keys.max(2) - 1),
-                Some(Bug::WindowIsOneLong) => group.window = group.window.map(|keys| keys + 1),
-                Some(Bug::KeepsAnInt8CacheExactly) => group.format = KvFormat::Model,
-                _ => {}
-            }
-        }
-        if bug == Some(Bug::GathersColumnZeroForNone) {
-            program
-                .orders
-                .iter_mut()
-                .flatten()
-                .filter(|column| **column == NO_COLUMN)
-                .for_each(|column| *column = 0);
-        }
+        bug.inspect(|bug| bug.misread_program(&mut program));
         let machine = match shard.weights {
-            Weights::Stored(reader) => Machine::new(&program, &Unpacking(reader, &program, bug), limits)?,
-            Weights::Random => Machine::new(&program, &RandomWeights(&program), limits)?,
+            Weights::Stored(reader) => Machine::new(&program, &Unpacking(reader, &program, bug))?,
+            Weights::Random => Machine::new(&program, &RandomWeights(&program))?,
         };
         if bug == Some(Bug::FallsBackToPlain) {
             settings.form = Form::Plain;
         }
-        let (limits, exchange) = (*limits, exchange.clone());
         Ok(Box::new(Rounding {
             machine,
-            limits,
+            buffers: vec![vec![]; program.buffers().len()],
+            sampler: Sampler::new(limits.sequences),
+            kept: vec![vec![]; limits.sequences],
             settings,
             bug,
-            exchange,
+            exchange: exchange.clone(),
             step: Step::default(),
             results: VecDeque::new(),
             replays: 0,
@@ -170,8 +122,10 @@ impl WeightReader for RandomWeights<'_> {
     fn read(&self, id: WeightId, rows: Range<usize>, dtype: DType, out: &mut [u8]) -> Result<()> {
         let (weight, mut random) = (self.0.weight(id), Random::new(id.index(), rows.start));
         let value = |_| match weight.kind {
-            WeightKind::Matrix => self.0.dtype().round(random.value() / (weight.columns as f32).sqrt()),
-            WeightKind::Quantised(_) => unreachable!("codes are read apart"),
+            WeightKind::Matrix(Encoding::Dense) => {
+                self.0.dtype().round(random.value() / (weight.columns as f32).sqrt())
+            }
+            WeightKind::Matrix(Encoding::Integer(_)) => unreachable!("codes are read apart"),
             WeightKind::Gain => 1.0,
             WeightKind::Bias => 0.0,
         };
@@ -181,7 +135,9 @@ impl WeightReader for RandomWeights<'_> {
 
     fn read_quantised(&self, id: WeightId, rows: Range<usize>, out: QuantisedRows<'_>) -> Result<()> {
         let (weight, mut random) = (self.0.weight(id), Random::new(id.index(), rows.start));
-        let WeightKind::Quantised(packing) = weight.kind else { unreachable!("{weight:?} has no codes") };
+        let Some(Encoding::Integer(packing)) = weight.encoding() else {
+            unreachable!("{weight:?} has no codes")
+        };
         let zero = 1 << (packing.bits - 1);
         out.codes.fill_with(|| random.below(1 << packing.bits) as u8);
         out.zeros.fill(zero);
@@ -209,41 +165,30 @@ impl Backend for Device {
 
     fn footprint(&self, program: &Program, _: &Limits, _: Settings) -> Result<Footprint> {
         let is_quantised =
-            program.weights().any(|(_, weight)| matches!(weight.kind, WeightKind::Quantised(_)));
+            program.weights().any(|(_, weight)| matches!(weight.encoding(), Some(Encoding::Integer(_))));
         if is_quantised && self.bug == Some(Bug::RefusesQuantisedWeights) {
             return Err(Error::new(ErrorKind::Unsupported, "no quantised weights"));
         }
         Ok(Footprint { weights: Bytes(0), scratch: Bytes(1000), block: Bytes(0) })
     }
 
-    fn prepare(
-        &self,
-        program: &Program,
-        weights: Weights<'_>,
-        limits: &Limits,
-        settings: Settings,
-    ) -> Result<Box<dyn Runner>> {
-        self.prepare_shards(&[Shard { program, weights }], limits, settings)
-    }
-
-    fn prepare_shards(
-        &self,
-        shards: &[Shard<'_>],
-        limits: &Limits,
-        settings: Settings,
-    ) -> Result<Box<dyn Runner>> {
+    fn load(&self, shards: &[Shard<'_>], limits: &Limits, settings: Settings) -> Result<Box<dyn Executor>> {
         let count = shards.len();
         let exchange =
             Arc::new(Exchange { places: Mutex::new(vec![vec![]; count]), barrier: Barrier::new(count) });
-        let runners = shards.iter().map(|shard| self.runner(shard, limits, settings, &exchange));
-        let mut runners = runners.collect::<Result<Vec<_>>>()?;
-        if count == 1 { Ok(runners.remove(0)) } else { join_ranks(runners, || {}) }
+        let executors = shards.iter().map(|shard| self.executor(shard, limits, settings, &exchange));
+        let mut executors = executors.collect::<Result<Vec<_>>>()?;
+        if count == 1 { Ok(executors.remove(0)) } else { join_ranks(executors, || {}) }
     }
 }
 
 struct Rounding {
     machine: Machine,
-    limits: Limits,
+    /// Values pass through these, so that they share memory as on a device.
+    buffers: Vec<Vec<f32>>,
+    sampler: Sampler,
+    /// Each slot's held logits.
+    kept: Vec<Vec<f32>>,
     settings: Settings,
     bug: Option<Bug>,
     exchange: Arc<Exchange>,
@@ -254,34 +199,14 @@ struct Rounding {
 }
 
 impl Rounding {
-    fn misread(&self, step: &mut Step) {
-        for (row, output) in step.outputs.iter_mut().enumerate() {
-            let Choice::Draw(Sampling { top_k, top_p, min_p, seed, .. }) = &mut output.choice else {
-                continue;
-            };
-            match self.bug {
-                Some(Bug::TopKKeepsOneMore) if *top_k > 1 => *top_k = top_k.saturating_add(1),
-                Some(Bug::IgnoresTopP) => *top_p = 1.0,
-                Some(Bug::IgnoresMinP) => *min_p = 0.0,
-                Some(Bug::SeedsByRow) => *seed ^= row as u64,
-                _ => {}
-            }
-        }
-        match self.bug {
-            Some(Bug::ForgetsRestores) => step.restores.clear(),
-            Some(Bug::LastSampledIsZero) => {
-                step.tokens.iter_mut().filter(|token| **token == LAST_SAMPLED).for_each(|token| *token = 0);
-            }
-            _ => {}
-        }
-    }
-
     /// Every rank's contribution as it arrives here, if `op` is a collective.
     fn contributions(&self, op: Op, step: &Step) -> Vec<Vec<f32>> {
-        let Some(own) = self.machine.contribution(op) else { return vec![] };
+        let Some(own) = op.definition().contribution().map(|value| self.machine.get(value).to_vec()) else {
+            return vec![];
+        };
         let (dtype, rank) = (self.machine.program.dtype(), self.machine.program.rank().index);
         let mut all = self.exchange.swap(rank, own);
-        let is_sum = matches!(op, Op::AllReduce { .. });
+        let is_sum = matches!(op, Op::AllReduce(_));
         for (from, values) in all.iter_mut().enumerate() {
             let travel = |value: &mut f32| {
                 *value = match (is_sum, self.bug) {
@@ -301,36 +226,28 @@ impl Rounding {
         all
     }
 
-    fn run(&mut self, mut op: Op, step: &Step) {
+    fn run(&mut self, op: Op, step: &Step) {
         let mut step = step.clone();
-        match (self.bug, &mut op) {
-            (Some(Bug::DropsBias), Op::Linear { epilogue: epilogue @ Epilogue::Bias(_), .. }) => {
-                *epilogue = Epilogue::None;
+        self.bug.filter(|_| op.kind() == OpKind::Attention).inspect(|bug| bug.misread_tables(&mut step));
+        for (value, _) in op.operands().into_iter().filter(|operand| operand.1 != Access::Write) {
+            let shape = self.machine.program.shape(value);
+            let count = Work::of(&step, None).rows(shape.rows) as usize * shape.width;
+            let mut values = self.buffers[self.machine.program.buffer(value).index()][..count].to_vec();
+            if self.bug == Some(Bug::CacheTurnsNanToZero) && op.kind() == OpKind::RopeStoreKv {
+                values.iter_mut().filter(|value| value.is_nan()).for_each(|value| *value = 0.0);
             }
-            (Some(Bug::IgnoresEpsilon), Op::AddRmsNorm { epsilon, .. }) => *epsilon = 1e-12,
-            (Some(Bug::IgnoresHeadNorms), Op::RopeStoreKv { norms, .. }) => *norms = None,
-            (Some(Bug::KeysTakeTheQueriesGains), Op::RopeStoreKv { norms: Some(norms), .. }) => {
-                norms.key = norms.query
-            }
-            (Some(Bug::CacheTurnsNanToZero), Op::RopeStoreKv { qkv, .. }) => {
-                let values = self.machine.buffers[qkv.index()].iter_mut();
-                values.filter(|value| value.is_nan()).for_each(|value| *value = 0.0);
-            }
-            (Some(Bug::ReadsLayerZero), Op::Attention { kv, .. }) => kv.layer = 0,
-            (Some(Bug::AttendsOneKeyShort), Op::Attention { .. }) => {
-                step.sequences.iter_mut().filter(|s| s.position > 64).for_each(|s| s.position -= 1);
-            }
-            (Some(Bug::SortsBlockTables), Op::Attention { .. }) => {
-                step.sequences.iter().for_each(|s| step.blocks[s.blocks.clone()].sort());
-            }
-            _ => {}
+            self.machine.set(value, values);
         }
-        let ranks = self.contributions(op, &step);
-        let out = self.machine.run(op, &step, &ranks);
-        let (dtype, buffer) = (self.machine.program.dtype(), self.machine.program.buffer(out));
-        let rows = if buffer.rows == Rows::Tokens { step.tokens.len() } else { step.outputs.len() };
-        let bug = self.bug.filter(|_| matches!(op, Op::Linear { .. }));
-        let values = &mut self.machine.buffers[out.index()];
+        self.machine.contributions = self.contributions(op, &step);
+        op.definition().reference(&mut self.machine, &step);
+        for (value, _) in op.operands().into_iter().filter(|operand| operand.1 != Access::Read) {
+            self.buffers[self.machine.program.buffer(value).index()] = self.machine.get(value).to_vec();
+        }
+        let program = &self.machine.program;
+        let (dtype, buffer) = (program.dtype(), program.shape(op.result()));
+        let bug = self.bug.filter(|_| op.kind() == OpKind::Linear);
+        let values = &mut self.buffers[program.buffer(op.result()).index()];
+        let rows = values.len() / buffer.width;
         for value in values.iter_mut() {
             *value = match (buffer.precision, bug) {
                 (Precision::Model, _) | (_, Some(Bug::RoundsFullProducts)) => dtype.round(*value),
@@ -346,16 +263,20 @@ impl Rounding {
     }
 }
 
-impl Runner for Rounding {
+impl Executor for Rounding {
     fn forward(&mut self, step: &Step) -> Result<()> {
-        step.validate(&self.machine.program, &self.limits)?;
         if self.bug == Some(Bug::LosesTheDevice) {
             return Err(Error::new(ErrorKind::Device, "the device is lost"));
         }
         let mut step = step.clone();
-        self.misread(&mut step);
-        for op in self.machine.program.ops().to_vec() {
-            self.run(op, &step);
+        self.bug.inspect(|bug| bug.misread_step(&mut step));
+        step.tokens = self.sampler.tokens(&step);
+        match self.machine.program.logits().filter(|_| step.is_redraw()) {
+            Some(logits) => {
+                let rows = step.outputs.iter().flat_map(|output| &self.kept[output.slot.0 as usize]);
+                self.buffers[self.machine.program.buffer(logits).index()] = rows.copied().collect();
+            }
+            None => self.machine.program.ops().to_vec().into_iter().for_each(|op| self.run(op, &step)),
         }
         let replayed = self.settings.graphs && step.tokens.len() == step.sequences.len();
         self.replays += u64::from(replayed && self.bug != Some(Bug::NeverReplays));
@@ -363,20 +284,25 @@ impl Runner for Rounding {
         Ok(())
     }
 
-    fn mask(&mut self, masks: &Masks) -> Result<()> {
-        let program = &self.machine.program;
-        let _ = masks.validate(self.step.outputs.len(), program, &self.limits)?;
-        if self.bug != Some(Bug::IgnoresMasks) {
-            self.step = masks_as_biases(&self.step, masks, program.vocabulary().unwrap_or(1));
-        }
-        Ok(())
-    }
-
-    fn sample(&mut self) -> Result<()> {
-        let mut results = vec![];
-        if let Some(&Op::Sample { logits }) = self.machine.program.ops().last() {
-            let width = self.machine.program.buffer(logits).width;
-            results = self.machine.sampler.sample(&self.step, &self.machine.buffers[logits.index()], width);
+    fn sample(&mut self, masks: &Masks) -> Result<()> {
+        let (program, mut results) = (&self.machine.program, vec![]);
+        if let Some((logits, width)) = program.logits().zip(program.vocabulary()) {
+            let logits = &self.buffers[program.buffer(logits).index()];
+            let mut step = match self.bug {
+                Some(Bug::IgnoresMasks) => self.step.clone(),
+                _ => masks_as_biases(&self.step, masks, width),
+            };
+            for (order, &held) in masks.held.iter().enumerate() {
+                let row = if self.bug == Some(Bug::KeepsLogitsByRow) { order } else { held };
+                self.kept[step.outputs[held].slot.0 as usize] = logits[row * width..][..width].to_vec();
+            }
+            if self.bug == Some(Bug::HeldDrawsAreCounted) {
+                results = without_held(&self.sampler.sample(&step, logits, width), 1, masks);
+            } else {
+                step.outputs = without_held(&step.outputs, 1, masks);
+                results = self.sampler.sample(&step, &without_held(logits, width, masks), width);
+            }
+            masks.held.iter().for_each(|&held| results.insert(held, Sampled::default()));
         }
         if self.bug == Some(Bug::NanBecomesTokenZero) {
             results.iter_mut().for_each(|result| result.token = result.token.or(Some(0)));
@@ -392,18 +318,13 @@ impl Runner for Rounding {
 
     fn profile(&mut self, step: &Step, results: &mut Vec<Sampled>) -> Result<Vec<Duration>> {
         self.forward(step)?;
-        self.sample()?;
+        self.sample(&Masks::default())?;
         self.wait(results)?;
         Ok(vec![Duration::from_micros(1); self.machine.program.ops().len()])
     }
 
-    fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<()> {
-        self.machine.buffers[buffer.index()] = values.to_vec();
-        Ok(())
-    }
-
-    fn read(&mut self, buffer: BufferId, rows: usize) -> Result<Vec<f32>> {
-        Ok(self.machine.buffers[buffer.index()][..rows * self.machine.program.buffer(buffer).width].to_vec())
+    fn buffers(&mut self) -> Option<&mut dyn Buffers> {
+        Some(self)
     }
 
     fn form(&self) -> Form {
@@ -412,12 +333,24 @@ impl Runner for Rounding {
 
     fn kernels(&self) -> Vec<KernelUse> {
         let used =
-            |op: &'static str| KernelUse { op, kernel: op.into(), form: self.settings.form, launches: 1 };
-        let present = |op: &&str| self.machine.program.ops().iter().any(|other| other.name() == *op);
-        ["Linear", "Attention"].into_iter().filter(present).map(used).collect()
+            |op: OpKind| KernelUse { op, kernel: op.to_string(), form: self.settings.form, launches: 1 };
+        let present = |op: &OpKind| self.machine.program.ops().iter().any(|other| other.kind() == *op);
+        [OpKind::Linear, OpKind::Attention].into_iter().filter(present).map(used).collect()
     }
 
     fn graph_replays(&self) -> Option<u64> {
         Some(self.replays)
+    }
+}
+
+impl Buffers for Rounding {
+    fn write(&mut self, buffer: BufferId, values: &[f32]) -> Result<()> {
+        self.buffers[buffer.index()] = values.to_vec();
+        Ok(())
+    }
+
+    fn read(&mut self, buffer: BufferId, rows: usize) -> Result<Vec<f32>> {
+        Ok(self.buffers[buffer.index()][..rows * self.machine.program.buffers()[buffer.index()].width]
+            .to_vec())
     }
 }

@@ -1,13 +1,16 @@
 //! The suite passes a correct device and fails each wrong one, and its reference is right.
 
+mod bug;
 mod device;
+mod protocol;
 mod reference;
 
-use self::device::{Bug, Device};
+use self::bug::Bug;
+use self::device::Device;
 use super::{Outcome, Scale, SelfTests, cases, cases_for, failures};
 use crate::{
-    Bytes, DType, ErrorKind, KvFormat, KvGroup, Packing, Precision, Program, ProgramBuilder, Rope, Rows,
-    Settings,
+    Bytes, DType, Encoding, ErrorKind, KvFormat, KvGroup, Packing, Precision, Program, ProgramBuilder, Rope,
+    Rows, Settings,
 };
 
 const ALL: &[DType] = &[DType::F16, DType::BF16, DType::F32];
@@ -78,6 +81,21 @@ fn each_planted_bug_is_a_mismatch_in_the_cases_about_it() {
         (Bug::WindowIsOneLong, "window-1-"),
         (Bug::WindowIsOneLong, "window-41-"),
         (Bug::CacheTurnsNanToZero, "not-finite-64"),
+        (Bug::DropsEpilogueScale, "/scaled-3x"),
+        (Bug::GeluIsItsApproximation, "/gelu-3x"),
+        (Bug::DropsDeltaNorm, "/sandwich-"),
+        (Bug::DropsResidualFactor, "/sandwich-"),
+        (Bug::SkipsTheLastRun, "group-norm/"),
+        (Bug::MultipliesByTheFirstColumns, "multiply/"),
+        (Bug::DropsValueNorm, "keys-as-values"),
+        (Bug::IgnoresLongRope, "long-rope"),
+        (Bug::IgnoresQueryGrowth, "long-rope"),
+        (Bug::IgnoresScoreScale, "shared-cache"),
+        (Bug::IgnoresScoreCap, "cap-and-sinks"),
+        (Bug::DropsSinks, "cap-and-sinks"),
+        (Bug::ReadsPartZero, "two-caches"),
+        (Bug::HeldDrawsAreCounted, "late-masks"),
+        (Bug::KeepsLogitsByRow, "late-masks"),
     ] {
         for dtype in [DType::F16, DType::BF16] {
             let device = Device::new(ALL, Some(bug));
@@ -129,7 +147,8 @@ fn each_planted_bug_of_ranks_is_a_mismatch_in_the_cases_about_it() {
 fn layer(packing: Option<Packing>, window: Option<usize>, format: KvFormat) -> Program {
     let p = ProgramBuilder::new(DType::F16);
     let cache = p.kv_group(KvGroup { window, format, ..KvGroup::new(1, 1, 1, Rope::new(vec![0.1; 64])) });
-    let weight = packing.map_or_else(|| p.matrix(384, 64), |packing| p.quantised(384, 64, packing));
+    let weight =
+        packing.map_or_else(|| p.matrix(384, 64), |packing| p.encoded(384, 64, Encoding::Integer(packing)));
     let qkv = p.linear(p.input(Rows::Tokens, 64, Precision::Model), weight);
     _ = p.attention(p.rope_and_cache(qkv, cache.layer(0)));
     p.finish().unwrap()
@@ -139,7 +158,7 @@ fn faulty_ops(program: &Program, bug: Option<Bug>) -> Vec<&'static str> {
     let mut device = Device::new(ALL, bug);
     device.spares_plain = true;
     let faults = SelfTests::default().faults(&device, program, false).unwrap();
-    faults.iter().map(|fault| fault.op).collect()
+    faults.iter().map(|fault| fault.op.name()).collect()
 }
 
 #[test]
@@ -185,11 +204,11 @@ fn the_self_test_tries_what_the_program_uses_and_no_more() {
 }
 
 #[test]
-fn only_wgpu_may_refuse_quantised_weights() {
+fn a_backend_may_refuse_only_what_it_says_that_it_lacks() {
     let case = cases(&[DType::F16], Scale::Tiny).into_iter().find(|case| case.matches("int4")).unwrap();
     let mut device = Device::new(ALL, Some(Bug::RefusesQuantisedWeights));
     assert_eq!(case.run(&device, Settings::default()).to_string(), "error: no quantised weights");
-    device.info.backend = "wgpu";
+    device.info.capabilities.integer_weights = false;
     assert_eq!(case.run(&device, Settings::default()).to_string(), "skipped: no quantised weights");
 }
 

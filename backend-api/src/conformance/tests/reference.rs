@@ -1,12 +1,12 @@
 //! The reference against values worked out by hand, and its draws against the softmax.
 
-use crate::conformance::reference::{
-    Sampler, all_gather, all_reduce, attend, dequantise, gather_columns, linear, rms_norm, rotate,
-    round_to_int8, values,
-};
+use crate::conformance::sampler::Sampler;
 use crate::conformance::schedule::one_sequence;
+use crate::conformance::trial::values;
+use crate::ops::{Epilogue, Linear, attend, rms_norm, rotate, round_to_int8, side_by_side, sum_of_ranks};
+use crate::reference::dequantise;
 use crate::sampling::Sampling;
-use crate::{Choice, DType, Epilogue, NO_COLUMN, Packing, ProgramBuilder};
+use crate::{Activation, Choice, DType, KvGroup, Packing, Precision, ProgramBuilder, Rope, Rows};
 
 #[track_caller]
 fn assert_close(got: &[f32], wanted: &[f32]) {
@@ -18,24 +18,45 @@ fn assert_close(got: &[f32], wanted: &[f32]) {
 fn ops_give_the_values_of_their_formulas() {
     assert_close(&rms_norm(&[1.0, -7.0], &[2.0, 1.0], 75.0), &[0.2, -0.7]);
 
-    let p = ProgramBuilder::new(DType::F32);
-    let id = p.matrix(2, 2);
-    let weight = (id, p.finish().unwrap().weight(id));
-    let row = |_, row: usize| [[1.0, 0.0], [2.0, 3.0]][row].to_vec();
+    let product = |values_in: &[f32], epilogue| {
+        let p = ProgramBuilder::new(DType::F32);
+        let (input, weight) = (p.input(Rows::Tokens, 2, Precision::Model), p.matrix(2, 2));
+        let op =
+            Linear { input, weight, epilogue, out: p.linear_with(input, weight, epilogue, Precision::Full) };
+        values(&op.diagonals(
+            &p.finish().unwrap(),
+            values_in,
+            |_, row| [[1.0, 0.0], [2.0, 3.0]][row].to_vec(),
+            1,
+        ))
+    };
     let ln3 = 3f32.ln();
-    assert_close(
-        &values(&linear(&[1.0, 2.0, 3.0, 4.0], weight, Epilogue::None, row, 1)),
-        &[1.0, 8.0, 3.0, 18.0],
-    );
+    assert_close(&product(&[1.0, 2.0, 3.0, 4.0], Epilogue::NONE), &[1.0, 8.0, 3.0, 18.0]);
     // The sigmoid of ln 3 is 3/4.
-    assert_close(&values(&linear(&[ln3, 0.0], weight, Epilogue::Gated, row, 1)), &[0.75 * ln3 * 2.0 * ln3]);
+    assert_close(&product(&[ln3, 0.0], Epilogue::gated(Activation::Silu)), &[0.75 * ln3 * 2.0 * ln3]);
 
     let mut head = [1.0, 2.0, 3.0, 4.0];
-    rotate(&mut head, &[[0.0, 1.0], [1.0, 0.0]]);
+    rotate(&mut head, 4, &[[0.0, 1.0]]);
     assert_close(&head, &[-3.0, 2.0, 1.0, 4.0]);
 
     let seen: [(&[f32], &[f32]); 2] = [(&[0.0; 4], &[4.0; 4]), (&[ln3 / 2.0; 4], &[8.0, 0.0, 4.0, -4.0])];
-    assert_close(&attend(&[1.0; 4], &seen), &[7.0, 1.0, 4.0, -2.0]);
+    let group = KvGroup::new(1, 1, 1, Rope::new(vec![1.0; 2]));
+    assert_close(&attend(&group, &[1.0; 4], None, &seen), &[7.0, 1.0, 4.0, -2.0]);
+    assert_close(&attend(&group, &[1.0; 4], Some(4f32.ln()), &seen), &[3.5, 0.5, 2.0, -1.0]);
+}
+
+#[test]
+fn activations_give_the_values_of_transformers() {
+    use Activation::{Gelu, GeluTanh, QuickGelu, ReluSquared, Sigmoid, Silu, SoftCap};
+    let got = [Silu, Gelu, GeluTanh, QuickGelu, ReluSquared, Sigmoid, SoftCap(2.0)]
+        .map(|activation| [-1.5, 2.5].map(|x| activation.reference(x) as f32));
+    assert_close(
+        got.as_flattened(),
+        &[
+            -0.273638, 2.310354, -0.100211, 2.484476, -0.100428, 2.484916, -0.108338, 2.465014, 0.0, 6.25,
+            0.182426, 0.924142, -1.270298, 1.696567,
+        ],
+    );
 }
 
 #[test]
@@ -49,14 +70,10 @@ fn packed_values_and_collectives_follow_their_definitions() {
     let mut head = [-254.0, 2.9, 3.1, 0.0];
     round_to_int8(&mut head);
     assert_close(&head, &[-254.0, 2.0, 4.0, 0.0]);
-    assert_close(
-        &gather_columns(&[1.0, 2.0, 3.0, 4.0], 2, &[1, NO_COLUMN, 1]),
-        &[2.0, 0.0, 2.0, 4.0, 0.0, 4.0],
-    );
 
     let ranks = [vec![1.0, 2.0, 3.0, 4.0], vec![10.0, 20.0, 30.0, 40.0]];
-    assert_close(&all_reduce(&ranks), &[11.0, 22.0, 33.0, 44.0]);
-    assert_close(&all_gather(&ranks, 2, 3), &[1.0, 2.0, 10.0, 3.0, 4.0, 30.0]);
+    assert_close(&sum_of_ranks(&ranks), &[11.0, 22.0, 33.0, 44.0]);
+    assert_close(&side_by_side(&ranks, 2, 3), &[1.0, 2.0, 10.0, 3.0, 4.0, 30.0]);
 }
 
 #[test]

@@ -34,20 +34,21 @@ impl<F: Format> Layer<'_, F> {
     #[inline(always)]
     fn locate(&self, task: &Task, query: usize) -> (usize, usize) {
         let row = self.step.sequences[task.sequence].rows.start + query / self.sharing;
-        (row, (task.kv_head * self.sharing + query % self.sharing) * self.group.head_size)
+        (row, (task.kv_head * self.sharing + query % self.sharing) * self.group.key_size)
     }
 
     /// The same as an index.
     #[inline(always)]
     fn offset(&self, task: &Task, query: usize) -> usize {
         let (row, column) = self.locate(task, query);
-        row * self.group.heads * self.group.head_size + column
+        row * self.group.heads * self.group.key_size + column
     }
 
     /// The blocks from the start of one of a task's spans.
     #[inline(always)]
     fn table(&self, task: &Task, span: usize) -> &[BlockId] {
-        &self.step.blocks[self.step.sequences[task.sequence].blocks.clone()][span * SPAN_BLOCKS..]
+        let (table, end) = (&self.step.tables[0], self.step.sequences[task.sequence].end());
+        &table.blocks[table.spans[task.sequence].start..][span * SPAN_BLOCKS..end.div_ceil(BLOCK_TOKENS)]
     }
 
     /// Where the keys of a table's block `first` are, and those of the next if there is one.
@@ -80,10 +81,10 @@ impl<F: Format> Layer<'_, F> {
         let scales = carve(&mut scratch, 2 * SPAN_BLOCKS).as_chunks_mut().0;
         let squares = &mut cast_slice_mut(scratch)[..vectors];
 
-        let scale = s.splat((self.group.head_size as f32).sqrt().recip());
+        let scale = s.splat((self.group.key_size as f32).sqrt().recip());
         for (tile, tiled) in parts(task.queries.clone(), height).zip(queries.chunks_mut(height * query_len)) {
             for (row, query) in tile.clone().enumerate() {
-                let query = &self.queries[self.offset(task, query)..][..self.group.head_size];
+                let query = &self.queries[self.offset(task, query)..][..self.group.key_size];
                 for (vector, query) in query.chunks(LANES).enumerate() {
                     let place = F::Left::place(vector, (row, tile.len()));
                     tiled[place] = Left::new(s, s.mul(s.load_front(query, 0.0), scale));
@@ -156,7 +157,7 @@ impl<F: Format> Layer<'_, F> {
         let later = self.offset(next, next.queries.start + (query - task.queries.start));
         let ((row, column), own) = (self.locate(task, query), self.offset(task, query));
         let tiled = self.tiling.map(|tiling| tiling.row(row));
-        for element in (0..self.group.head_size).step_by(LANES) {
+        for element in (0..self.group.key_size).step_by(LANES) {
             s.prefetch(self.queries.as_ptr().wrapping_add(later + element).cast());
             if task.partial.is_none() {
                 let index = tiled.map_or(own + element, |tiled| tiled.index((column + element) / LANES));
@@ -186,7 +187,7 @@ impl<F: Format> Layer<'_, F> {
             for (vector, squares) in squares.iter_mut().enumerate() {
                 *squares = [pair[0] + vector, pair[1] + vector];
             }
-            let (terms, mut ahead) = (self.group.head_size, Ahead::idle(queries));
+            let (terms, mut ahead) = (self.group.key_size, Ahead::idle(queries));
             if let Some(then) = then {
                 for &block in &table[first..table.len().min(first + 2)] {
                     s.prefetch_all(&self.cache[self.layout.values(block, kv_head)], vectors);
@@ -265,7 +266,7 @@ impl<F: Format> Layer<'_, F> {
                 continue;
             }
             // SAFETY: as above.
-            let out = unsafe { self.out.part(self.offset(task, query), self.group.head_size) };
+            let out = unsafe { self.out.part(self.offset(task, query), self.group.key_size) };
             for (out, values) in out.chunks_mut(LANES).zip(&result[1..]) {
                 s.store_front(s.mul(s.load(values), scale), out);
             }

@@ -2,7 +2,7 @@
 
 use everyarch_backend_api::sampling::noise;
 use everyarch_backend_api::{
-    DType, KvGroup, NO_COLUMN, Precision, Program, ProgramBuilder, Rank, Rope, Rows, Settings, Weights,
+    DType, KvGroup, NO_COLUMN, Precision, Probe, Program, ProgramBuilder, Rank, Rope, Rows, Settings, Weights,
 };
 use everyarch_engine::{Engine, EngineOptions, Request};
 
@@ -103,7 +103,7 @@ fn a_context_that_is_merged_in_two_levels_agrees_with_one_that_is_not() {
         let p = ProgramBuilder::new(DType::F16);
         let group = p.kv_group(KvGroup::new(1, 8, 1, Rope::new(vec![0.1; 32])));
         let qkv = p.input(Rows::Tokens, 10 * 64, Precision::Model);
-        let (qkv, out) = (qkv.buffer(), p.attention(p.rope_and_cache(qkv, group.layer(0))).buffer());
+        let out = p.attention(p.rope_and_cache(qkv, group.layer(0)));
         let (program, limits) =
             (p.finish().unwrap(), rig::limits(CONTEXT - 1, CONTEXT, CONTEXT.div_ceil(16)));
         let values =
@@ -114,10 +114,10 @@ fn a_context_that_is_merged_in_two_levels_agrees_with_one_that_is_not() {
         let [levels, segments] = [Settings::default(), invariant()].map(|settings| {
             let mut runner = backend.prepare(&program, Weights::Random, &limits, settings).unwrap();
             for (position, count) in [(0, CONTEXT - 2), (CONTEXT - 2, 1), (CONTEXT - 1, 1)] {
-                runner.write(qkv, &values[640 * position..][..640 * count]).unwrap();
-                rig::step(&mut *runner, &limits, position, count).unwrap();
+                Probe(&mut runner).write(qkv, &values[640 * position..][..640 * count]).unwrap();
+                rig::step(&mut runner, &limits, position, count).unwrap();
             }
-            runner.read(out, 1).unwrap()
+            Probe(&mut runner).read(out, 1).unwrap()
         });
         assert_close(&levels, &segments);
     });

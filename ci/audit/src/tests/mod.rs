@@ -11,7 +11,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use everyarch_backend_api::conformance::{Outcome, Scale, cases};
-use everyarch_backend_api::{Backend, DType, Limits, Op, Program, Runner, Settings, Shard, Weights};
+use everyarch_backend_api::{Backend, DType, Limits, Probe, Program, Runner, Settings, Shard, Weights};
 use everyarch_engine::EngineOptions;
 use serde_json::Value;
 
@@ -116,9 +116,8 @@ impl Host {
 }
 
 struct Model {
-    runner: Box<dyn Runner>,
+    runner: Runner,
     limits: Limits,
-    last_op: Op,
 }
 
 impl Model {
@@ -127,19 +126,19 @@ impl Model {
         let shards: Vec<_> =
             programs.iter().map(|program| Shard { program, weights: Weights::Random }).collect();
         let runner = backend.prepare_shards(&shards, &limits, settings).unwrap();
-        Self { runner, limits, last_op: *programs[0].ops().last().unwrap() }
+        Self { runner, limits }
     }
 
     fn step(&mut self, position: usize, count: usize) {
-        rig::step(&mut *self.runner, &self.limits, position, count).unwrap();
+        rig::step(&mut self.runner, &self.limits, position, count).unwrap();
     }
 
     /// The logits after the prompt and one more token, with the prompt cut into steps of `chunk`.
     fn logits(&mut self, chunk: usize) -> Vec<f32> {
         (0..PROMPT).step_by(chunk).for_each(|position| self.step(position, chunk.min(PROMPT - position)));
         self.step(PROMPT, 1);
-        let Op::Sample { logits } = self.last_op else { unreachable!() };
-        self.runner.read(logits, 1).unwrap()
+        let logits = self.runner.program().logits().unwrap();
+        Probe(&mut self.runner).read(logits, 1).unwrap()
     }
 
     fn has_run(&self, part: &str) -> bool {

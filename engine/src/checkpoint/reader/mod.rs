@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use everyarch_backend_api::{
-    DType, Error, ErrorKind, QuantisedRows, Result, Weight, WeightId, WeightKind, WeightReader,
+    DType, Encoding, Error, ErrorKind, QuantisedRows, Result, Weight, WeightId, WeightKind, WeightReader,
 };
 
 use self::blocks::Blocks;
@@ -95,7 +95,7 @@ impl WeightReader for StoredWeights {
         let (rows, row_bytes) = match stack.weight.kind {
             // To its recipe, a vector's one row is a column.
             WeightKind::Gain | WeightKind::Bias => (0..out.len() / dtype.size(), dtype.size()),
-            WeightKind::Matrix | WeightKind::Quantised(_) => (rows, stack.weight.columns * dtype.size()),
+            WeightKind::Matrix(_) => (rows, stack.weight.columns * dtype.size()),
         };
         stack.within(rows).try_for_each(|(part, first, place)| {
             let out = &mut out[place.start * row_bytes..place.end * row_bytes];
@@ -108,7 +108,7 @@ impl WeightReader for StoredWeights {
 
     fn read_quantised(&self, weight: WeightId, rows: Range<usize>, mut out: QuantisedRows<'_>) -> Result<()> {
         let (stack, count) = (&self.weights[weight.index()], rows.len());
-        let WeightKind::Quantised(packing) = stack.weight.kind else {
+        let Some(Encoding::Integer(packing)) = stack.weight.encoding() else {
             return Err(Error::new(
                 ErrorKind::Invalid,
                 format!("weight {} is not quantised", weight.index()),

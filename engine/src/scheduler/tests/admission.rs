@@ -12,7 +12,7 @@ use crate::{Hold, Request, Stats};
 fn flood(lengths_are_known: bool) -> (Stats, f64) {
     let limits = Limits { context: 4096, ..limits(2048, 1024, 3700) };
     let (mut scheduler, mut step, mut events) =
-        (Scheduler::new(limits, None, 0), Step::default(), Vec::new());
+        (Scheduler::new(limits, &[everyarch_backend_api::Cache::FULL], None, 0), Step::default(), Vec::new());
     // Exponential, with a mean of 240.
     let length = |key: (u64, u8)| (1.0 - 240.0 * ((hash(key) % 999 + 1) as f64 / 1000.0).ln()) as usize;
     let mut ends = Vec::new();

@@ -3,7 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use everyarch_backend_api::{Sampled, Step};
+use everyarch_backend_api::{BlockTable, Cache, Sampled, Step};
 
 use super::{cost, limits, request, valid};
 use crate::scheduler::{RequestId, Scheduler};
@@ -33,8 +33,8 @@ unsafe impl GlobalAlloc for Counting {
 fn decode_steps_allocate_nothing() {
     let limits = limits(64, 8, 256);
     let (mut scheduler, mut step, mut events) =
-        (Scheduler::new(limits, None, limits.blocks), Step::default(), Vec::new());
-    step.blocks.reserve(limits.blocks);
+        (Scheduler::new(limits, &[Cache::FULL], None, limits.blocks), Step::default(), Vec::new());
+    step.tables.push(BlockTable { blocks: Vec::with_capacity(limits.blocks), ..BlockTable::default() });
     for id in 0..100 {
         scheduler.add(RequestId(id), valid(&request(5, 400), &limits), &mut events);
     }

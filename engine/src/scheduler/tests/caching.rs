@@ -107,7 +107,7 @@ fn a_reset_forgets_every_prefix() {
 #[test]
 fn unused_prefixes_stop_growing_at_their_limit() {
     let mut rig = Rig::new(limits(256, 4, 1000));
-    rig.scheduler = Scheduler::new(rig.scheduler.limits, None, 20);
+    rig.scheduler = Scheduler::new(rig.scheduler.limits, &[everyarch_backend_api::Cache::FULL], None, 20);
     (0..50).for_each(|_| _ = cached(&mut rig, request(65, 1)));
     assert!((20..=25).contains(&(rig.scheduler.stats().idle_cached_tokens / 16)));
 }

@@ -35,8 +35,13 @@ pub(super) fn logprob(context: &[TokenId], token: TokenId) -> f32 {
     -((hash((context, token)) % 100_000) as f32)
 }
 
+fn table<'a>(step: &'a Step, sequence: &Sequence) -> &'a [BlockId] {
+    let index = step.sequences.iter().position(|other| other == sequence).unwrap();
+    &step.tables[0].blocks[step.tables[0].spans[index].start..][..sequence.end().div_ceil(BLOCK_TOKENS)]
+}
+
 fn written<'a>(step: &'a Step, sequence: &Sequence) -> &'a [BlockId] {
-    &step.blocks[sequence.blocks.clone()][sequence.position as usize / BLOCK_TOKENS..]
+    &table(step, sequence)[sequence.position as usize / BLOCK_TOKENS..]
 }
 
 pub(super) struct FakeDevice {
@@ -73,7 +78,7 @@ impl FakeDevice {
     }
 
     pub(super) fn discard(&mut self, blocks: Range<BlockId>) {
-        let mut named = self.in_flight.iter().flat_map(|step| &step.blocks);
+        let mut named = self.in_flight.iter().flat_map(|step| &step.tables[0].blocks);
         assert!(
             named.all(|id| !(blocks.start.0..blocks.end.0).contains(&id.0)),
             "a block in flight is discarded"
@@ -85,7 +90,7 @@ impl FakeDevice {
         step.validate(&self.program, &self.limits).unwrap();
         assert!(self.in_flight.len() < STEPS_IN_FLIGHT);
         let mut readers = HashMap::<BlockId, usize>::new();
-        step.blocks.iter().for_each(|&block| *readers.entry(block).or_default() += 1);
+        step.tables[0].blocks.iter().for_each(|&block| *readers.entry(block).or_default() += 1);
         for sequence in &step.sequences {
             assert!(
                 written(step, sequence).iter().all(|block| readers[block] == 1),
@@ -98,7 +103,7 @@ impl FakeDevice {
             for (old, new) in
                 earlier.sequences.iter().flat_map(|old| step.sequences.iter().map(move |new| (old, new)))
             {
-                let (before, now) = (&earlier.blocks[old.blocks.clone()], &step.blocks[new.blocks.clone()]);
+                let (before, now) = (table(earlier, old), table(step, new));
                 if old.slot == new.slot {
                     // A draw that was given up runs again.
                     let follows = (old.end() - 1..=old.end()).contains(&(new.position as usize));
@@ -152,7 +157,7 @@ impl FakeDevice {
 
     /// Writes a sequence's new tokens to the cache, and reads its whole context back through its table.
     fn store(&mut self, step: &Step, sequence: &Sequence) -> Vec<TokenId> {
-        let table = &step.blocks[sequence.blocks.clone()];
+        let table = table(step, sequence);
         let place = |position: usize| {
             table[position / BLOCK_TOKENS].0 as usize * BLOCK_TOKENS + position % BLOCK_TOKENS
         };

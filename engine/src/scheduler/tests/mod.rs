@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use everyarch_backend_api::{BLOCK_TOKENS, Limits, Step};
+use everyarch_backend_api::{BLOCK_TOKENS, Cache, Limits, Step};
 
 use self::device::{END, FakeDevice, POISON, VOCABULARY};
 use super::{NotFinite, RequestId, Scheduler};
@@ -119,7 +119,8 @@ impl Rig {
     }
 
     fn paced(limits: Limits, milliseconds: Option<u64>) -> Self {
-        let scheduler = Scheduler::new(limits, milliseconds.map(Duration::from_millis), limits.blocks);
+        let scheduler =
+            Scheduler::new(limits, &[Cache::FULL], milliseconds.map(Duration::from_millis), limits.blocks);
         let (step, requests, heard, cancelled, cached, luck) = Default::default();
         Self { scheduler, device: FakeDevice::new(limits), step, requests, heard, cancelled, cached, luck }
     }
@@ -145,7 +146,7 @@ impl Rig {
     fn step(&mut self) -> Work {
         assert!(self.plan());
         self.commit();
-        Work::of(&self.step)
+        Work::of(&self.step, None)
     }
 
     fn add(&mut self, request: Request) {

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use everyarch_backend_api::Limits;
+use everyarch_backend_api::{Cache, Limits};
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::{RngSeed, TestRunner};
@@ -124,7 +124,8 @@ fn every_request_hears_what_it_would_alone() {
     let outcome =
         TestRunner::new(config).run(&setting, |((limits, moves), target, idle_blocks, usual_reply)| {
             let mut rig = Rig::new(limits);
-            rig.scheduler = Scheduler::new(limits, target.map(Duration::from_millis), idle_blocks);
+            rig.scheduler =
+                Scheduler::new(limits, &[Cache::FULL], target.map(Duration::from_millis), idle_blocks);
             (0..128).for_each(|_| rig.scheduler.lengths.record(usual_reply));
             moves.into_iter().for_each(|next| play(&mut rig, next));
             rig.make_room(limits.blocks, 0);

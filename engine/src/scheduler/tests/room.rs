@@ -20,7 +20,7 @@ fn a_flushed_cache_gives_back_all_its_memory() {
 #[test]
 fn after_a_burst_unused_prefixes_shrink_to_their_limit() {
     let mut rig = Rig::new(limits(4096, 32, 1000));
-    rig.scheduler = Scheduler::new(rig.scheduler.limits, None, 20);
+    rig.scheduler = Scheduler::new(rig.scheduler.limits, &[everyarch_backend_api::Cache::FULL], None, 20);
     (0..32).for_each(|_| rig.add(request(64, 30)));
     rig.finish();
     assert!(rig.device.resident() > 150);

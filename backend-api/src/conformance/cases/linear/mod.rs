@@ -1,47 +1,74 @@
 //! `Linear`. Kernels change at 16, 32 and 128 rows, and split inputs of 1,024 and more.
 
-use super::{List, Mode, stride};
+mod quantised;
+
+use super::{Cases, List, Mode, stride};
 use crate::conformance::Scale::{self, Card, Full, Tiny};
 use crate::conformance::data::{Format, Random, Synthetic};
-use crate::conformance::reference::{self, values};
 use crate::conformance::schedule::{limits_for, one_sequence};
 use crate::conformance::tolerance::{TWO_PRODUCTS, Tolerance};
-use crate::conformance::trial::{Check, Elements, Trial, same_bits};
-use crate::{BufferId, Epilogue, Packing, Precision, ProgramBuilder, Rows, Weights};
+use crate::conformance::trial::{Check, Elements, Trial, same_bits, values};
+use crate::ops::{Epilogue, Linear};
+use crate::{
+    Activation, Encoding, Form, Op, Packing, Precision, Program, ProgramBuilder, Rows, Value, Weights,
+};
 
 /// Multiplications that the reference spends on one case.
 const BUDGET: usize = 200_000_000;
 
-#[derive(Clone, Copy)]
-enum Finish {
-    None,
-    Bias,
-    Gated,
+/// An epilogue, and whether it gets a bias.
+#[derive(Clone, Copy, PartialEq)]
+struct Finish(Epilogue, bool);
+
+impl Finish {
+    const NONE: Self = Self(Epilogue::NONE, false);
+    const BIAS: Self = Self(Epilogue::NONE, true);
+    const GATED: Self = Self(Epilogue::gated(Activation::Silu), false);
+
+    /// The scale takes the sums well into the activation's tails.
+    const fn activated(activation: Activation, gated: bool) -> Self {
+        Self(Epilogue { bias: None, scale: 2.5, activation, gated }, true)
+    }
 }
 
 /// A name, the input's precision, the epilogue and the output's precision.
 #[derive(Clone, Copy)]
-pub(super) struct Kind(&'static str, Precision, Finish, Precision);
+struct Kind(&'static str, Precision, Finish, Precision);
 
-pub(super) const MODEL: Kind = Kind("model", Precision::Model, Finish::None, Precision::Model);
-pub(super) const FULL: Kind = Kind("full", Precision::Model, Finish::None, Precision::Full);
-pub(super) const BIAS: Kind = Kind("bias", Precision::Model, Finish::Bias, Precision::Model);
-pub(super) const GATED: Kind = Kind("gated", Precision::Model, Finish::Gated, Precision::Wide);
-pub(super) const DOWN: Kind = Kind("from-wide", Precision::Wide, Finish::None, Precision::Full);
-pub(super) const RARE: [Kind; 5] = [
-    Kind("to-wide", Precision::Model, Finish::None, Precision::Wide),
-    Kind("bias-full", Precision::Model, Finish::Bias, Precision::Full),
-    Kind("bias-wide", Precision::Wide, Finish::Bias, Precision::Wide),
-    Kind("gated-model", Precision::Model, Finish::Gated, Precision::Model),
-    Kind("gated-from-wide", Precision::Wide, Finish::Gated, Precision::Full),
+const MODEL: Kind = Kind("model", Precision::Model, Finish::NONE, Precision::Model);
+const FULL: Kind = Kind("full", Precision::Model, Finish::NONE, Precision::Full);
+const BIAS: Kind = Kind("bias", Precision::Model, Finish::BIAS, Precision::Model);
+const GATED: Kind = Kind("gated", Precision::Model, Finish::GATED, Precision::Wide);
+const DOWN: Kind = Kind("from-wide", Precision::Wide, Finish::NONE, Precision::Full);
+const RARE: [Kind; 5] = [
+    Kind("to-wide", Precision::Model, Finish::NONE, Precision::Wide),
+    Kind("bias-full", Precision::Model, Finish::BIAS, Precision::Full),
+    Kind("bias-wide", Precision::Wide, Finish::BIAS, Precision::Wide),
+    Kind("gated-model", Precision::Model, Finish::GATED, Precision::Model),
+    Kind("gated-from-wide", Precision::Wide, Finish::GATED, Precision::Full),
+];
+
+const GEGLU: Kind =
+    Kind("gelu-tanh-gated", Precision::Model, Finish::activated(Activation::GeluTanh, true), Precision::Wide);
+const CAPPED: Kind =
+    Kind("soft-cap", Precision::Model, Finish::activated(Activation::SoftCap(3.0), false), Precision::Full);
+const ACTIVATIONS: [(&str, &str, Activation); 8] = [
+    ("scaled", "scaled-gated", Activation::Identity),
+    ("silu", "silu-gated", Activation::Silu),
+    ("gelu", "gelu-gated", Activation::Gelu),
+    ("gelu-tanh", "gelu-tanh-gated", Activation::GeluTanh),
+    ("quick-gelu", "quick-gelu-gated", Activation::QuickGelu),
+    ("relu", "relu-gated", Activation::Relu),
+    ("relu2", "relu2-gated", Activation::ReluSquared),
+    ("sigmoid", "sigmoid-gated", Activation::Sigmoid),
 ];
 
 /// Rows, outputs and inputs.
-pub(super) type Shape = [usize; 3];
+type Shape = [usize; 3];
 
 /// How the weight is kept.
 #[derive(Clone, Copy)]
-pub(super) enum Layout {
+enum Storage {
     Dense,
     /// With scales that leave a backend nothing to round.
     Exact(Packing),
@@ -50,33 +77,78 @@ pub(super) enum Layout {
 }
 
 fn add_product(list: &mut List, scale: Scale, mode: Mode, kind: Kind, shape: Shape) {
-    add_laid_out(list, scale, mode, Layout::Dense, kind, shape);
+    add_stored(list, scale, mode, Storage::Dense, kind, shape);
 }
 
-pub(super) fn add_laid_out(
-    list: &mut List,
-    scale: Scale,
-    mode: Mode,
-    layout: Layout,
-    kind: Kind,
-    shape: Shape,
-) {
+fn add_stored(list: &mut List, scale: Scale, mode: Mode, storage: Storage, kind: Kind, shape: Shape) {
     let [rows, outputs, inputs] = shape;
-    let (topic, prefix) = match layout {
-        Layout::Dense => ("linear".into(), String::new()),
-        Layout::Exact(Packing { bits, group }) => (format!("linear-int{bits}"), format!("g{group}-")),
-        Layout::Inexact(Packing { bits, group }) => {
+    let (topic, prefix) = match storage {
+        Storage::Dense => ("linear".into(), String::new()),
+        Storage::Exact(Packing { bits, group }) => (format!("linear-int{bits}"), format!("g{group}-")),
+        Storage::Inexact(Packing { bits, group }) => {
             (format!("linear-int{bits}"), format!("inexact-g{group}-"))
         }
     };
     list.add(scale, &topic, mode, &format!("{prefix}{}-{rows}x{outputs}x{inputs}", kind.0), move |trial| {
-        let product = Product::load(trial, layout, kind, shape)?;
+        let product = Product::load(trial, storage, kind, shape)?;
         let all = product.check(trial)?;
         if mode == Mode::Invariant { product.check_parts(trial, &all) } else { Ok(()) }
     });
 }
 
-pub(super) fn add_self_test(list: &mut List) {
+impl Cases for Linear {
+    fn add(list: &mut List) {
+        add_dense(list);
+        add_activations(list);
+        quantised::add(list);
+    }
+
+    fn form_due(&self, _: &Program) -> Option<Form> {
+        Some(Form::Tuned)
+    }
+
+    fn add_self_test(&self, list: &mut List, program: &Program, _: bool) {
+        match program.weight(self.weight).encoding() {
+            Some(Encoding::Integer(packing)) => quantised::add_self_test(list, packing.bits),
+            Some(Encoding::Dense) | None => add_self_test(list),
+        }
+        // Every kernel of a backend shares one epilogue.
+        match self.epilogue.activation {
+            Activation::Identity | Activation::Silu => {}
+            Activation::SoftCap(_) => add_product(list, Tiny, Mode::AsGiven, CAPPED, [2, 19, 72]),
+            other => {
+                let named = ACTIVATIONS.into_iter().filter(|known| known.2 == other);
+                named.for_each(|known| {
+                    add_product(list, Tiny, Mode::AsGiven, activated(known, true), [2, 19, 72])
+                });
+            }
+        }
+    }
+}
+
+fn activated(
+    (plain_name, gated_name, activation): (&'static str, &'static str, Activation),
+    gated: bool,
+) -> Kind {
+    let name = if gated { gated_name } else { plain_name };
+    Kind(name, Precision::Model, Finish::activated(activation, gated), Precision::Full)
+}
+
+fn add_activations(list: &mut List) {
+    for activation in ACTIVATIONS {
+        add_product(list, Tiny, Mode::AsGiven, activated(activation, false), [3, 37, 40]);
+        add_product(list, Tiny, Mode::AsGiven, activated(activation, true), [2, 19, 72]);
+        add_product(list, Full, Mode::Plain, activated(activation, true), [3, 37, 40]);
+    }
+    for kind in [GEGLU, CAPPED] {
+        add_product(list, Tiny, Mode::AsGiven, kind, [20, 21, 1032]);
+        add_product(list, Tiny, Mode::AsGiven, kind, [130, 35, 40]);
+        add_product(list, Tiny, Mode::Plain, kind, [2, 19, 45]);
+        add_product(list, Full, Mode::Invariant, kind, [140, 72, 264]);
+    }
+}
+
+fn add_self_test(list: &mut List) {
     for (kind, shape) in [
         (FULL, [3, 40, 1032]),
         (GATED, [2, 19, 136]),
@@ -88,7 +160,7 @@ pub(super) fn add_self_test(list: &mut List) {
     }
 }
 
-pub(super) fn add(list: &mut List) {
+fn add_dense(list: &mut List) {
     add_self_test(list);
     for (kind, shape) in [
         (MODEL, [1, 1, 1]),
@@ -153,8 +225,8 @@ pub(super) fn add(list: &mut List) {
 /// A loaded program of one product, with its input and what that must give.
 struct Product {
     shape: Shape,
-    input: BufferId,
-    out: BufferId,
+    input: Value,
+    out: Value,
     values: Vec<f32>,
     wanted: Elements,
     tolerance: Tolerance,
@@ -163,26 +235,25 @@ struct Product {
 impl Product {
     fn load(
         trial: &mut Trial<'_>,
-        layout: Layout,
+        storage: Storage,
         Kind(_, from, finish, to): Kind,
         shape: Shape,
     ) -> Check<Self> {
         let [rows, outputs, inputs] = shape;
         let p = ProgramBuilder::new(trial.dtype);
-        let (weight_rows, epilogue) = match finish {
-            Finish::None => (outputs, Epilogue::None),
-            Finish::Bias => (outputs, Epilogue::Bias(p.bias(outputs))),
-            Finish::Gated => (2 * outputs, Epilogue::Gated),
-        };
-        let weight = match layout {
-            Layout::Dense => p.matrix(weight_rows, inputs),
-            Layout::Exact(packing) | Layout::Inexact(packing) => p.quantised(weight_rows, inputs, packing),
+        let weight_rows = if finish.0.gated { 2 * outputs } else { outputs };
+        let epilogue = Epilogue { bias: finish.1.then(|| p.bias(weight_rows)), ..finish.0 };
+        let weight = match storage {
+            Storage::Dense => p.matrix(weight_rows, inputs),
+            Storage::Exact(packing) | Storage::Inexact(packing) => {
+                p.encoded(weight_rows, inputs, Encoding::Integer(packing))
+            }
         };
         let input = p.input(Rows::Tokens, inputs, from);
-        let (input, out) = (input.buffer(), p.linear_with(input, weight, epilogue, to).buffer());
+        let out = p.linear_with(input, weight, epilogue, to);
         let program = p.finish()?;
-        let (weights, tolerance) = match layout {
-            Layout::Inexact(_) => (
+        let (weights, tolerance) = match storage {
+            Storage::Inexact(_) => (
                 Synthetic::new(&program).with_inexact_scales(),
                 Tolerance::chained(trial.dtype, TWO_PRODUCTS),
             ),
@@ -190,12 +261,16 @@ impl Product {
         };
         trial.load(&program, Weights::Stored(&weights), &limits_for(rows))?;
 
-        let beyond_f16 = from == Precision::Wide && matches!(finish, Finish::None);
+        let beyond_f16 = from == Precision::Wide && finish == Finish::NONE;
         let size = if beyond_f16 { 5e5 } else { 1.0 };
         let values = Random::new(rows, inputs).values(rows * inputs, size, Format::new(trial.dtype, from));
         let stride = stride(rows * outputs * inputs, BUDGET).min((rows - 1) | 1);
-        let weight = (weight, program.weight(weight));
-        let wanted = reference::linear(&values, weight, epilogue, |id, row| weights.row(id, row), stride);
+        let wanted = Linear { input, weight, epilogue, out }.diagonals(
+            &program,
+            &values,
+            |id, row| weights.row(id, row),
+            stride,
+        );
         Ok(Self { shape, input, out, values, wanted, tolerance })
     }
 
@@ -225,22 +300,22 @@ fn beyond_f16(trial: &mut Trial<'_>, rows: usize) -> Check {
     let p = ProgramBuilder::new(trial.dtype);
     let (gate_up, down) = (p.matrix(2 * INNER, HIDDEN), p.matrix(HIDDEN, INNER));
     let input = p.input(Rows::Tokens, HIDDEN, Precision::Model);
-    let (input, gated) = (input.buffer(), p.gated_linear(input, gate_up));
-    let (gated, out) = (gated.buffer(), p.full_linear(gated, down).buffer());
+    let gated = p.keep(p.gated_linear(input, gate_up));
+    let out = p.full_linear(gated, down);
     let program = p.finish()?;
     let weights = Synthetic::new(&program);
     trial.load(&program, Weights::Stored(&weights), &limits_for(rows))?;
 
-    let product = |input: &[f32], id, epilogue| {
-        reference::linear(input, (id, program.weight(id)), epilogue, |id, row| weights.row(id, row), 1)
-    };
+    let &[Op::Linear(first), Op::Linear(second)] = program.ops() else { unreachable!("two products") };
+    let product =
+        |input: &[f32], op: Linear| op.diagonals(&program, input, |id, row| weights.row(id, row), 1);
     let format = Format::new(trial.dtype, Precision::Model);
     let input_of = |size| Random::new(rows, HIDDEN).values(rows * HIDDEN, size, format);
     // At such sizes the activation grows with the square of the input.
-    let probe = values(&product(&input_of(100.0), gate_up, Epilogue::Gated));
+    let probe = values(&product(&input_of(100.0), first));
     let x = input_of(100.0 * (9.5e5 / probe.iter().fold(0.0, |peak, value| value.abs().max(peak))).sqrt());
-    let wanted_gated = product(&x, gate_up, Epilogue::Gated);
-    let wanted = product(&values(&wanted_gated), down, Epilogue::None);
+    let wanted_gated = product(&x, first);
+    let wanted = product(&values(&wanted_gated), second);
 
     trial.write(input, &x)?;
     trial.run(&one_sequence(&vec![0; rows]))?;

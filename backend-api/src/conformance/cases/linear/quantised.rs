@@ -1,17 +1,17 @@
 //! `Linear` over quantised weights. Kernels change at 16, 32, 64 and 128 rows, and split inputs from 1,024
 //! to 4,096 on. A group as long as the row, or longer, is the files' "one group".
 
-use super::linear::{BIAS, DOWN, FULL, GATED, Kind, Layout, MODEL, RARE, Shape, add_laid_out};
-use super::{List, Mode};
+use super::{BIAS, CAPPED, DOWN, FULL, GATED, GEGLU, Kind, MODEL, RARE, Shape, Storage, add_stored};
 use crate::conformance::Scale::{self, Card, Full, Tiny};
+use crate::conformance::cases::{List, Mode};
 use crate::conformance::schedule::{limits_for, one_sequence};
 use crate::conformance::tolerance::typical;
 use crate::conformance::trial::{Check, Trial, require, same_bits};
-use crate::{Packing, Precision, ProgramBuilder, Rows, Weights};
+use crate::{Encoding, Packing, Precision, ProgramBuilder, Rows, Weights};
 
 fn add_each(list: &mut List, scale: Scale, mode: Mode, bits: usize, cases: &[(usize, Kind, Shape)]) {
     for &(group, kind, shape) in cases {
-        add_laid_out(list, scale, mode, Layout::Exact(Packing { bits, group }), kind, shape);
+        add_stored(list, scale, mode, Storage::Exact(Packing { bits, group }), kind, shape);
     }
 }
 
@@ -50,12 +50,13 @@ fn add_tiny(list: &mut List, bits: usize) {
     ];
     add_each(list, Tiny, Mode::AsGiven, bits, &tuned);
     add_each(list, Tiny, Mode::AsGiven, bits, &RARE.map(|kind| (32, kind, [5, 21, 72])));
+    add_each(list, Tiny, Mode::AsGiven, bits, &[(64, GEGLU, [3, 21, 136]), (32, CAPPED, [35, 21, 72])]);
     let plain = [(96, BIAS, [1, 35, 203]), (32, GATED, [5, 19, 200]), (64, DOWN, [17, 24, 45])];
     add_each(list, Tiny, Mode::Plain, bits, &plain);
     add_each(list, Tiny, Mode::Invariant, bits, &[(96, GATED, [131, 11, 530])]);
     for rows in [2, 40] {
-        let layout = Layout::Inexact(Packing { bits, group: 64 });
-        add_laid_out(list, Tiny, Mode::AsGiven, layout, FULL, [rows, 50, 300]);
+        let storage = Storage::Inexact(Packing { bits, group: 64 });
+        add_stored(list, Tiny, Mode::AsGiven, storage, FULL, [rows, 50, 300]);
     }
     let topic = format!("linear-int{bits}");
     list.add(Tiny, &topic, Mode::AsGiven, "random-weights", move |trial| random_weights(trial, bits));
@@ -96,8 +97,8 @@ fn random_weights(trial: &mut Trial<'_>, bits: usize) -> Check {
     const INPUTS: usize = 104;
     let p = ProgramBuilder::new(trial.dtype);
     let input = p.input(Rows::Tokens, INPUTS, Precision::Model);
-    let weight = p.quantised(OUTPUTS, INPUTS, Packing { bits, group: 32 });
-    let (input, out) = (input.buffer(), p.full_linear(input, weight).buffer());
+    let weight = p.encoded(OUTPUTS, INPUTS, Encoding::Integer(Packing { bits, group: 32 }));
+    let out = p.full_linear(input, weight);
     let program = p.finish()?;
     let identity: Vec<_> = (0..INPUTS * INPUTS).map(|index| f32::from(index % (INPUTS + 1) == 0)).collect();
     let mut matrices = vec![];

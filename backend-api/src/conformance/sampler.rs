@@ -14,7 +14,7 @@ struct Slot {
     counts: HashMap<TokenId, u32>,
 }
 
-pub(in crate::conformance) struct Sampler {
+pub(super) struct Sampler {
     slots: Vec<Slot>,
 }
 
@@ -29,9 +29,9 @@ fn log_softmax(logits: &[f32]) -> Vec<f32> {
 }
 
 /// The step with a bias of minus infinity for each token that a mask forbids.
-pub(in crate::conformance) fn masks_as_biases(step: &Step, masks: &Masks, vocabulary: usize) -> Step {
+pub(super) fn masks_as_biases(step: &Step, masks: &Masks, vocabulary: usize) -> Step {
     let mut biased = step.clone();
-    for (&index, words) in masks.outputs.iter().zip(masks.words.chunks_exact(vocabulary.div_ceil(32))) {
+    for (index, words) in masks.each() {
         let start = biased.biases.len();
         biased.biases.extend_from_slice(&step.biases[step.outputs[index].biases.clone()]);
         let forbidden =
@@ -40,6 +40,12 @@ pub(in crate::conformance) fn masks_as_biases(step: &Step, masks: &Masks, vocabu
         biased.outputs[index].biases = start..biased.biases.len();
     }
     biased
+}
+
+/// What belongs to the draws that were not held, of a list with `each` items for each output.
+pub(super) fn without_held<T: Clone>(items: &[T], each: usize, masks: &Masks) -> Vec<T> {
+    let made = items.chunks_exact(each).enumerate().filter(|(output, _)| !masks.held.contains(output));
+    made.flat_map(|(_, items)| items).cloned().collect()
 }
 
 /// One draw's logits after biases and penalties.
@@ -114,12 +120,12 @@ impl Race {
 }
 
 impl Sampler {
-    pub(in crate::conformance) fn new(slots: usize) -> Self {
+    pub(super) fn new(slots: usize) -> Self {
         Self { slots: vec![Slot::default(); slots] }
     }
 
     /// A step's tokens, with [`LAST_SAMPLED`] looked up.
-    pub(in crate::conformance) fn tokens(&self, step: &Step) -> Vec<TokenId> {
+    pub(super) fn tokens(&self, step: &Step) -> Vec<TokenId> {
         let mut tokens = step.tokens.clone();
         for sequence in step.sequences.iter().filter(|s| step.tokens[s.rows.start] == LAST_SAMPLED) {
             tokens[sequence.rows.start] = self.slots[sequence.slot.0 as usize].last;
@@ -185,12 +191,7 @@ impl Sampler {
 
     /// Answers a step's outputs from their rows of logits.
     #[cfg(test)]
-    pub(in crate::conformance) fn sample(
-        &mut self,
-        step: &Step,
-        logits: &[f32],
-        width: usize,
-    ) -> Vec<Sampled> {
+    pub(super) fn sample(&mut self, step: &Step, logits: &[f32], width: usize) -> Vec<Sampled> {
         self.restore(step);
         let answer = |(output, logits)| {
             let answer = self.answer(step, output, logits);
@@ -202,7 +203,7 @@ impl Sampler {
 
     /// Checks a device's answers, whose logits may each have been off by `slack`, and goes on from
     /// the device's tokens. Returns the worst logprob's share of its tolerance.
-    pub(in crate::conformance) fn judge(
+    pub(super) fn judge(
         &mut self,
         step: &Step,
         logits: &[f32],

@@ -1,0 +1,157 @@
+//! A matmul with a weight, and what is done with its sums.
+
+use super::{Access, Check, Definition, moving, require, require_vector};
+use crate::reference::{Machine, dot};
+use crate::{
+    Activation, Cost, Encoding, Precision, Program, ProgramBuilder, Shape, Step, Value, WeightId, WeightKind,
+    Work,
+};
+
+/// What [`Linear`] does with its f32 sums before it stores them.
+///
+/// Each row of the weight gives `y = (sum + bias) * scale`. The result is `activation(y)`, or if gated,
+/// `activation(gate) * up`, where the first half of the rows give `gate` and the rest `up`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Epilogue {
+    /// One term for each row of the weight.
+    pub bias: Option<WeightId>,
+    /// A constant factor.
+    pub scale: f32,
+    /// Applied last, or to the gate.
+    pub activation: Activation,
+    /// Whether the weight is a gate and an up.
+    pub gated: bool,
+}
+
+impl Epilogue {
+    /// The sums as they are.
+    pub const NONE: Self = Self { bias: None, scale: 1.0, activation: Activation::Identity, gated: false };
+
+    /// `activation(gate) * up`.
+    pub const fn gated(activation: Activation) -> Self {
+        Self { activation, gated: true, ..Self::NONE }
+    }
+}
+
+/// `out = epilogue(input * transpose(weight))`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Linear {
+    /// At the model's precision, or wide.
+    pub input: Value,
+    /// A matrix in any encoding.
+    pub weight: WeightId,
+    /// What becomes of the sums.
+    pub epilogue: Epilogue,
+    /// At any precision.
+    pub out: Value,
+}
+
+impl Linear {
+    /// Every `stride`th diagonal of the result, as (index, value) in index order. `weight_row` gives a row of
+    /// any weight.
+    pub(crate) fn diagonals(
+        &self,
+        program: &Program,
+        input: &[f32],
+        weight_row: impl Fn(WeightId, usize) -> Vec<f32>,
+        stride: usize,
+    ) -> Vec<(usize, f32)> {
+        let Epilogue { bias, scale, activation, gated } = self.epilogue;
+        let (weight, width) = (program.weight(self.weight), program.shape(self.out).width);
+        let bias = bias.map_or(vec![0.0; weight.rows], |bias| weight_row(bias, 0));
+        let unit = |row: usize| {
+            let (weights, bias) = (weight_row(self.weight, row), f64::from(bias[row]));
+            move |x: &[f32]| (dot(x, &weights) + bias) * f64::from(scale)
+        };
+        let mut out = vec![];
+        for column in 0..width {
+            let (first, up) = (unit(column), gated.then(|| unit(width + column)));
+            for (row, x) in
+                input.chunks_exact(weight.columns).enumerate().skip(column % stride).step_by(stride)
+            {
+                let value = activation.reference(first(x)) * up.as_ref().map_or(1.0, |up| up(x));
+                out.push((row * width + column, value as f32));
+            }
+        }
+        out.sort_unstable_by_key(|element| element.0);
+        out
+    }
+}
+
+impl Definition for Linear {
+    fn operands(&self) -> Vec<(Value, Access)> {
+        vec![(self.input, Access::Read), (self.out, Access::Write)]
+    }
+
+    fn weights(&self) -> Vec<WeightId> {
+        [self.weight].into_iter().chain(self.epilogue.bias).collect()
+    }
+
+    fn check(&self, program: &Program) -> Check {
+        let (input, weight) = (program.shape(self.input), program.weight(self.weight));
+        require(input.precision != Precision::Full, || "Linear cannot read f32".into())?;
+        require(weight.encoding().is_some() && weight.columns == input.width, || {
+            format!("expected a matrix of {} columns, found {weight:?}", input.width)
+        })?;
+        require(!self.epilogue.gated || weight.rows % 2 == 0, || {
+            format!("{} rows are not a gate and an up", weight.rows)
+        })?;
+        self.epilogue.bias.map_or(Ok(()), |bias| require_vector(program, bias, WeightKind::Bias, weight.rows))
+    }
+
+    fn cost(&self, program: &Program, work: &Work) -> Cost {
+        let (weight, rows) = (program.weight(self.weight), work.rows(program.shape(self.out).rows));
+        Cost {
+            weight_bytes: weight.stored_bytes(program.dtype()) as f64,
+            operations: 2.0 * (weight.rows * weight.columns) as f64 * rows as f64,
+            ..moving(&self.operands(), program, work)
+        }
+    }
+
+    fn detail(&self, program: &Program) -> Option<String> {
+        let weight = program.weight(self.weight);
+        let gated = if self.epilogue.gated { " gated" } else { "" };
+        let encoding = match weight.encoding()? {
+            Encoding::Dense => String::new(),
+            Encoding::Integer(packing) => format!(" int{}", packing.bits),
+        };
+        Some(format!("{}x{}{gated}{encoding}", weight.rows, weight.columns))
+    }
+
+    fn reference(&self, machine: &mut Machine, _: &Step) {
+        let weight_row = |id, row| machine.weight_row(id, row).to_vec();
+        let all = self.diagonals(&machine.program, machine.get(self.input), weight_row, 1);
+        machine.set(self.out, all.into_iter().map(|(_, value)| value).collect());
+    }
+}
+
+impl ProgramBuilder {
+    /// A product at the model's precision.
+    pub fn linear(&self, input: Value, weight: WeightId) -> Value {
+        self.linear_with(input, weight, Epilogue::NONE, Precision::Model)
+    }
+
+    /// A product at full precision, for the residual stream or the logits.
+    pub fn full_linear(&self, input: Value, weight: WeightId) -> Value {
+        self.linear_with(input, weight, Epilogue::NONE, Precision::Full)
+    }
+
+    /// `silu(gate) * up`, from one weight that holds the gate's rows and then up's.
+    pub fn gated_linear(&self, input: Value, weight: WeightId) -> Value {
+        self.linear_with(input, weight, Epilogue::gated(Activation::Silu), Precision::Wide)
+    }
+
+    /// A product with any epilogue and precision.
+    pub fn linear_with(
+        &self,
+        input: Value,
+        weight: WeightId,
+        epilogue: Epilogue,
+        precision: Precision,
+    ) -> Value {
+        let width = self.program.borrow().weight(weight).rows / if epilogue.gated { 2 } else { 1 };
+        let out = self.value(Shape { width, precision, ..self.shape(input) });
+        self.push(Linear { input, weight, epilogue, out });
+        out
+    }
+}
