@@ -30,7 +30,16 @@ pub(super) fn read(shard: &Arc<Shard>) -> Result<Vec<(String, StoredTensor)>> {
 
     let tensors = metadata.tensors().into_iter().map(|(name, info)| {
         let offset = data + info.data_offsets.0 as u64;
-        (name, StoredTensor { shard: shard.clone(), offset, dtype: info.dtype, shape: info.shape.clone() })
+        (
+            name,
+            StoredTensor {
+                shard: shard.clone(),
+                offset,
+                dtype: info.dtype,
+                shape: info.shape.clone(),
+                strides: None,
+            },
+        )
     });
     Ok(tensors.collect())
 }

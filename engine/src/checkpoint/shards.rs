@@ -50,13 +50,25 @@ impl Shard {
     }
 }
 
-/// A tensor, wholly inside its file: row-major, little-endian and without gaps. Two may overlap.
+/// A tensor, wholly inside its file and little-endian. Two may overlap.
 #[derive(Clone, Debug)]
 pub(super) struct StoredTensor {
     pub(super) shard: Arc<Shard>,
     pub(super) offset: u64,
     pub(super) dtype: Dtype,
     pub(super) shape: Vec<usize>,
+    /// In values, unless it is row-major and without gaps.
+    pub(super) strides: Option<Vec<usize>>,
+}
+
+impl StoredTensor {
+    /// Fills `out` with whole values, from the byte `start` in row-major order.
+    pub(super) fn read(&self, start: usize, out: &mut [u8]) -> Result<()> {
+        match &self.strides {
+            Some(strides) => torch::gather(self, strides, start, out),
+            None => self.shard.read(self.offset + start as u64, out),
+        }
+    }
 }
 
 struct Files {

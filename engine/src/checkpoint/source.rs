@@ -20,12 +20,14 @@ const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 /// All that is read apart from the config, the weights and the tokenizer. A model may lack any of them.
 const SETTINGS_FILES: [&str; 3] = [GENERATION_CONFIG, QUANTIZE_CONFIG, AWQ_CONFIG];
 /// The vocabulary comes last here and below, so a download that was cut short leaves no tokenizer that loads.
-const TOKENIZER_FILES: [&str; 6] = [
+const TOKENIZER_FILES: [&str; 8] = [
     TOKENIZER_CONFIG,
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
+    "chat_template.json",
+    "processor_config.json",
     TOKENIZER,
 ];
 /// Read only by a model that lacks [`TOKENIZER`].

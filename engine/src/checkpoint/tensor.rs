@@ -57,7 +57,7 @@ impl Tensor {
 
     /// Fills `out` from the tensor's byte `start`.
     pub(super) fn read(&self, start: usize, out: &mut [u8]) -> Result<()> {
-        self.stored.shard.read(self.stored.offset + start as u64, out)
+        self.stored.read(start, out)
     }
 
     pub(super) fn read_range(&self, bytes: Range<usize>) -> Result<Vec<u8>> {
@@ -89,7 +89,7 @@ impl Tensor {
         if (a.dtype, &a.shape) != (b.dtype, &b.shape) {
             return Ok(false);
         }
-        if !(Arc::ptr_eq(&a.shard, &b.shard) && a.offset == b.offset) {
+        if !(Arc::ptr_eq(&a.shard, &b.shard) && a.offset == b.offset && a.strides == b.strides) {
             for (a, b) in self.pieces().zip(other.pieces()) {
                 if a? != b? {
                     return Ok(false);

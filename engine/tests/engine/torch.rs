@@ -16,6 +16,8 @@ use crate::folder::Folder;
 const FIRST: &[u8] = include_bytes!("../data/first.bin");
 /// Parameters in f16 and f32, and RoPE's frequencies, in the fourth protocol of pickle.
 const SECOND: &[u8] = include_bytes!("../data/second.bin");
+/// The same, in the format before PyTorch 1.6, with every matrix transposed in its storage.
+const LEGACY: &[u8] = include_bytes!("../data/legacy.bin");
 
 impl Folder {
     pub(crate) fn save_torch_shards(&self) {
@@ -58,6 +60,14 @@ fn shards_give_the_weights_that_safetensors_gives() {
 }
 
 #[test]
+fn transposed_tensors_in_the_older_format_give_the_same_weights() {
+    let folder = Folder::new(json!({}));
+    folder.save_torch_shards();
+    folder.write("second.bin", LEGACY);
+    assert!(folder.load().unwrap() == Folder::whole().load().unwrap());
+}
+
+#[test]
 fn tensors_past_four_gigabytes_are_found() {
     let folder = Folder::new(json!({}));
     folder.save_torch_shards();
@@ -95,9 +105,9 @@ fn what_is_not_a_dictionary_of_plain_tensors_is_refused_by_name() {
         (&with_record("data/0", &[0; 32_000]), "lacks the values of \"lm_head.weight\""),
         (&with_record("byteorder", b"big"), "is big-endian"),
         (include_bytes!("../data/nested.bin"), "has \"state_dict\", which is not a tensor"),
-        (include_bytes!("../data/transposed.bin"), "has \"turned\" with the strides [1, 3]"),
+        (&LEGACY[..LEGACY.len() - 1], "is cut short"),
         (&FIRST[..FIRST.len() / 2], "is cut short"),
-        (b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.", "PyTorch before 1.6"),
+        (b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.", "it ends early"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b"<!DOCTYPE html><title>Sign in</title>", "is not a PyTorch file"),
     ];

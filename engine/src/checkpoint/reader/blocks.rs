@@ -38,7 +38,8 @@ impl Blocks {
         }
         let block = Block::default();
         latest.push_front((tensor.name.clone(), first, block.clone()));
-        latest.truncate(self.capacity);
+        // A few rows of a transposed tensor take as many reads as a block of them.
+        latest.truncate(if tensor.stored.strides.is_some() { SHARED_BLOCKS } else { self.capacity });
         block
     }
 }

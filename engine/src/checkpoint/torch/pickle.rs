@@ -30,6 +30,7 @@ pub(super) enum Object<'a> {
     Integer(i64),
     Text(&'a str),
     Tuple(Vec<Id>),
+    List(Vec<Id>),
     /// Keys and values in turn.
     Dict(Vec<Id>),
     Global(Global),
@@ -37,7 +38,7 @@ pub(super) enum Object<'a> {
     Call(Global, Id),
     /// Something that is kept outside the pickle, and its description.
     Persistent(Id),
-    /// `None`, a truth value or a float. No tensor's place depends on one.
+    /// `None`, a truth value, a float or a number of over 64 bits. No tensor's place depends on one.
     Other,
 }
 
@@ -86,12 +87,15 @@ pub(super) struct Pickle<'a> {
 }
 
 impl<'a> Pickle<'a> {
-    /// The objects in `bytes`, and the one that was saved.
-    pub(super) fn read(bytes: &'a [u8]) -> Result<(Self, Id), Fault> {
+    /// The objects at the start of `bytes`, and the one that was saved. It leaves what follows them.
+    pub(super) fn read(bytes: &mut &'a [u8]) -> Result<(Self, Id), Fault> {
         let mut this = Self { unread: bytes, ..Self::default() };
         for _ in 0..MAX_OPCODES {
             match this.take(1)?[0] {
-                b'.' => return this.pop().map(|root| (this, root)),
+                b'.' => {
+                    *bytes = this.unread;
+                    return this.pop().map(|root| (this, root));
+                }
                 opcode => this.step(opcode)?,
             }
         }
@@ -123,6 +127,9 @@ impl<'a> Pickle<'a> {
             // SETITEM, SETITEMS
             b's' => return self.pop_last(2).and_then(|items| self.insert(items)),
             b'u' => return self.pop_to_mark().and_then(|items| self.insert(items)),
+            // APPEND, APPENDS
+            b'a' => return self.pop_last(1).and_then(|items| self.append(items)),
+            b'e' => return self.pop_to_mark().and_then(|items| self.append(items)),
             // BUILD sets attributes: a state dictionary's `_metadata`, which has its modules' versions.
             b'b' => return self.pop().and_then(|_| self.insert(Vec::new())),
             // NONE, NEWTRUE, NEWFALSE, BINFLOAT
@@ -131,16 +138,17 @@ impl<'a> Pickle<'a> {
             // BININT1, BININT2, BININT, LONG1
             b'K' => Object::Integer(self.unsigned(1)? as i64),
             b'M' => Object::Integer(self.unsigned(2)? as i64),
-            b'J' => Object::Integer(self.signed(4)?),
-            0x8a => Object::Integer(self.unsigned(1).and_then(|length| self.signed(length))?),
-            // SHORT_BINUNICODE, BINUNICODE
-            0x8c => Object::Text(self.unsigned(1).and_then(|length| self.text(length))?),
+            b'J' => self.signed(4)?,
+            0x8a => self.unsigned(1).and_then(|length| self.signed(length))?,
+            // SHORT_BINUNICODE, Python 2's SHORT_BINSTRING, BINUNICODE
+            0x8c | b'U' => Object::Text(self.unsigned(1).and_then(|length| self.text(length))?),
             b'X' => Object::Text(self.unsigned(4).and_then(|length| self.text(length))?),
             // EMPTY_TUPLE, TUPLE1 to TUPLE3, TUPLE
             b')' => Object::Tuple(Vec::new()),
             0x85..=0x87 => Object::Tuple(self.pop_last(usize::from(opcode - 0x84))?),
             b't' => Object::Tuple(self.pop_to_mark()?),
-            // EMPTY_DICT
+            // EMPTY_LIST, EMPTY_DICT
+            b']' => Object::List(Vec::new()),
             b'}' => Object::Dict(Vec::new()),
             // GLOBAL, STACK_GLOBAL
             b'c' => Object::Global(Global::named(self.line()?, self.line()?)?),
@@ -173,14 +181,14 @@ impl<'a> Pickle<'a> {
         Ok(self.take(length)?.iter().rfold(0, |value, &byte| value << 8 | usize::from(byte)))
     }
 
-    fn signed(&mut self, length: usize) -> Result<i64, Fault> {
-        match self.take(length)? {
-            [] => Ok(0),
-            [low @ .., high] if length <= 8 => {
-                Ok(low.iter().rfold(high.cast_signed().into(), |value, &byte| value << 8 | i64::from(byte)))
-            }
-            _ => Err("a number is too large".into()),
-        }
+    fn signed(&mut self, length: usize) -> Result<Object<'a>, Fault> {
+        Ok(match self.take(length)? {
+            [] => Object::Integer(0),
+            [low @ .., high] if length <= 8 => Object::Integer(
+                low.iter().rfold(high.cast_signed().into(), |value, &byte| value << 8 | i64::from(byte)),
+            ),
+            _ => Object::Other,
+        })
     }
 
     fn text(&mut self, length: usize) -> Result<&'a str, Fault> {
@@ -216,6 +224,14 @@ impl<'a> Pickle<'a> {
 
     fn recall(&mut self, key: usize) -> Result<(), Fault> {
         self.stack.push(*self.memo.get(&key).ok_or("it refers to an object that it never made")?);
+        Ok(())
+    }
+
+    fn append(&mut self, items: Vec<Id>) -> Result<(), Fault> {
+        let Some(Object::List(held)) = self.stack.last().map(|&id| &mut self.objects[id]) else {
+            return Err("it appends to what is not a list".into());
+        };
+        held.extend(items);
         Ok(())
     }
 
