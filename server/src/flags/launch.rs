@@ -1,10 +1,13 @@
-//! The flags of a command that runs a model: ours go on to clap, and all that are wrong are reported at once.
+//! The one parser of the flags of a command that runs a model. All that are wrong are reported at once.
+//!
+//! Clap only declares our flags and converts their values. It cannot read what argparse can: `-tp`,
+//! `--flag.key`, or a switch followed by `False`.
 
+use std::error::Error;
 use std::ffi::OsString;
 
 use anyhow::{bail, ensure};
-use clap::builder::{BoolishValueParser, TypedValueParser};
-use clap::error::{ContextKind, ErrorKind};
+use clap::builder::{BoolishValueParser, PossibleValue, TypedValueParser};
 use clap::{Arg, Command};
 use serde_json::Value;
 
@@ -13,6 +16,8 @@ use super::foreign::{self, Group, Verdict};
 use super::given::{Given, is_flag};
 
 const CONFIG: &str = "config";
+/// The Jaro similarity from which a flag is suggested for a mistyped one.
+const LEAST_LIKENESS: f64 = 0.7;
 const MODEL_FLAGS: [&str; 2] = ["model", "model-path"];
 
 pub(super) fn applies_to(command: &Command) -> bool {
@@ -243,32 +248,35 @@ impl<'a> Launch<'a> {
         }
     }
 
-    /// What clap says of this flag alone.
-    fn clap_error(&self, given: &Given) -> Option<clap::Error> {
-        self.command.clone().no_binary_name(true).try_get_matches_from(given.words()).err()
-    }
-
+    /// Why the flag's own value parser refuses one of its values.
     fn bad_value(&self, given: &Given) -> Option<String> {
-        let error = self.clap_error(given)?;
-        // Clap also reads the environment, and a mistake there is not this flag's.
-        let blamed = error.get(ContextKind::InvalidArg)?.to_string();
-        let is_this =
-            blamed.split(' ').next()?.strip_prefix("--") == own(self.command, &given.name)?.get_long();
-        if !is_this || !matches!(error.kind(), ErrorKind::InvalidValue | ErrorKind::ValueValidation) {
-            return None;
-        }
-        let text = error.to_string();
-        let words: Vec<_> =
-            text.trim_start_matches("error:").split("\n\n").next()?.split_whitespace().collect();
-        let place = given.file.as_ref().map(|file| format!("{file}: ")).unwrap_or_default();
-        Some(place + &words.join(" "))
+        let arg = own(self.command, &given.name)?;
+        let alone = Arg::new("value")
+            .value_parser(arg.get_value_parser().clone())
+            .ignore_case(arg.is_ignore_case_set());
+        let mut converter = Command::new("").no_binary_name(true).arg(alone);
+        given.values.iter().find_map(|value| {
+            let error = converter.try_get_matches_from_mut(["--".as_ref(), value.as_os_str()]).err()?;
+            let choices = arg.get_possible_values();
+            let choices: Vec<_> =
+                choices.iter().filter(|choice| !choice.is_hide_set()).map(PossibleValue::get_name).collect();
+            let why = match error.source() {
+                Some(reason) => reason.to_string(),
+                None if choices.is_empty() => error.kind().to_string(),
+                None => format!("give one of {}", choices.join(", ")),
+            };
+            let flag = Given { name: arg.get_long()?.into(), ..given.clone() };
+            Some(format!("invalid value '{}' for {flag}: {why}", value.display()))
+        })
     }
 
     fn unknown(&self, given: &Given) -> String {
-        let similar =
-            self.clap_error(given).and_then(|error| Some(error.get(ContextKind::SuggestedArg)?.to_string()));
-        let advice =
-            similar.map_or("--help lists those that are".into(), |flag| format!("the nearest is '{flag}'"));
+        let names = self.command.get_arguments().flat_map(spellings);
+        let likeness = |name| (strsim::jaro(name, given.flag()), name);
+        let nearest =
+            names.map(likeness).max_by(|a, b| a.0.total_cmp(&b.0)).filter(|near| near.0 > LEAST_LIKENESS);
+        let advice = nearest
+            .map_or("--help lists those that are".into(), |(_, name)| format!("the nearest is '--{name}'"));
         format!("{given} is not a flag of `{}`: {advice}", self.command.get_name())
     }
 }

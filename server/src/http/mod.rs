@@ -1,36 +1,18 @@
-//! The HTTP API. A handler reads its body, checks it and tokenizes on a blocking thread, submits
-//! the engine's requests, and turns their updates into its route's shape.
+//! The HTTP server. A request passes the `middleware`, an `api` translates it to the one `request` type on a
+//! blocking thread, and `reply` submits it and streams the engine's updates back through the same API.
 
-mod backlog;
+mod api;
 mod body;
-mod chat;
-mod choice;
-mod completions;
-mod constraint;
 mod error;
 mod explain;
-mod generate;
-mod grammars;
-pub(crate) mod guard;
-mod logprobs;
-mod messages;
 mod metrics;
+pub(crate) mod middleware;
 mod model;
-mod openai;
 mod openapi;
 mod profile;
-mod prompt;
 mod reply;
-mod request_id;
-mod sampling;
-mod splitter;
+mod request;
 mod status;
-mod submission;
-mod thinking;
-mod tokenize;
-mod tools;
-mod unsupported;
-mod usage;
 
 use std::sync::{Arc, OnceLock};
 
@@ -39,7 +21,6 @@ use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use axum::http::{Method, StatusCode, Uri};
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use self::error::ApiError;
 pub(crate) use self::model::Model;
@@ -59,23 +40,19 @@ impl Service {
 
 /// Every route. Each handler's `utoipa::path` gives its method and path, and its part of `/openapi.json`.
 fn routes() -> OpenApiRouter<Arc<Service>> {
-    OpenApiRouter::default()
-        .routes(routes!(completions::handle))
-        .routes(routes!(chat::handle))
-        .routes(routes!(generate::handle))
-        .routes(routes!(tokenize::tokenize))
-        .routes(routes!(tokenize::detokenize))
-        .merge(profile::routes())
-        .merge(status::routes())
+    api::routes().merge(profile::routes()).merge(status::routes())
 }
 
-pub(crate) fn router(service: Arc<Service>, guards: &guard::Guards) -> Router {
+pub(crate) fn router(service: Arc<Service>, guards: &middleware::Guards) -> Router {
     let router = if guards.hides_description { routes().into() } else { openapi::with_description(routes()) };
     let router = router
         .fallback(unknown_route)
         .method_not_allowed_fallback(wrong_method)
         .layer(axum::extract::DefaultBodyLimit::max(body::MAX_BYTES));
-    guards.around(router).layer(axum::middleware::from_fn(request_id::echo_and_log)).with_state(service)
+    guards
+        .around(router)
+        .layer(axum::middleware::from_fn(middleware::request_id::echo_and_log))
+        .with_state(service)
 }
 
 async fn unknown_route(uri: Uri) -> ApiError {

@@ -25,7 +25,7 @@ use self::policy::Policy;
 use self::signals::{Signal, Signals};
 use crate::engine_args::EngineArgs;
 use crate::flags::environment;
-use crate::http::guard::Listening;
+use crate::http::middleware::Listening;
 use crate::http::{self, Model, Service};
 use crate::text_args::{ParserArgs, TextArgs};
 
@@ -85,7 +85,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads((cores / 8).clamp(1, 4))
-        .max_blocking_threads(SMALL_REQUEST_THREADS + http::guard::large_bodies_at_once())
+        .max_blocking_threads(SMALL_REQUEST_THREADS + http::middleware::large_bodies_at_once())
         .thread_name("everyarch-http")
         .enable_all()
         .build()

@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use crate::flags::values::seconds;
-use crate::http::guard::{self, Guards, Listening};
+use crate::http::middleware::{self, Guards, Listening};
 
 #[derive(clap::Args)]
 #[group(id = "policy")]
 pub(super) struct Args {
     #[command(flatten)]
-    pub(super) guards: guard::Args,
+    pub(super) guards: middleware::Args,
 
     // Proxies commonly reuse a connection for up to 60 seconds, and they should be the ones to close it.
     /// How long a client may stall in sending, in reading, or between requests

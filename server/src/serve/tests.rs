@@ -12,7 +12,7 @@ use serde_json::json;
 use super::policy::Policy;
 use super::{Loaded, listener, serve};
 use crate::http::Model;
-use crate::http::guard::{self, Guards, Listening};
+use crate::http::middleware::{self, Guards, Listening};
 use crate::text_args::Text;
 
 /// A backend, or its executor, that works until `lost` is set.
@@ -103,7 +103,7 @@ fn health_is_good_only_between_loading_and_a_device_failure_which_ends_requests_
     let load = move || Ok(Loaded { model: fragile_model(loading.recv()?)?, reason: String::new() });
     let patience = Duration::from_secs(60);
     let listening = Listening { host: "127.0.0.1", is_loopback: true };
-    let guards = Guards::new(&guard::Args::default(), &listening, patience).unwrap();
+    let guards = Guards::new(&middleware::Args::default(), &listening, patience).unwrap();
     let policy = Policy { guards, client_timeout: patience, shutdown_timeout: patience };
     let server = runtime.spawn(async { serve(listener, &Arc::default(), policy, load).await });
 

@@ -3,22 +3,23 @@
 use std::sync::Arc;
 
 use axum::response::Response;
-use everyarch_engine::text::ToolFormat;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::body::{Body, whole};
-use super::choice::{Encoded, Piece};
-use super::error::ApiError;
-use super::logprobs::ChatLogprobs;
-use super::messages::Conversation;
-use super::openai::{self, AboutPrompt, ChoiceHead, Envelope, Head};
-use super::openapi::all_of;
-use super::reply::{self, Delivery, Shape};
-use super::splitter::{Aside, CallRules, Splitting, ToolCall};
-use super::submission::Job;
-use super::usage::Usage;
-use super::{Model, Ready, constraint, sampling, thinking, tools, unsupported};
+use super::{AboutPrompt, ChoiceHead, Envelope, Head};
+use crate::http::api::logprobs::ChatLogprobs;
+use crate::http::api::openai;
+use crate::http::body::{Body, whole};
+use crate::http::error::ApiError;
+use crate::http::openapi::all_of;
+use crate::http::reply::Api;
+use crate::http::reply::choice::Piece;
+use crate::http::reply::splitter::{Aside, ToolCall};
+use crate::http::reply::usage::Usage;
+use crate::http::request::messages::Conversation;
+use crate::http::request::turn::ChatTurn;
+use crate::http::request::{Delivery, GenerationRequest, constraint, sampling, thinking, tools, unsupported};
+use crate::http::{Model, Ready, reply};
 
 #[derive(Deserialize, ToSchema)]
 struct Fields {
@@ -50,7 +51,7 @@ all_of!(ChatRequest: Conversation, Fields, thinking::Fields, tools::Fields, open
         content((ChatReply = "application/json"), ("text/event-stream")),
     )),
 )]
-pub(super) async fn handle(Ready(model): Ready, body: Body) -> Result<Response, ApiError> {
+pub(crate) async fn handle(Ready(model): Ready, body: Body) -> Result<Response, ApiError> {
     reply::respond::<Chat>(model, body).await
 }
 
@@ -95,8 +96,8 @@ struct Answer<'a> {
     tool_calls: Option<&'a [ToolCall]>,
 }
 
-impl Shape for Chat {
-    fn read(model: Arc<Model>, body: &Body) -> Result<(Self, Vec<Job>), ApiError> {
+impl Api for Chat {
+    fn read(model: Arc<Model>, body: &Body) -> Result<(Self, GenerationRequest), ApiError> {
         let (envelope, mut settings) = Envelope::read(&model, body)?;
         (settings.names.prompt, settings.names.logprobs) = ("messages", "top_logprobs");
         let fields: Fields = body.fields()?;
@@ -112,43 +113,22 @@ impl Shape for Chat {
             (_, 0) => None,
             _ => return Err(ApiError::invalid("top_logprobs", "top_logprobs needs logprobs to be true")),
         };
-        let (conversation, tools) = (Conversation::read(body)?, tools::Fields::read(body)?);
-        settings.thinking_budget = settings.thinking_budget.or(conversation.thinking.budget());
-        let shows_reasoning = fields.include_reasoning != Some(false) && !conversation.thinking.is_excluded();
-        let prompt = conversation.prompt(&model)?;
-        let (at_most_one, forced) = (!tools.allows_parallel_calls(), tools.forces_a_call());
-        let format = tools.apply(&model, &mut settings)?;
-        let parser = prompt.reply_parser(model.text.thinks, format);
-        if settings.structure.is_some() && parser.is_in_arguments() {
-            let message = "the last message ends inside a tool call, but a forced call, a strict tool or a response \
-                           format needs the reply to start outside one; leave out one or the other";
-            return Err(ApiError::invalid("continue_final_message", message));
-        }
-        settings.thinking = parser.thinking();
-        settings.set_thinking(&model, parser.thinking())?;
-        let has_exact_form = settings.structure.as_ref().is_some_and(|structure| structure.param != "tools");
-        settings.splitting = Splitting {
-            parser: if fields.separate_reasoning == Some(false) {
-                parser.with_inline_thinking()
-            } else {
-                parser
-            },
-            starts_a_text: !prompt.is_mid_message() && !has_exact_form,
-            shows_reasoning,
-            calls: CallRules { at_most_one, forced, id_length: format.and_then(ToolFormat::id_length) },
+        let logprobs = settings.request.logprobs.is_some();
+        let turn = ChatTurn {
+            conversation: Conversation::read(body)?,
+            tools: tools::Fields::read(body)?,
+            shows_reasoning: fields.include_reasoning != Some(false),
+            separates_reasoning: fields.separate_reasoning != Some(false),
+            // The template has written BOS if the model wants one, and the tokenizer would add a second.
+            add_special_tokens: fields.add_special_tokens.unwrap_or(false),
         };
-        // The template has written BOS if the model wants one, and the tokenizer would add a second.
-        let tokens = model.encode_chat(&prompt, fields.add_special_tokens.unwrap_or(false))?;
-        let chat = Self { envelope, logprobs: settings.request.logprobs.is_some() };
-        Ok((chat, vec![Job { prompt: Encoded { tokens, echo: None }, settings }]))
-    }
-
-    fn delivery(&self) -> Delivery {
-        self.envelope.delivery
+        let request =
+            GenerationRequest { jobs: vec![turn.job(&model, settings)?], delivery: envelope.delivery };
+        Ok((Self { envelope, logprobs }, request))
     }
 
     fn write<'a>(&'a self, pieces: &'a [Piece], usage: Option<Usage>) -> impl Serialize {
-        let (envelope, streamed) = (&self.envelope, self.delivery() != Delivery::Whole);
+        let (envelope, streamed) = (&self.envelope, self.envelope.delivery != Delivery::Whole);
         let choices = pieces.iter().map(|piece| {
             let answer = Answer::new(piece, streamed);
             ChatChoice {

@@ -7,18 +7,18 @@ use everyarch_engine::{Logprobs, TokenId};
 use serde::{Serialize, Serializer};
 use utoipa::ToSchema;
 
-use super::choice::Piece;
+use crate::http::reply::choice::Piece;
 
 /// Gives tokens the names that they have in logprobs.
 #[derive(Clone, Copy)]
-pub(super) struct Speller<'a> {
-    pub(super) tokenizer: Option<&'a Tokenizer>,
+pub(crate) struct Speller<'a> {
+    pub(crate) tokenizer: Option<&'a Tokenizer>,
     /// Names every token by its id.
-    pub(super) by_id: bool,
+    pub(crate) by_id: bool,
 }
 
 #[derive(Default, Serialize, ToSchema)]
-pub(super) struct CompletionLogprobs {
+pub(crate) struct CompletionLogprobs {
     tokens: Vec<String>,
     token_logprobs: Vec<Option<f32>>,
     #[schema(value_type = Vec<Option<BTreeMap<String, f32>>>)]
@@ -36,7 +36,7 @@ impl Serialize for Alternatives {
 }
 
 #[derive(Serialize, ToSchema)]
-pub(super) struct ChatLogprobs<'a> {
+pub(crate) struct ChatLogprobs<'a> {
     content: Vec<ChatPosition<'a>>,
 }
 
@@ -55,10 +55,10 @@ struct ChatToken<'a> {
     bytes: &'a [u8],
 }
 
-pub(super) type PromptLogprobs = Vec<Option<BTreeMap<TokenId, PromptToken>>>;
+pub(crate) type PromptLogprobs = Vec<Option<BTreeMap<TokenId, PromptToken>>>;
 
 #[derive(Serialize, ToSchema)]
-pub(super) struct PromptToken {
+pub(crate) struct PromptToken {
     logprob: f32,
     /// From 1. It is known only for the alternatives that were asked for.
     rank: Option<usize>,
@@ -72,7 +72,7 @@ impl<'a> Speller<'a> {
 
     /// Names are keys, so they must tell apart the tokens that are not text: parts of characters
     /// are spelled as OpenAI spells them, and tokens with no bytes as vLLM does.
-    pub(super) fn name(self, token: TokenId) -> String {
+    pub(crate) fn name(self, token: TokenId) -> String {
         let bytes = if self.by_id { &[] } else { self.bytes(token) };
         match str::from_utf8(bytes) {
             Ok("") => format!("token_id:{token}"),
@@ -82,7 +82,7 @@ impl<'a> Speller<'a> {
     }
 
     /// The piece's tokens, after the prompt's if the piece echoes it.
-    pub(super) fn completion(self, piece: &Piece, top: usize) -> CompletionLogprobs {
+    pub(crate) fn completion(self, piece: &Piece, top: usize) -> CompletionLogprobs {
         let mut all = CompletionLogprobs::default();
         let mut push = |token, offset, logprobs: Option<&Logprobs>| {
             all.tokens.push(self.name(token));
@@ -116,7 +116,7 @@ impl<'a> Speller<'a> {
         Alternatives(entries)
     }
 
-    pub(super) fn chat(self, piece: &Piece) -> ChatLogprobs<'a> {
+    pub(crate) fn chat(self, piece: &Piece) -> ChatLogprobs<'a> {
         let entry = |token, logprob| ChatToken { token: self.name(token), logprob, bytes: self.bytes(token) };
         let positions = piece.logprobs.iter().map(|(_, logprobs)| ChatPosition {
             chosen: entry(logprobs.token, logprobs.logprob),
@@ -126,7 +126,7 @@ impl<'a> Speller<'a> {
     }
 
     /// One entry for each prompt token. Nothing predicts the first, so it is null.
-    pub(super) fn prompt(self, scored: &[Logprobs], top: usize) -> PromptLogprobs {
+    pub(crate) fn prompt(self, scored: &[Logprobs], top: usize) -> PromptLogprobs {
         let entry =
             |token, logprob, rank| (token, PromptToken { logprob, rank, decoded_token: self.name(token) });
         let positions = scored.iter().map(|logprobs| {

@@ -58,7 +58,7 @@ impl Args {
             .allow_methods(methods.map_or_else(AllowMethods::mirror_request, AllowMethods::list))
             .allow_headers(headers.map_or_else(AllowHeaders::mirror_request, AllowHeaders::list))
             .allow_credentials(self.allow_credentials)
-            .expose_headers([crate::http::request_id::HEADER, RETRY_AFTER]);
+            .expose_headers([super::request_id::HEADER, RETRY_AFTER]);
         Ok(Some(layer))
     }
 }

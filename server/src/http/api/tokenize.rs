@@ -6,14 +6,15 @@ use everyarch_engine::TokenId;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::body::{Body, required};
-use super::error::{ApiError, at_most};
-use super::messages::Conversation;
-use super::openapi::all_of;
-use super::{Ready, blocking, unsupported};
+use crate::http::body::{Body, required};
+use crate::http::error::{ApiError, at_most};
+use crate::http::openapi::all_of;
+use crate::http::request::messages::Conversation;
+use crate::http::request::unsupported;
+use crate::http::{Ready, blocking};
 
 /// Clients count tokens to learn whether a text fits, so these are far above any context.
-pub(super) const MAX_TEXT_BYTES: usize = 4 << 20;
+pub(crate) const MAX_TEXT_BYTES: usize = 4 << 20;
 const MAX_TOKENS: usize = 1 << 20;
 
 #[derive(Deserialize, ToSchema)]
@@ -40,7 +41,7 @@ all_of!(TokenizeRequest: Tokenize, Conversation);
     request_body(content = TokenizeRequest, example = json!({"prompt": "Hi"})),
     responses((status = OK, description = "The ids.", body = Tokens)),
 )]
-pub(super) async fn tokenize(Ready(model): Ready, body: Body) -> Result<Response, ApiError> {
+pub(crate) async fn tokenize(Ready(model): Ready, body: Body) -> Result<Response, ApiError> {
     blocking(move || {
         let (fields, conversation): (Tokenize, Conversation) = (body.fields()?, Conversation::read(&body)?);
         model.resolve(fields.model.as_deref())?;
@@ -84,7 +85,7 @@ struct Detokenized {
     request_body = Detokenize,
     responses((status = OK, description = "The text.", body = Detokenized)),
 )]
-pub(super) async fn detokenize(Ready(model): Ready, body: Body) -> Result<Response, ApiError> {
+pub(crate) async fn detokenize(Ready(model): Ready, body: Body) -> Result<Response, ApiError> {
     blocking(move || {
         let fields: Detokenize = body.fields()?;
         model.resolve(fields.model.as_deref())?;

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 
 use serde_json::value::RawValue;
 
-use super::body::Body;
-use super::error::ApiError;
+use crate::http::body::Body;
+use crate::http::error::ApiError;
 
 /// Each field, with the values besides `null` that ask for nothing, as JSON without spaces.
 type Fields = &'static [(&'static str, &'static [&'static str])];
@@ -73,18 +73,18 @@ const FIELDS: Fields = &[
 /// Those that `/generate` takes, and a chat does not.
 const IN_A_CHAT: Fields = &[("input_ids", &[]), ("return_prompt_token_ids", &["false"])];
 
-pub(super) const IN_TOKENIZE: Fields = &[("chat_template", &[]), ("return_token_strs", &["false"])];
+pub(crate) const IN_TOKENIZE: Fields = &[("chat_template", &[]), ("return_token_strs", &["false"])];
 
 type Given<'a> = HashMap<String, Option<&'a RawValue>>;
 
 /// Checks a body that asks to generate.
-pub(super) fn refuse(body: &Body) -> Result<(), ApiError> {
+pub(crate) fn refuse(body: &Body) -> Result<(), ApiError> {
     let given: Given = body.fields()?;
     let in_a_chat = if given.contains_key("messages") { IN_A_CHAT } else { &[] };
     refuse_named(asked(&given, FIELDS).chain(asked(&given, in_a_chat)))
 }
 
-pub(super) fn refuse_among(body: &Body, fields: Fields) -> Result<(), ApiError> {
+pub(crate) fn refuse_among(body: &Body, fields: Fields) -> Result<(), ApiError> {
     refuse_named(asked(&body.fields()?, fields))
 }
 
@@ -98,7 +98,7 @@ fn asked(given: &Given, fields: Fields) -> impl Iterator<Item = &'static str> {
 }
 
 /// Names every such field at once, so that one correction is enough.
-pub(super) fn refuse_named<'a>(names: impl Iterator<Item = &'a str>) -> Result<(), ApiError> {
+pub(crate) fn refuse_named<'a>(names: impl Iterator<Item = &'a str>) -> Result<(), ApiError> {
     let names: Vec<_> = names.collect();
     match names.first() {
         Some(first) => Err(error(first, &names.join(", "))),
@@ -106,7 +106,7 @@ pub(super) fn refuse_named<'a>(names: impl Iterator<Item = &'a str>) -> Result<(
     }
 }
 
-pub(super) fn error(param: &str, what: &str) -> ApiError {
+pub(crate) fn error(param: &str, what: &str) -> ApiError {
     ApiError::invalid(param, format!("this server does not support {what}; leave that out of the request"))
         .code("unsupported_parameter")
 }

@@ -8,43 +8,43 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::http::Model;
-use crate::http::choice::{Finish, Piece, Stop};
-use crate::http::logprobs::Speller;
+use crate::http::api::logprobs::Speller;
+use crate::http::reply::choice::{Finish, Piece, Stop};
 
 /// How a request's choices are shown.
-pub(super) struct Outputs {
+pub(crate) struct Outputs {
     model: Arc<Model>,
     started: Instant,
     is_batch: bool,
-    pub(super) streamed: bool,
-    pub(super) names_tokens: bool,
-    pub(super) prompt_ids: bool,
+    pub(crate) streamed: bool,
+    pub(crate) names_tokens: bool,
+    pub(crate) prompt_ids: bool,
     /// One for each choice.
-    pub(super) views: Vec<View>,
+    pub(crate) views: Vec<View>,
 }
 
-pub(super) struct View {
-    pub(super) id: String,
-    pub(super) scoring: Option<Scoring>,
+pub(crate) struct View {
+    pub(crate) id: String,
+    pub(crate) scoring: Option<Scoring>,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Scoring {
+pub(crate) struct Scoring {
     /// The first prompt token to list, if any is.
-    pub(super) start: Option<usize>,
-    pub(super) top: usize,
+    pub(crate) start: Option<usize>,
+    pub(crate) top: usize,
 }
 
 /// A list where the request has a list of prompts, or `n` above 1.
 #[derive(Serialize, ToSchema)]
 #[serde(untagged)]
-pub(super) enum GenerateReply<'a> {
+pub(crate) enum GenerateReply<'a> {
     One(Box<GenerateOutput<'a>>),
     Batch(Vec<GenerateOutput<'a>>),
 }
 
 #[derive(Serialize, ToSchema)]
-pub(super) struct GenerateOutput<'a> {
+pub(crate) struct GenerateOutput<'a> {
     text: &'a str,
     #[schema(value_type = Vec<u32>)]
     output_ids: &'a [TokenId],
@@ -96,12 +96,12 @@ struct Scores {
 struct Score((Option<f32>, TokenId, Option<String>));
 
 impl Outputs {
-    pub(super) fn new(model: Arc<Model>, is_batch: bool) -> Self {
+    pub(crate) fn new(model: Arc<Model>, is_batch: bool) -> Self {
         let (started, views) = (Instant::now(), Vec::new());
         Self { model, started, is_batch, streamed: false, names_tokens: false, prompt_ids: false, views }
     }
 
-    pub(super) fn reply<'a>(&'a self, pieces: &'a [Piece]) -> GenerateReply<'a> {
+    pub(crate) fn reply<'a>(&'a self, pieces: &'a [Piece]) -> GenerateReply<'a> {
         match pieces {
             [only] if self.streamed || !self.is_batch => GenerateReply::One(Box::new(self.output(only))),
             _ => GenerateReply::Batch(pieces.iter().map(|piece| self.output(piece)).collect()),

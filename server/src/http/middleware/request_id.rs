@@ -8,21 +8,21 @@ use axum::http::{HeaderName, HeaderValue, Method, Uri};
 use axum::middleware::Next;
 use axum::response::Response;
 
-use super::error::excerpt;
+use crate::http::error::excerpt;
 
-pub(super) const HEADER: HeaderName = HeaderName::from_static("x-request-id");
+pub(crate) const HEADER: HeaderName = HeaderName::from_static("x-request-id");
 /// A longer id is replaced by one of ours.
 const MAX_BYTES: usize = 256;
 /// The status that nginx logs for a request that got no answer.
 const CLIENT_LEFT: u16 = 499;
 
 /// 128 bits that differ from call to call, in hex. They name things and guard nothing.
-pub(super) fn unique() -> String {
+pub(crate) fn unique() -> String {
     let keys = RandomState::new();
     format!("{:016x}{:016x}", keys.hash_one(0), keys.hash_one(1))
 }
 
-pub(super) async fn echo_and_log(request: Request, next: Next) -> Response {
+pub(crate) async fn echo_and_log(request: Request, next: Next) -> Response {
     let given = request.headers().get(HEADER).filter(|id| (1..=MAX_BYTES).contains(&id.len())).cloned();
     let mut entry = Entry {
         id: given.unwrap_or_else(|| HeaderValue::try_from(unique()).expect("hex digits suit a header")),

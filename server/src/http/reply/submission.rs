@@ -4,22 +4,17 @@ use std::sync::Arc;
 
 use everyarch_engine::RequestError;
 
-use super::choice::{Choice, Encoded};
-use super::error::ApiError;
-use super::sampling::{Names, Settings};
-use super::{Model, blocking_if};
+use super::choice::Choice;
+use crate::http::error::ApiError;
+use crate::http::request::Job;
+use crate::http::request::sampling::Names;
+use crate::http::{Model, blocking_if};
 
 /// More tokens than this, over all choices, are copied and hashed off the async threads.
 const LARGE_SUBMISSION: usize = 4096;
 
-/// A prompt, and how its `n` choices are drawn.
-pub(super) struct Job {
-    pub(super) prompt: Encoded,
-    pub(super) settings: Settings,
-}
-
 /// Submits every job's choices, or none if any is refused. There is at least one job.
-pub(super) async fn submit(model: Arc<Model>, mut jobs: Vec<Job>) -> Result<Vec<Choice>, ApiError> {
+pub(crate) async fn submit(model: Arc<Model>, mut jobs: Vec<Job>) -> Result<Vec<Choice>, ApiError> {
     for Job { settings, .. } in &mut jobs {
         if let Some(structure) = settings.structure.take() {
             settings.request.grammar = Some(structure.grammar(&model, settings.thinking).await?);

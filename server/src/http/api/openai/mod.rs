@@ -1,4 +1,7 @@
-//! What completions and chats share on the wire, in their requests and in their replies.
+//! OpenAI's API, and what its completions and chats share on the wire.
+
+pub(super) mod chat;
+pub(super) mod completions;
 
 use std::sync::Arc;
 
@@ -6,18 +9,19 @@ use everyarch_engine::TokenId;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::body::{Body, whole};
-use super::choice::{Finish, Piece, Stop};
-use super::error::ApiError;
 use super::logprobs::{PromptLogprobs, PromptToken, Speller};
-use super::model::unix_time;
-use super::reply::Delivery;
-use super::sampling::{self, Settings};
-use super::usage::Usage;
-use super::{Model, request_id, unsupported};
+use crate::http::Model;
+use crate::http::body::{Body, whole};
+use crate::http::error::ApiError;
+use crate::http::middleware::request_id;
+use crate::http::model::unix_time;
+use crate::http::reply::choice::{Finish, Piece, Stop};
+use crate::http::reply::usage::Usage;
+use crate::http::request::sampling::Settings;
+use crate::http::request::{Delivery, sampling, unsupported};
 
 #[derive(Deserialize, ToSchema)]
-pub(super) struct Fields {
+pub(crate) struct Fields {
     /// A served name, or a path with the same last part.
     model: Option<String>,
     #[serde(default, deserialize_with = "whole")]
@@ -56,21 +60,21 @@ struct StreamOptions {
 }
 
 /// What a reply needs besides its choices.
-pub(super) struct Envelope {
+pub(crate) struct Envelope {
     model: Arc<Model>,
     /// Without the route's prefix.
     unique: String,
     created: u64,
     /// The alternatives that the `prompt_logprobs` field asks for. An echo may need others.
-    pub(super) prompt_logprobs: Option<usize>,
+    pub(crate) prompt_logprobs: Option<usize>,
     token_ids: bool,
     names_by_id: bool,
-    pub(super) delivery: Delivery,
+    pub(crate) delivery: Delivery,
 }
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = ReplyHead)]
-pub(super) struct Head<'a> {
+pub(crate) struct Head<'a> {
     id: String,
     object: &'static str,
     created: u64,
@@ -80,7 +84,7 @@ pub(super) struct Head<'a> {
 }
 
 #[derive(Serialize, ToSchema)]
-pub(super) struct ChoiceHead<'a> {
+pub(crate) struct ChoiceHead<'a> {
     /// Choice `i` of prompt `p` has `p * n + i`.
     index: usize,
     /// `stop`, `length` or `tool_calls`; null until a stream's choice ends.
@@ -93,7 +97,7 @@ pub(super) struct ChoiceHead<'a> {
 }
 
 #[derive(Default, Serialize, ToSchema)]
-pub(super) struct AboutPrompt<'a> {
+pub(crate) struct AboutPrompt<'a> {
     /// For each token but the first, its own score and its alternatives', by id.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<Vec<Option<BTreeMap<String, PromptToken>>>>)]
@@ -104,7 +108,7 @@ pub(super) struct AboutPrompt<'a> {
 }
 
 impl Envelope {
-    pub(super) fn read(model: &Arc<Model>, body: &Body) -> Result<(Self, Settings), ApiError> {
+    pub(crate) fn read(model: &Arc<Model>, body: &Body) -> Result<(Self, Settings), ApiError> {
         let fields: Fields = body.fields()?;
         model.resolve(fields.model.as_deref())?;
         let mut settings = Settings::read(model, body)?;
@@ -142,16 +146,16 @@ impl Envelope {
         Ok((envelope, settings))
     }
 
-    pub(super) fn speller(&self) -> Speller<'_> {
+    pub(crate) fn speller(&self) -> Speller<'_> {
         Speller { tokenizer: self.model.text.tokenizer.as_ref(), by_id: self.names_by_id }
     }
 
-    pub(super) fn head(&self, id_prefix: &str, object: &'static str, usage: Option<Usage>) -> Head<'_> {
+    pub(crate) fn head(&self, id_prefix: &str, object: &'static str, usage: Option<Usage>) -> Head<'_> {
         let id = format!("{id_prefix}-{}", self.unique);
         Head { id, object, created: self.created, model: self.model.name(), usage }
     }
 
-    pub(super) fn choice<'a>(&self, piece: &'a Piece) -> ChoiceHead<'a> {
+    pub(crate) fn choice<'a>(&self, piece: &'a Piece) -> ChoiceHead<'a> {
         let (finish_reason, stop_reason) = match &piece.finish {
             None => (None, None),
             Some(Finish::Length) => (Some("length"), None),
@@ -164,7 +168,7 @@ impl Envelope {
     }
 
     /// Empty but for a choice's first piece.
-    pub(super) fn about_prompt<'a>(&self, piece: &'a Piece) -> AboutPrompt<'a> {
+    pub(crate) fn about_prompt<'a>(&self, piece: &'a Piece) -> AboutPrompt<'a> {
         let Some(prompt) = &piece.prompt else { return AboutPrompt::default() };
         AboutPrompt {
             prompt_logprobs: self

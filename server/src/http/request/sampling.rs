@@ -8,11 +8,12 @@ use everyarch_engine::{Request, TokenId};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
-use super::body::{Body, whole};
-use super::error::{ApiError, at_most, excerpt};
 use super::grammars::Structure;
-use super::splitter::Splitting;
-use super::{Model, constraint, unsupported};
+use super::{constraint, unsupported};
+use crate::http::Model;
+use crate::http::body::{Body, whole};
+use crate::http::error::{ApiError, at_most, excerpt};
+use crate::http::reply::splitter::Splitting;
 
 const MAX_N: usize = 128;
 const MAX_STOPS: usize = 64;
@@ -21,7 +22,7 @@ const MAX_SALT_BYTES: usize = 1024;
 const BUDGET: &str = "thinking_token_budget";
 
 #[derive(Deserialize, ToSchema)]
-pub(super) struct Fields {
+pub(crate) struct Fields {
     /// Choices for each prompt.
     #[schema(minimum = 1, maximum = 128)]
     #[serde(default, deserialize_with = "whole")]
@@ -83,34 +84,34 @@ enum Stop {
 
 /// How a prompt's replies are drawn and decoded. The engine checks the ranges in `request`.
 #[derive(Clone)]
-pub(super) struct Settings {
+pub(crate) struct Settings {
     /// Every choice's request, but for its prompt and its seed.
-    pub(super) request: Request,
+    pub(crate) request: Request,
     /// The limit where the caller gave none. Unlike theirs, it gives way to the context.
-    pub(super) default_max_tokens: Option<usize>,
+    pub(crate) default_max_tokens: Option<usize>,
     /// The server's cap on any limit.
     token_limit: Option<usize>,
-    pub(super) names: Names,
-    pub(super) n: usize,
-    pub(super) stops: Stops,
-    pub(super) include_stop: bool,
-    pub(super) skip_special_tokens: bool,
+    pub(crate) names: Names,
+    pub(crate) n: usize,
+    pub(crate) stops: Stops,
+    pub(crate) include_stop: bool,
+    pub(crate) skip_special_tokens: bool,
     /// Until it is compiled into `request`.
-    pub(super) structure: Option<Arc<Structure>>,
-    pub(super) thinking: Thinking,
+    pub(crate) structure: Option<Arc<Structure>>,
+    pub(crate) thinking: Thinking,
     /// The most tokens of thinking, until [`Self::set_thinking`] puts it in `request`.
-    pub(super) thinking_budget: Option<usize>,
-    pub(super) splitting: Splitting,
+    pub(crate) thinking_budget: Option<usize>,
+    pub(crate) splitting: Splitting,
 }
 
 /// What the caller calls the fields of the engine's [`Request`].
 #[derive(Clone, Copy)]
-pub(super) struct Names {
-    pub(super) prompt: &'static str,
-    pub(super) max_tokens: &'static str,
-    pub(super) min_tokens: &'static str,
-    pub(super) logprobs: &'static str,
-    pub(super) prompt_logprobs: &'static str,
+pub(crate) struct Names {
+    pub(crate) prompt: &'static str,
+    pub(crate) max_tokens: &'static str,
+    pub(crate) min_tokens: &'static str,
+    pub(crate) logprobs: &'static str,
+    pub(crate) prompt_logprobs: &'static str,
 }
 
 impl Names {
@@ -122,7 +123,7 @@ impl Names {
         prompt_logprobs: "prompt_logprobs",
     };
 
-    pub(super) fn of(self, field: &'static str) -> &'static str {
+    pub(crate) fn of(self, field: &'static str) -> &'static str {
         match field {
             "prompt" => self.prompt,
             "max_tokens" => self.max_tokens,
@@ -136,7 +137,7 @@ impl Names {
 
 impl Settings {
     /// Each route adds the lengths and the logprobs, which it names in its own way.
-    pub(super) fn read(model: &Model, body: &Body) -> Result<Self, ApiError> {
+    pub(crate) fn read(model: &Model, body: &Body) -> Result<Self, ApiError> {
         let fields: Fields = body.fields()?;
         unsupported::refuse(body)?;
         let n = fields.n.unwrap_or(1);
@@ -161,7 +162,7 @@ impl Settings {
     }
 
     /// Applies any budget to a reply that starts with this `thinking`.
-    pub(super) fn set_thinking(&mut self, model: &Model, thinking: Thinking) -> Result<(), ApiError> {
+    pub(crate) fn set_thinking(&mut self, model: &Model, thinking: Thinking) -> Result<(), ApiError> {
         if let Some(tokens) = self.thinking_budget.filter(|_| thinking != Thinking::Off) {
             let budget = ThinkingBudget::new(tokens, thinking, model.tokenizer(BUDGET)?);
             self.request.thinking_budget =
@@ -171,7 +172,7 @@ impl Settings {
     }
 
     /// The settings for a prompt that no template has made.
-    pub(super) fn for_prompt(&self, model: &Model, prompt: &[TokenId]) -> Result<Self, ApiError> {
+    pub(crate) fn for_prompt(&self, model: &Model, prompt: &[TokenId]) -> Result<Self, ApiError> {
         let mut settings = self.clone();
         if self.thinking_budget.is_some() {
             let context = model.engine.info().max_model_len;
@@ -182,7 +183,7 @@ impl Settings {
     }
 
     /// The `n` requests for one prompt. Their seeds count up from the caller's, as in vLLM.
-    pub(super) fn requests(&self, prompt: &[TokenId], context: usize) -> impl Iterator<Item = Request> {
+    pub(crate) fn requests(&self, prompt: &[TokenId], context: usize) -> impl Iterator<Item = Request> {
         let capped = |count: usize| count.min(self.token_limit.unwrap_or(count));
         let default = self.default_max_tokens.map(|count| count.max(self.request.min_tokens));
         let default = default.or(self.token_limit).map(capped);
@@ -199,7 +200,7 @@ impl Settings {
 }
 
 /// The engine's one salt, from `cache_salt` and SGLang's `extra_key`. No two pairs give the same.
-pub(super) fn salt(salt: Option<&str>, key: Option<&str>) -> Result<Option<String>, ApiError> {
+pub(crate) fn salt(salt: Option<&str>, key: Option<&str>) -> Result<Option<String>, ApiError> {
     if salt == Some("") {
         let message = "cache_salt is empty, which would keep nothing apart; give a secret, or leave it out";
         return Err(ApiError::invalid("cache_salt", message));

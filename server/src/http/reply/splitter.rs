@@ -4,23 +4,23 @@ use everyarch_engine::text::{Part, ReplyParser, Thinking};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::request_id;
+use crate::http::middleware::request_id;
 
 /// How a reply is read. By default it is all text, which goes on from the prompt's.
 #[derive(Clone)]
-pub(super) struct Splitting {
-    pub(super) parser: ReplyParser,
+pub(crate) struct Splitting {
+    pub(crate) parser: ReplyParser,
     /// The reply is a text of its own, so a space that the tokenizer puts before every text is no part of it.
-    pub(super) starts_a_text: bool,
-    pub(super) shows_reasoning: bool,
-    pub(super) calls: CallRules,
+    pub(crate) starts_a_text: bool,
+    pub(crate) shows_reasoning: bool,
+    pub(crate) calls: CallRules,
 }
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct CallRules {
-    pub(super) at_most_one: bool,
-    pub(super) forced: bool,
-    pub(super) id_length: Option<usize>,
+pub(crate) struct CallRules {
+    pub(crate) at_most_one: bool,
+    pub(crate) forced: bool,
+    pub(crate) id_length: Option<usize>,
 }
 
 impl Default for Splitting {
@@ -32,15 +32,15 @@ impl Default for Splitting {
 
 /// What a piece of a reply holds besides its content.
 #[derive(Default)]
-pub(super) struct Aside {
-    pub(super) reasoning: String,
-    pub(super) reasoning_tokens: usize,
-    pub(super) calls: Vec<ToolCall>,
+pub(crate) struct Aside {
+    pub(crate) reasoning: String,
+    pub(crate) reasoning_tokens: usize,
+    pub(crate) calls: Vec<ToolCall>,
 }
 
 /// A call, or what an event adds to one. Only its first event has the id, the type and the name.
 #[derive(Serialize, ToSchema)]
-pub(super) struct ToolCall {
+pub(crate) struct ToolCall {
     index: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     id: Option<String>,
@@ -58,7 +58,7 @@ struct FunctionCall {
 }
 
 impl Aside {
-    pub(super) fn append(&mut self, next: Self) {
+    pub(crate) fn append(&mut self, next: Self) {
         self.reasoning.push_str(&next.reasoning);
         self.reasoning_tokens += next.reasoning_tokens;
         next.calls.into_iter().for_each(|call| self.add(call));
@@ -72,20 +72,20 @@ impl Aside {
     }
 }
 
-pub(super) struct Splitter {
+pub(crate) struct Splitter {
     shows_reasoning: bool,
-    pub(super) calls: CallRules,
+    pub(crate) calls: CallRules,
     /// The model has begun a second call where only one is allowed, so the reply is over.
-    pub(super) is_full: bool,
+    pub(crate) is_full: bool,
 }
 
 impl Splitter {
-    pub(super) fn new(splitting: &Splitting) -> Self {
+    pub(crate) fn new(splitting: &Splitting) -> Self {
         Self { shows_reasoning: splitting.shows_reasoning, calls: splitting.calls, is_full: false }
     }
 
     /// Appends the content of `parts` to `text`, and the rest to `aside`.
-    pub(super) fn split(&mut self, parts: Vec<Part>, text: &mut String, aside: &mut Aside) {
+    pub(crate) fn split(&mut self, parts: Vec<Part>, text: &mut String, aside: &mut Aside) {
         for part in parts {
             match part {
                 _ if self.is_full => return,

@@ -6,27 +6,27 @@ use std::sync::Arc;
 use everyarch_engine::text::{Constraint, Error, Grammar, Thinking};
 use tokio::sync::{OnceCell, Semaphore, oneshot};
 
-use super::Model;
-use super::error::{ApiError, excerpt};
+use crate::http::Model;
+use crate::http::error::{ApiError, excerpt};
 
 /// Threads that compile, or wait for the compiler's own turns. More grammars wait without a thread.
 static TURNS: Semaphore = Semaphore::const_new(32);
 
 /// The form that replies must have. The prompts of a list share one, which is compiled once.
-pub(super) struct Structure {
+pub(crate) struct Structure {
     /// The field that asked for it.
-    pub(super) param: &'static str,
-    pub(super) constraint: Constraint,
+    pub(crate) param: &'static str,
+    pub(crate) constraint: Constraint,
     compiled: OnceCell<Grammar>,
 }
 
 impl Structure {
-    pub(super) fn new(param: &'static str, constraint: Constraint) -> Self {
+    pub(crate) fn new(param: &'static str, constraint: Constraint) -> Self {
         Self { param, constraint, compiled: OnceCell::new() }
     }
 
     /// The grammar, which applies once any thinking is over.
-    pub(super) async fn grammar(
+    pub(crate) async fn grammar(
         self: Arc<Self>,
         model: &Arc<Model>,
         thinking: Thinking,

@@ -7,17 +7,18 @@ use everyarch_engine::TokenId;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::body::{Body, required, whole};
-use super::choice::{Echo, Encoded, Piece};
-use super::error::ApiError;
-use super::logprobs::CompletionLogprobs;
-use super::openai::{self, AboutPrompt, ChoiceHead, Envelope, Head};
-use super::openapi::all_of;
-use super::prompt::{Prompt, Prompts};
-use super::reply::{self, Delivery, Shape};
-use super::submission::Job;
-use super::usage::Usage;
-use super::{Model, Ready, constraint, sampling};
+use super::{AboutPrompt, ChoiceHead, Envelope, Head};
+use crate::http::api::logprobs::CompletionLogprobs;
+use crate::http::api::openai;
+use crate::http::body::{Body, required, whole};
+use crate::http::error::ApiError;
+use crate::http::openapi::all_of;
+use crate::http::reply::Api;
+use crate::http::reply::choice::Piece;
+use crate::http::reply::usage::Usage;
+use crate::http::request::prompt::{Prompt, Prompts};
+use crate::http::request::{Echo, Encoded, GenerationRequest, Job, constraint, sampling};
+use crate::http::{Model, Ready, reply};
 
 /// OpenAI's default for this route.
 const DEFAULT_MAX_TOKENS: usize = 16;
@@ -49,7 +50,7 @@ all_of!(CompletionRequest: Fields, openai::Fields, sampling::Fields, constraint:
         content((CompletionReply = "application/json"), ("text/event-stream")),
     )),
 )]
-pub(super) async fn handle(Ready(model): Ready, body: Body) -> Result<Response, ApiError> {
+pub(crate) async fn handle(Ready(model): Ready, body: Body) -> Result<Response, ApiError> {
     reply::respond::<Completion>(model, body).await
 }
 
@@ -75,8 +76,8 @@ struct CompletionChoice<'a> {
     prompt: AboutPrompt<'a>,
 }
 
-impl Shape for Completion {
-    fn read(model: Arc<Model>, body: &Body) -> Result<(Self, Vec<Job>), ApiError> {
+impl Api for Completion {
+    fn read(model: Arc<Model>, body: &Body) -> Result<(Self, GenerationRequest), ApiError> {
         let (envelope, mut settings) = Envelope::read(&model, body)?;
         let mut fields: Fields = body.fields()?;
         let prompts = required("prompt", fields.prompt.take())?;
@@ -97,11 +98,8 @@ impl Shape for Completion {
                 break;
             }
         }
-        Ok((Self { envelope, logprobs: fields.logprobs }, jobs))
-    }
-
-    fn delivery(&self) -> Delivery {
-        self.envelope.delivery
+        let request = GenerationRequest { jobs, delivery: envelope.delivery };
+        Ok((Self { envelope, logprobs: fields.logprobs }, request))
     }
 
     fn write<'a>(&'a self, pieces: &'a [Piece], usage: Option<Usage>) -> impl Serialize {

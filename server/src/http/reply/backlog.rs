@@ -9,18 +9,18 @@ use futures_util::{Stream, StreamExt};
 use tokio::sync::{Semaphore, mpsc};
 
 use super::choice::Piece;
-use super::error::ApiError;
-use super::submission::Job;
+use crate::http::error::ApiError;
+use crate::http::request::Job;
 
 /// Each takes about a hundred bytes.
 const MAX_LOGPROBS: usize = 1 << 22;
 /// What a piece takes by itself while it waits to be read, in logprobs.
 const QUEUED_PIECE: usize = 5;
 
-pub(super) type Pieces = BoxStream<'static, Result<Piece, ApiError>>;
+pub(crate) type Pieces = BoxStream<'static, Result<Piece, ApiError>>;
 
 /// What a request's logprobs may come to.
-pub(super) struct Backlog {
+pub(crate) struct Backlog {
     /// The field that asks for them.
     param: &'static str,
     may_overflow: bool,
@@ -29,7 +29,7 @@ pub(super) struct Backlog {
 impl Backlog {
     /// Refuses a request for more than the limit. A reply with no length of its own may run to the end of
     /// the context, but seldom does, so its logprobs are counted as they come.
-    pub(super) fn of(jobs: &[Job], context: usize) -> Result<Self, ApiError> {
+    pub(crate) fn of(jobs: &[Job], context: usize) -> Result<Self, ApiError> {
         // Values beyond the engine's limits are left for it to name.
         let entries =
             |alternatives: Option<usize>| alternatives.map_or(0, |count| count.min(MAX_TOP_LOGPROBS) + 1);
@@ -58,7 +58,7 @@ impl Backlog {
     }
 
     /// Ends `pieces` with an error if the limit is passed. `keeps` says that the reader holds on to them.
-    pub(super) fn bound(self, pieces: Pieces, keeps: bool) -> Pieces {
+    pub(crate) fn bound(self, pieces: Pieces, keeps: bool) -> Pieces {
         if !self.may_overflow {
             return pieces;
         }

@@ -10,45 +10,33 @@ use everyarch_engine::{FinishReason, Generation, Logprobs, TokenId};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::Model;
-use super::error::{ApiError, excerpt};
-use super::sampling::Settings;
 use super::splitter::{Aside, Splitter};
-
-/// A prompt, as its choices share it.
-pub(super) struct Encoded {
-    pub(super) tokens: Vec<TokenId>,
-    /// The text to put before each reply, where the caller asked for an echo.
-    pub(super) echo: Option<Echo>,
-}
-
-pub(super) struct Echo {
-    pub(super) text: String,
-    /// Characters before each token. It may be empty where no logprobs are shown.
-    pub(super) offsets: Vec<usize>,
-}
+use crate::http::Model;
+use crate::http::error::{ApiError, excerpt};
+use crate::http::request::Encoded;
+use crate::http::request::sampling::Settings;
 
 /// Part of a choice: what one token added, or several such parts joined.
 #[derive(Default)]
-pub(super) struct Piece {
-    pub(super) index: usize,
+pub(crate) struct Piece {
+    pub(crate) index: usize,
     /// In a choice's first piece.
-    pub(super) prompt: Option<Arc<Encoded>>,
+    pub(crate) prompt: Option<Arc<Encoded>>,
     /// In the first piece, if asked for: each prompt token but the first.
-    pub(super) prompt_logprobs: Vec<Logprobs>,
+    pub(crate) prompt_logprobs: Vec<Logprobs>,
     /// In the first piece: the prompt tokens that came from the prefix cache.
-    pub(super) cached_tokens: usize,
-    pub(super) text: String,
-    pub(super) aside: Aside,
-    pub(super) tokens: Vec<TokenId>,
+    pub(crate) cached_tokens: usize,
+    pub(crate) text: String,
+    pub(crate) aside: Aside,
+    pub(crate) tokens: Vec<TokenId>,
     /// If asked for: each token's, with the number of characters before that token.
-    pub(super) logprobs: Vec<(usize, Logprobs)>,
+    pub(crate) logprobs: Vec<(usize, Logprobs)>,
     /// In the last piece, like `ended`.
-    pub(super) finish: Option<Finish>,
-    pub(super) ended: Option<Instant>,
+    pub(crate) finish: Option<Finish>,
+    pub(crate) ended: Option<Instant>,
 }
 
-pub(super) enum Finish {
+pub(crate) enum Finish {
     Length,
     /// The last token is one of the model's end tokens.
     End,
@@ -60,13 +48,13 @@ pub(super) enum Finish {
 #[derive(Clone, Serialize, ToSchema)]
 #[serde(untagged)]
 #[schema(as = StopReason)]
-pub(super) enum Stop {
+pub(crate) enum Stop {
     Text(String),
     Token(u32),
 }
 
 impl Piece {
-    pub(super) fn append(&mut self, next: Self) {
+    pub(crate) fn append(&mut self, next: Self) {
         if next.prompt.is_some() {
             *self = next;
             return;
@@ -79,7 +67,7 @@ impl Piece {
     }
 }
 
-pub(super) struct Choice {
+pub(crate) struct Choice {
     index: usize,
     model: Arc<Model>,
     prompt_tokens: usize,
@@ -98,7 +86,7 @@ pub(super) struct Choice {
 }
 
 impl Choice {
-    pub(super) fn new(
+    pub(crate) fn new(
         index: usize,
         generation: Generation,
         prompt: &Arc<Encoded>,
@@ -127,7 +115,7 @@ impl Choice {
     }
 
     /// One piece for each token, even if it adds no text.
-    pub(super) async fn next(&mut self) -> Option<Result<Piece, ApiError>> {
+    pub(crate) async fn next(&mut self) -> Option<Result<Piece, ApiError>> {
         let update = match self.generation.as_mut()?.recv().await? {
             Ok(update) => update,
             Err(error) => return Some(Err(failure(&error))),

@@ -4,10 +4,10 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::body::whole;
+use crate::http::body::whole;
 
 #[derive(Default, Deserialize, ToSchema)]
-pub(super) struct Fields {
+pub(crate) struct Fields {
     /// Goes to the template. `none` or `off` turns `enable_thinking` off, and any other turns it on.
     reasoning_effort: Option<String>,
     reasoning: Option<ThinkingSetting>,
@@ -73,7 +73,7 @@ impl Fields {
     }
 
     /// Sets the variables that templates read. Some know the switch as `thinking`.
-    pub(super) fn apply(&self, variables: &mut Map<String, Value>) {
+    pub(crate) fn apply(&self, variables: &mut Map<String, Value>) {
         let effort = self.option(|options| options.effort.as_deref()).or(self.reasoning_effort.as_deref());
         let effort = effort.map(|effort| if effort == "off" { "none" } else { effort });
         let switch = self.settings().find_map(ThinkingSetting::is_on);
@@ -83,11 +83,11 @@ impl Fields {
         variables.extend(effort.map(|effort| ("reasoning_effort".into(), effort.into())));
     }
 
-    pub(super) fn budget(&self) -> Option<usize> {
+    pub(crate) fn budget(&self) -> Option<usize> {
         self.option(|options| options.budget_tokens)?.try_into().ok()
     }
 
-    pub(super) fn is_excluded(&self) -> bool {
+    pub(crate) fn is_excluded(&self) -> bool {
         self.option(|options| options.exclude) == Some(true)
     }
 }

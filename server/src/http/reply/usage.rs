@@ -5,10 +5,10 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::choice::Piece;
-use super::submission::Job;
+use crate::http::request::Job;
 
 #[derive(Clone, Copy, Serialize, ToSchema)]
-pub(super) struct Usage {
+pub(crate) struct Usage {
     /// Each prompt counts once, whatever `n` is.
     prompt_tokens: usize,
     completion_tokens: usize,
@@ -34,7 +34,7 @@ struct CompletionTokensDetails {
 
 impl Usage {
     /// The usage before any token. The jobs of a request agree on `n`.
-    pub(super) fn of(jobs: &[Job]) -> Self {
+    pub(crate) fn of(jobs: &[Job]) -> Self {
         let prompt_tokens = jobs.iter().map(|job| job.prompt.tokens.len()).sum();
         let settings = &jobs[0].settings;
         Self {
@@ -47,7 +47,7 @@ impl Usage {
         }
     }
 
-    pub(super) fn count(&mut self, piece: &Piece) {
+    pub(crate) fn count(&mut self, piece: &Piece) {
         self.completion_tokens += piece.tokens.len();
         self.total_tokens += piece.tokens.len();
         // A prompt's later choices reuse the blocks of its first, which saves the caller nothing.

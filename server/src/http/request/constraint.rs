@@ -6,17 +6,17 @@ use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
-use super::body::{Body, required};
-use super::error::{ApiError, at_most};
 use super::grammars::Structure;
 use super::unsupported;
+use crate::http::body::{Body, required};
+use crate::http::error::{ApiError, at_most};
 
 /// A schema takes up to forty times its size once it is parsed.
 const MAX_SCHEMA_BYTES: usize = 1 << 20;
 
 /// At most one of these may be set.
 #[derive(Deserialize, ToSchema)]
-pub(super) struct Fields {
+pub(crate) struct Fields {
     response_format: Option<ResponseFormat>,
     structured_outputs: Option<StructuredOutputs>,
     /// A JSON schema, or its text.
@@ -79,7 +79,7 @@ struct StructuredOutputs {
 }
 
 /// The form that the request gives its replies, if it gives one.
-pub(super) fn read(body: &Body) -> Result<Option<Structure>, ApiError> {
+pub(crate) fn read(body: &Body) -> Result<Option<Structure>, ApiError> {
     let fields: Fields = body.fields()?;
     let outputs = fields.structured_outputs.unwrap_or_default();
     let lacking = [

@@ -12,16 +12,17 @@ use utoipa::ToSchema;
 
 use self::each::{Each, Place, check_length};
 use self::output::{GenerateReply, Outputs, Scoring, View};
-use super::body::{Body, whole};
-use super::choice::{Encoded, Piece};
-use super::error::{ApiError, at_most};
-use super::openapi::all_of;
-use super::prompt::{Prompt, Prompts};
-use super::reply::{self, Delivery, Shape};
-use super::sampling::{self, Names, Settings};
-use super::submission::Job;
-use super::usage::Usage;
-use super::{Model, Ready, constraint, request_id, unsupported};
+use crate::http::body::{Body, whole};
+use crate::http::error::{ApiError, at_most};
+use crate::http::middleware::request_id;
+use crate::http::openapi::all_of;
+use crate::http::reply::Api;
+use crate::http::reply::choice::Piece;
+use crate::http::reply::usage::Usage;
+use crate::http::request::prompt::{Prompt, Prompts};
+use crate::http::request::sampling::{Names, Settings};
+use crate::http::request::{Delivery, Encoded, GenerationRequest, Job, constraint, sampling, unsupported};
+use crate::http::{Model, Ready, reply};
 
 const PARAMS: &str = "sampling_params";
 /// SGLang's default.
@@ -77,14 +78,14 @@ all_of!(SamplingParams: Lengths, sampling::Fields, constraint::Fields);
         content((GenerateReply = "application/json"), ("text/event-stream")),
     )),
 )]
-pub(super) async fn handle(Ready(model): Ready, body: Body) -> Result<Response, ApiError> {
+pub(crate) async fn handle(Ready(model): Ready, body: Body) -> Result<Response, ApiError> {
     reply::respond::<Outputs>(model, body).await
 }
 
-impl Shape for Outputs {
+impl Api for Outputs {
     const CUMULATIVE: bool = true;
 
-    fn read(model: Arc<Model>, body: &Body) -> Result<(Self, Vec<Job>), ApiError> {
+    fn read(model: Arc<Model>, body: &Body) -> Result<(Self, GenerationRequest), ApiError> {
         let mut fields: GenerateRequest = body.fields()?;
         unsupported::refuse(body)?;
         let (param, prompts) = match (fields.text.take(), fields.input_ids.take()) {
@@ -134,12 +135,9 @@ impl Shape for Outputs {
             let settings = settings.for_prompt(&model, &tokens)?;
             jobs.push(Job { prompt: Encoded { tokens, echo: None }, settings });
         }
-        Ok((outputs, jobs))
-    }
-
-    fn delivery(&self) -> Delivery {
         let stream = Delivery::Stream { final_usage: false, running_usage: false };
-        if self.streamed { stream } else { Delivery::Whole }
+        let delivery = if outputs.streamed { stream } else { Delivery::Whole };
+        Ok((outputs, GenerationRequest { jobs, delivery }))
     }
 
     fn write<'a>(&'a self, pieces: &'a [Piece], _: Option<Usage>) -> impl serde::Serialize {

@@ -7,16 +7,16 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::Model;
-use super::body::Body;
-use super::error::{ApiError, at_most, excerpt};
 use super::grammars::Structure;
 use super::sampling::Settings;
+use crate::http::Model;
+use crate::http::body::Body;
+use crate::http::error::{ApiError, at_most, excerpt};
 
 const MAX_TOOLS: usize = 512;
 
 #[derive(Deserialize, ToSchema)]
-pub(super) struct Fields {
+pub(crate) struct Fields {
     tools: Option<Vec<FunctionTool>>,
     /// `auto` where there are tools.
     tool_choice: Option<ToolChoice>,
@@ -59,7 +59,7 @@ enum ToolMode {
 
 impl Fields {
     /// [`Conversation::read`](super::messages::Conversation::read) has limited their size.
-    pub(super) fn read(body: &Body) -> Result<Self, ApiError> {
+    pub(crate) fn read(body: &Body) -> Result<Self, ApiError> {
         let fields: Self = body.fields()?;
         let tools = fields.tools.as_deref().unwrap_or_default();
         at_most("tools", tools.len(), MAX_TOOLS, "tools")?;
@@ -70,16 +70,16 @@ impl Fields {
         Ok(fields)
     }
 
-    pub(super) fn allows_parallel_calls(&self) -> bool {
+    pub(crate) fn allows_parallel_calls(&self) -> bool {
         self.parallel_tool_calls != Some(false)
     }
 
-    pub(super) fn forces_a_call(&self) -> bool {
+    pub(crate) fn forces_a_call(&self) -> bool {
         matches!(self.tool_choice, Some(ToolChoice::Mode(ToolMode::Required) | ToolChoice::Named(_)))
     }
 
     /// Puts any call that is forced into `settings`, and gives the format in which calls may come.
-    pub(super) fn apply(
+    pub(crate) fn apply(
         self,
         model: &Model,
         settings: &mut Settings,

@@ -6,6 +6,7 @@ mod host;
 mod intake;
 mod key;
 mod list;
+pub(super) mod request_id;
 
 use std::sync::Arc;
 use std::time::Duration;

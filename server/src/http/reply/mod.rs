@@ -1,6 +1,12 @@
 //! A request's choices on their way to the client, whole or as server-sent events. The response owns
 //! them, so a client that leaves cancels them.
 
+mod backlog;
+pub(crate) mod choice;
+pub(crate) mod splitter;
+mod submission;
+pub(crate) mod usage;
+
 use std::convert::Infallible;
 use std::sync::Arc;
 
@@ -11,39 +17,31 @@ use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt, stream};
 use serde::Serialize;
 
-use super::backlog::{Backlog, Pieces};
-use super::body::Body;
-use super::choice::Piece;
-use super::error::ApiError;
-use super::submission::{self, Job};
-use super::usage::Usage;
-use super::{Model, blocking, blocking_if};
+use self::backlog::{Backlog, Pieces};
+use self::choice::Piece;
+use self::usage::Usage;
+use crate::http::body::Body;
+use crate::http::error::ApiError;
+use crate::http::request::{Delivery, GenerationRequest};
+use crate::http::{Model, blocking, blocking_if};
 
-/// One route's wire format.
-pub(super) trait Shape: Sized + Send + 'static {
+/// One API's wire format: a translation from its body to the one request type, and from the one stream of
+/// [`Piece`]s to its replies.
+pub(crate) trait Api: Sized + Send + 'static {
     /// Whether each event of a stream repeats all of its choice so far.
     const CUMULATIVE: bool = false;
 
     /// Checks a body and tokenizes its prompts.
-    fn read(model: Arc<Model>, body: &Body) -> Result<(Self, Vec<Job>), ApiError>;
-
-    fn delivery(&self) -> Delivery;
+    fn read(model: Arc<Model>, body: &Body) -> Result<(Self, GenerationRequest), ApiError>;
 
     /// The whole reply, or an event of a stream: one piece, or none in the event that has the usage.
     fn write<'a>(&'a self, pieces: &'a [Piece], usage: Option<Usage>) -> impl Serialize;
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Delivery {
-    Whole,
-    Stream { final_usage: bool, running_usage: bool },
-}
-
 /// Answers a request to generate.
-pub(super) async fn respond<S: Shape>(model: Arc<Model>, body: Body) -> Result<Response, ApiError> {
+pub(crate) async fn respond<S: Api>(model: Arc<Model>, body: Body) -> Result<Response, ApiError> {
     let (reader, context) = (Arc::clone(&model), model.engine.info().max_model_len);
-    let (shape, jobs) = blocking(move || S::read(reader, &body)).await?;
-    let delivery = shape.delivery();
+    let (api, GenerationRequest { jobs, delivery }) = blocking(move || S::read(reader, &body)).await?;
     let keeps = S::CUMULATIVE || delivery == Delivery::Whole;
     let backlog = Backlog::of(&jobs, context)?;
     let (usage, server_stopped) = (Usage::of(&jobs), model.requests_ended().boxed());
@@ -53,7 +51,7 @@ pub(super) async fn respond<S: Shape>(model: Arc<Model>, body: Body) -> Result<R
         stream::unfold(choice, |mut choice| async { Some((choice.next().await?, choice)) }).boxed()
     }));
     let pieces = backlog.bound(pieces.boxed(), keeps);
-    let reply = Reply { shape, pieces, kept, server_stopped, usage };
+    let reply = Reply { api, pieces, kept, server_stopped, usage };
     match delivery {
         Delivery::Whole => reply.whole().await,
         Delivery::Stream { final_usage, running_usage } => Ok(reply.events(final_usage, running_usage)),
@@ -62,7 +60,7 @@ pub(super) async fn respond<S: Shape>(model: Arc<Model>, body: Body) -> Result<R
 
 /// A request that the engine has accepted.
 struct Reply<S> {
-    shape: S,
+    api: S,
     pieces: Pieces,
     /// Each choice so far, unless its pieces are sent one by one.
     kept: Vec<Piece>,
@@ -70,7 +68,7 @@ struct Reply<S> {
     usage: Usage,
 }
 
-impl<S: Shape> Reply<S> {
+impl<S: Api> Reply<S> {
     async fn next(&mut self) -> Result<Option<Piece>, ApiError> {
         let piece = tokio::select! {
             biased;
@@ -85,7 +83,7 @@ impl<S: Shape> Reply<S> {
             self.kept[piece.index].append(piece);
         }
         let large = are_large(&self.kept);
-        blocking_if(large, move || Ok(Json(self.shape.write(&self.kept, Some(self.usage))).into_response()))
+        blocking_if(large, move || Ok(Json(self.api.write(&self.kept, Some(self.usage))).into_response()))
             .await
     }
 
@@ -99,7 +97,7 @@ impl<S: Shape> Reply<S> {
                     Ok((chunk, reply)) => return Some((chunk, Some(reply))),
                     Err(error) => event(&error),
                 },
-                Ok(None) if final_usage => event(&reply.shape.write(&[], Some(reply.usage))),
+                Ok(None) if final_usage => event(&reply.api.write(&[], Some(reply.usage))),
                 Ok(None) => Vec::new(),
                 Err(error) => event(&error),
             };
@@ -117,7 +115,7 @@ impl<S: Shape> Reply<S> {
         }
         let pieces = [piece];
         blocking_if(are_large(&pieces), move || {
-            let chunk = event(&self.shape.write(&pieces, with_usage.then_some(self.usage)));
+            let chunk = event(&self.api.write(&pieces, with_usage.then_some(self.usage)));
             if let (Some(kept), [piece]) = (self.kept.get_mut(index), pieces) {
                 *kept = piece;
             }

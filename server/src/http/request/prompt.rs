@@ -9,22 +9,22 @@ use utoipa::ToSchema;
 use utoipa::openapi::schema::AnyOfBuilder;
 use utoipa::openapi::{ArrayBuilder, RefOr, Schema};
 
-use super::error::{ApiError, at_most};
-use super::tokenize::MAX_TEXT_BYTES;
+use crate::http::api::tokenize::MAX_TEXT_BYTES;
+use crate::http::error::{ApiError, at_most};
 
 /// Prompts times `n`.
 const MAX_CHOICES: usize = 2048;
 
-pub(super) enum Prompt {
+pub(crate) enum Prompt {
     Text(String),
     Tokens(Vec<TokenId>),
 }
 
 /// At least one prompt. Read by hand, since an untagged enum would hold each id in 32 bytes on the
 /// way, and could not say which one is wrong.
-pub(super) struct Prompts {
-    pub(super) each: Vec<Prompt>,
-    pub(super) is_list: bool,
+pub(crate) struct Prompts {
+    pub(crate) each: Vec<Prompt>,
+    pub(crate) is_list: bool,
 }
 
 impl Prompts {
@@ -33,7 +33,7 @@ impl Prompts {
     }
 
     /// Refuses a list that is too much work for one request. The context limits a single prompt.
-    pub(super) fn check_size(&self, param: &str, n: usize) -> Result<(), ApiError> {
+    pub(crate) fn check_size(&self, param: &str, n: usize) -> Result<(), ApiError> {
         at_most(param, self.each.len() * n, MAX_CHOICES, "choices (prompts times n)")?;
         let text_bytes = |prompt: &Prompt| if let Prompt::Text(text) = prompt { text.len() } else { 0 };
         let bytes = if self.each.len() > 1 { self.each.iter().map(text_bytes).sum() } else { 0 };

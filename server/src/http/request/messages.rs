@@ -8,9 +8,10 @@ use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 use utoipa::ToSchema;
 
-use super::body::{Body, required};
-use super::error::{ApiError, at_most, excerpt};
-use super::{Model, thinking, unsupported};
+use super::{thinking, unsupported};
+use crate::http::Model;
+use crate::http::body::{Body, required};
+use crate::http::error::{ApiError, at_most, excerpt};
 
 const MAX_MESSAGES: usize = 16_384;
 const MAX_PARTS: usize = 65_536;
@@ -35,7 +36,7 @@ struct Calls<'a> {
 }
 
 #[derive(Deserialize, ToSchema)]
-pub(super) struct Conversation {
+pub(crate) struct Conversation {
     #[schema(value_type = Vec<Message>, min_items = 1)]
     messages: Option<Vec<Message>>,
     add_generation_prompt: Option<bool>,
@@ -47,7 +48,7 @@ pub(super) struct Conversation {
     tools: Option<Vec<Value>>,
     documents: Option<Vec<Value>>,
     #[serde(skip)]
-    pub(super) thinking: thinking::Fields,
+    pub(crate) thinking: thinking::Fields,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -92,7 +93,7 @@ struct Part {
 }
 
 impl Conversation {
-    pub(super) fn read(body: &Body) -> Result<Self, ApiError> {
+    pub(crate) fn read(body: &Body) -> Result<Self, ApiError> {
         let Structured { messages, chat_template_kwargs, tools, documents } = body.fields()?;
         let calls = messages.into_iter().flatten().map(|message| ("messages", message.tool_calls));
         let others =
@@ -112,11 +113,11 @@ impl Conversation {
         Ok(Self { thinking: body.fields()?, ..body.fields()? })
     }
 
-    pub(super) fn is_given(&self) -> bool {
+    pub(crate) fn is_given(&self) -> bool {
         self.messages.is_some()
     }
 
-    pub(super) fn prompt(self, model: &Model) -> Result<Prompt, ApiError> {
+    pub(crate) fn prompt(self, model: &Model) -> Result<Prompt, ApiError> {
         let messages = required("messages", self.messages)?;
         if messages.is_empty() {
             return Err(ApiError::invalid("messages", "messages is empty; it needs at least one message"));
