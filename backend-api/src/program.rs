@@ -1,6 +1,6 @@
 //! A model as a flat list of coarse ops over numbered values.
 
-use crate::{Cache, CacheKind, CachePart, DType, KvGroup, KvLayer, Op, Weight, WeightId, Work};
+use crate::{Cache, CacheKind, CachePart, DType, KvGroup, KvGroupId, KvLayer, Op, Weight, WeightId, Work};
 
 /// A matrix that one op makes and any number of later ones read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -177,9 +177,14 @@ impl Program {
         }
     }
 
-    /// Every group of attention layers, in [`KvGroupId`](crate::KvGroupId) order.
+    /// Every group of attention layers, in [`KvGroupId`] order.
     pub fn kv_groups(&self) -> &[KvGroup] {
         &self.kv_groups
+    }
+
+    /// Their ids, in the same order.
+    pub fn kv_group_ids(&self) -> impl ExactSizeIterator<Item = KvGroupId> + use<> {
+        (0..self.kv_groups.len()).map(KvGroupId)
     }
 
     /// The group that a layer belongs to.

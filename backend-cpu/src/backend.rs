@@ -10,12 +10,12 @@ use everyarch_backend_api::{
     Peaks, Program, Result, Settings, Shard, join_ranks,
 };
 
+use crate::executor::{self, CpuExecutor, Instructions};
 use crate::format::{Bf16, F16, F32, Format};
 use crate::links::{Exchange, Link};
-use crate::ops::quantised_linear::{Multiplier, in_floats};
-use crate::pool::Threads;
-use crate::runner::{self, CpuRunner, Instructions};
 use crate::simd::{Lanes, Portable, Simd};
+use crate::threads::Threads;
+use crate::weights::integer::{Multiplier, in_floats};
 use crate::{BACKEND, CAPABILITIES, Level, Options, host, peaks, self_test};
 
 /// f16 and f32 programs run on `S`, and bf16 programs on `B` in the layout `F`.
@@ -51,8 +51,8 @@ fn at_level(options: Options) -> Option<Box<dyn Backend>> {
     #[cfg(target_arch = "x86_64")]
     use crate::{
         format::PairedBf16,
-        ops::{amx_linear::on_amx, quantised_linear::in_integers},
         simd::{Amx, Avx2, Avx512, Avx512Bf16, Vnni, Zen},
+        weights::integer::{in_integers, on_amx},
     };
 
     #[cfg(target_arch = "x86_64")]
@@ -97,7 +97,7 @@ fn both(multiplier: Arc<dyn Multiplier>) -> [Arc<dyn Multiplier>; 2] {
 }
 
 /// The multipliers are for the quantised matrices of 16-bit programs.
-fn boxed<F: Format, S: Simd, B: Simd>(
+pub(crate) fn boxed<F: Format, S: Simd, B: Simd>(
     Options { level, threads, ranks, .. }: Options,
     simd: S,
     bf16: B,
@@ -149,7 +149,7 @@ impl<S: Simd, B: Simd, F: Format> Backend for Cpu<S, B, F> {
 
     fn footprint(&self, program: &Program, limits: &Limits, settings: Settings) -> Result<Footprint> {
         let threads = Threads::shared(self.threads, program.rank().count);
-        Ok(runner::footprint(program, limits, settings.form, threads.count))
+        Ok(executor::footprint(program, limits, settings.form, threads.count))
     }
 
     fn load(
@@ -169,21 +169,21 @@ impl<S: Simd, B: Simd, F: Format> Backend for Cpu<S, B, F> {
             let (shard, link) = (shards[rank], Link::new(&exchange, rank));
             Ok(match shard.program.dtype() {
                 DType::F16 => {
-                    Box::new(CpuRunner::<S, F16>::new(f16, threads, shard, link, limits, settings)?)
+                    Box::new(CpuExecutor::<S, F16>::new(f16, threads, shard, link, limits, settings)?)
                 }
                 DType::BF16 => {
-                    Box::new(CpuRunner::<B, F>::new(bf16, threads, shard, link, limits, settings)?)
+                    Box::new(CpuExecutor::<B, F>::new(bf16, threads, shard, link, limits, settings)?)
                 }
                 DType::F32 => {
-                    Box::new(CpuRunner::<S, F32>::new(f32, threads, shard, link, limits, settings)?)
+                    Box::new(CpuExecutor::<S, F32>::new(f32, threads, shard, link, limits, settings)?)
                 }
             })
         };
         if shards.len() == 1 {
             return load(0);
         }
-        let runners = at_once(shards.len(), load)?;
-        join_ranks(runners, move || exchange.close())
+        let executors = at_once(shards.len(), load)?;
+        join_ranks(executors, move || exchange.close())
     }
 }
 

@@ -10,21 +10,24 @@
     allow(dead_code, unused_imports, reason = "only x86-64 multiplies integers, or bf16 in pairs")
 )]
 
+#[macro_use]
+mod simd;
+
 mod backend;
-mod forecast;
+mod block_pool;
+mod executor;
 mod format;
 mod host;
 mod links;
+mod matmul;
 mod memory;
+#[cfg(test)]
+mod modelled_levels;
 mod ops;
 mod options;
 mod peaks;
-mod pool;
-mod quantised;
-mod queue;
-mod runner;
 mod self_test;
-mod simd;
+mod threads;
 mod weights;
 
 use everyarch_backend_api::{Backend, Capabilities, DeviceClass, Found, Result};

@@ -1,4 +1,4 @@
-//! `AllReduce` and `AllGather` between ranks, which are threads of this process.
+//! Carries the parts of collectives between ranks, which are threads of this process.
 //!
 //! Each rank copies its part to an outbox, waits for the others, and reads every outbox. A rank has
 //! two and uses them in turn: nobody reaches the collective after next until all have read this one.
@@ -10,9 +10,7 @@ use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 use everyarch_backend_api::{Bytes, Error, ErrorKind, Limits, Op, OpKind, Program, Result, Shape, Shard};
 
 use crate::memory::{Region, bytes_of};
-use crate::ops::rows::for_each_row;
-use crate::pool::{Pool, Signal, Threads};
-use crate::simd::Simd;
+use crate::threads::{Signal, Threads};
 
 /// Each collective in a program, and the shape of what it sends, which is its first operand.
 fn messages(program: &Program) -> impl Iterator<Item = (OpKind, Shape)> {
@@ -78,7 +76,7 @@ impl Link {
     }
 
     /// Posts this rank's part, and returns when all have.
-    fn meet(&mut self, part: &[f32]) -> Result<()> {
+    pub(crate) fn meet(&mut self, part: &[f32]) -> Result<()> {
         self.collectives += 1;
         let Exchange { outboxes, posted, closed, changed } = &*self.exchange;
         let outbox = &outboxes[self.rank][self.collectives % 2];
@@ -96,51 +94,8 @@ impl Link {
 
     /// What a rank posted for the last meeting.
     #[inline(always)]
-    fn part(&self, rank: usize) -> RwLockReadGuard<'_, Region<f32>> {
+    pub(crate) fn part(&self, rank: usize) -> RwLockReadGuard<'_, Region<f32>> {
         self.exchange.outboxes[rank][self.collectives % 2].read().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Every rank adds in rank order, so all get the same bits.
-    pub(crate) fn all_reduce<S: Simd>(
-        &mut self,
-        s: S,
-        pool: &mut Pool,
-        values: &mut [f32],
-        width: usize,
-    ) -> Result<()> {
-        self.meet(values)?;
-        for_each_row(
-            s,
-            pool,
-            values,
-            width,
-            #[inline(always)]
-            |row, sums, _| {
-                sums.copy_from_slice(&self.part(0)[row * width..][..width]);
-                for rank in 1..self.ranks() {
-                    for (sum, term) in sums.iter_mut().zip(&self.part(rank)[row * width..]) {
-                        *sum += term;
-                    }
-                }
-            },
-        )
-    }
-
-    /// `widths` are those of a row of `input` and of `out`.
-    pub(crate) fn all_gather<S: Simd>(
-        &mut self,
-        s: S,
-        pool: &mut Pool,
-        input: &[f32],
-        widths: [usize; 2],
-        out: &mut [f32],
-    ) -> Result<()> {
-        self.meet(input)?;
-        for_each_row(s, pool, out, widths[1], |row, out, _| {
-            for (rank, out) in out.chunks_mut(widths[0]).enumerate() {
-                out.copy_from_slice(&self.part(rank)[row * widths[0]..][..out.len()]);
-            }
-        })
     }
 }
 

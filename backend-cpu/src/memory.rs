@@ -124,6 +124,15 @@ impl<'a, T> Disjoint<'a, T> {
     }
 }
 
+impl Disjoint<'_, u8> {
+    /// The same memory from `offset` on, as other elements.
+    pub(crate) fn cast<T: Pod>(&self, offset: usize) -> Disjoint<'_, T> {
+        let start = self.start.wrapping_add(offset).cast::<T>();
+        assert!(offset <= self.len && start.is_aligned());
+        Disjoint { start, len: (self.len - offset) / size_of::<T>(), borrow: PhantomData }
+    }
+}
+
 /// Cuts `len` elements off the front of `rest`.
 #[inline(always)]
 pub(crate) fn carve<'a, T>(rest: &mut &'a mut [T], len: usize) -> &'a mut [T] {

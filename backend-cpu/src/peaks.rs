@@ -9,8 +9,8 @@ use everyarch_backend_api::{Peaks, Result};
 use crate::format::Left;
 use crate::host;
 use crate::memory::{Disjoint, Region};
-use crate::pool::{Pool, Threads};
 use crate::simd::{LANES, Lanes, Simd};
+use crate::threads::{ThreadPool, Threads};
 
 /// Each rate comes from the rounds that fit in this time, which a server can spare as it starts.
 const DURATION: Duration = Duration::from_millis(8);
@@ -20,7 +20,7 @@ const TASK_VECTORS: usize = TASK_BYTES / size_of::<Lanes>();
 
 /// The arithmetic rate is that of `burst`, which multiplies for some microseconds and returns its operations.
 pub(crate) fn measure<S: Simd>(s: S, threads: Threads, burst: &(dyn Fn() -> usize + Sync)) -> Result<Peaks> {
-    let mut pool = Pool::new(threads, 0)?;
+    let mut pool = ThreadPool::new(threads, 0)?;
     Ok(Peaks { bandwidth: bandwidth(s, &mut pool)?, arithmetic: Some(arithmetic(&mut pool, burst)?) })
 }
 
@@ -105,7 +105,7 @@ fn evict(memory: &[Lanes]) {
     fence(Ordering::SeqCst);
 }
 
-fn bandwidth<S: Simd>(s: S, pool: &mut Pool) -> Result<f64> {
+fn bandwidth<S: Simd>(s: S, pool: &mut ThreadPool) -> Result<f64> {
     let tasks =
         (pool.threads() * TASKS_PER_THREAD).min(host::memory().free.0 as usize / 4 / TASK_BYTES).max(1);
     let mut memory = Region::<Lanes>::new(tasks * TASK_VECTORS)?.with_huge_pages();
@@ -119,7 +119,7 @@ fn bandwidth<S: Simd>(s: S, pool: &mut Pool) -> Result<f64> {
 
 /// The best rate at which threads read `memory`, each at `STREAMS` places at once. Whole rounds are timed,
 /// because a thread reads faster while another is held up.
-fn read<S: Simd, const STREAMS: usize>(s: S, pool: &mut Pool, memory: &[Lanes]) -> Result<f64> {
+fn read<S: Simd, const STREAMS: usize>(s: S, pool: &mut ThreadPool, memory: &[Lanes]) -> Result<f64> {
     const AHEAD_BYTES: usize = 1024;
     let (tasks, part) =
         (memory.len() / TASK_VECTORS, |task: usize| &memory[task * TASK_VECTORS..][..TASK_VECTORS]);
@@ -152,7 +152,7 @@ fn read<S: Simd, const STREAMS: usize>(s: S, pool: &mut Pool, memory: &[Lanes]) 
 
 /// The rate if every thread takes the median task's time. Tasks are so short that few are interrupted, even on a
 /// busy machine.
-fn arithmetic(pool: &mut Pool, burst: &(dyn Fn() -> usize + Sync)) -> Result<f64> {
+fn arithmetic(pool: &mut ThreadPool, burst: &(dyn Fn() -> usize + Sync)) -> Result<f64> {
     let (tasks, operations) = (TASKS_PER_THREAD * pool.threads(), burst());
     let (round, mut nanoseconds): (Vec<_>, _) = ((0..tasks).map(|_| AtomicU64::new(0)).collect(), Vec::new());
     repeat(|| {

@@ -1,364 +1,56 @@
-//! `Linear`, for any number of rows.
-//!
-//! The input is first laid out in tiles. A task is a band of tiles by a few panels of the matrix,
-//! and goes through the columns a slab at a time, so that the band's slab stays in the second-level
-//! cache. While the tiles multiply one panel's slab they prefetch what comes next. With few rows
-//! that prefetch is the bound, at the memory's bandwidth; with many it is the multiply-add rate.
+//! `Linear`, whose kernels are in [`crate::matmul`].
 
-use std::array::from_fn;
-use std::ops::Range;
+use everyarch_backend_api::Result;
+use everyarch_backend_api::ops::{self, Linear};
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use everyarch_backend_api::{Form, Result};
+use super::{Launch, Lower, Needs, Target};
+use crate::executor::Device;
+use crate::format::Format;
+use crate::matmul::{Epilogue, Matmul, Workplace};
+use crate::simd::{LANES, Simd};
+use crate::weights::{self, MatrixId};
 
-use super::handover::Tiling;
-use super::plain;
-use super::tile::{Ahead, LOW_ROWS, MOST_ROWS, STREAMS, Tile, Woven};
-use crate::format::{Format, Left, Square};
-use crate::host::Reading;
-use crate::memory::Disjoint;
-use crate::pool::Pool;
-use crate::simd::{LANES, Lanes, Simd};
-use crate::weights::{Matrix, Packing};
+impl Lower for Linear {
+    type State = ();
 
-/// With [`SLAB_STEPS`], this keeps 256 KiB of the input in the cache.
-pub(super) const BAND_ROWS: usize = 128;
-/// AMX uses weights so fast that it needs more rows to wait for them.
-pub(super) const MOST_BAND_ROWS: usize = 256;
-/// Multiply-adds that each sum takes from a slab.
-const SLAB_STEPS: usize = 512;
-/// The columns in a slab on AMX. Each takes a vector of scratch memory if the weights are quantised.
-pub(crate) const AMX_SLAB_COLUMNS: usize = 4096;
-const TASK_PANELS: usize = 8;
-/// How far ahead of one stream a low tile prefetches if it multiplies weights as they are stored. That leads the
-/// processor's own prefetcher.
-const NEAR_BYTES: usize = 2048;
-/// How far any other does, to hide the memory's latency by itself. Even one row needs this if it widens or
-/// unpacks its weights: on Zen 4 it takes up to two thirds longer with [`NEAR_BYTES`].
-pub(super) const FAR_BYTES: usize = 8192;
-
-/// Vectors of scratch memory on each thread, for inputs up to `columns` wide: a task's sums, and a
-/// tile of the input, whose column takes a vector at most.
-pub(crate) fn scratch(columns: usize) -> usize {
-    (TASK_PANELS * 2 * MOST_BAND_ROWS + MOST_ROWS).saturating_add(columns)
-}
-
-/// A matrix in panels, dense or quantised.
-pub(crate) trait Panels: Sized + Sync {
-    /// What a tile of the input is made of. A row of it is no larger than the row in f32.
-    type Left: Pod + Send + Sync;
-
-    /// The most rows in a tile, and in a band.
-    fn most_rows<S: Simd>(&self) -> (usize, usize);
-
-    fn packing(&self) -> &Packing;
-
-    /// One row of the matrix as it was declared.
-    fn values(&self, row: usize) -> impl Iterator<Item = f32>;
-
-    /// How many [`Self::Left`] hold a row of the input.
-    fn row_len(&self) -> usize;
-
-    /// Makes one tile from some rows of the input.
-    fn lay_out<S: Simd>(&self, s: S, input: &[f32], tile: &mut [Self::Left]);
-
-    /// Computes and stores the results of a band of rows in some panels.
-    fn task<S: Simd>(
-        op: &Linear<'_, Self>,
-        s: S,
-        input: &Tiled<'_, Self::Left>,
-        band: &Range<usize>,
-        panels: &Range<usize>,
-        scratch: &mut [Lanes],
-        out: &Disjoint<'_, f32>,
-    );
-}
-
-impl<F: Format> Panels for Matrix<'_, F> {
-    type Left = F::Left;
-
-    fn most_rows<S: Simd>(&self) -> (usize, usize) {
-        (S::TILE_ROWS, BAND_ROWS)
-    }
-
-    #[inline(always)]
-    fn packing(&self) -> &Packing {
-        &self.packing
-    }
-
-    fn values(&self, row: usize) -> impl Iterator<Item = f32> {
-        self.row(row)
-    }
-
-    fn row_len(&self) -> usize {
-        self.packing.columns.div_ceil(LANES)
-    }
-
-    #[inline(always)]
-    fn lay_out<S: Simd>(&self, s: S, input: &[f32], tile: &mut [F::Left]) {
-        lay_out_terms(s, input, self.packing.columns, tile);
-    }
-
-    #[inline(always)]
-    fn task<S: Simd>(
-        op: &Linear<'_, Self>,
-        s: S,
-        input: &Tiled<'_, F::Left>,
-        band: &Range<usize>,
-        panels: &Range<usize>,
-        scratch: &mut [Lanes],
-        out: &Disjoint<'_, f32>,
-    ) {
-        // One tile is bound by the memory, so it reads each panel to its end before it starts the next.
-        for panels in parts(panels.clone(), if band.len() <= input.height { 1 } else { TASK_PANELS }) {
-            op.multiply(s, input, band, &panels, scratch, out);
+    fn needs(&self, Target { program, limits, tiles, .. }: Target<'_>) -> Needs {
+        let (input, encoding) =
+            (program.shape(self.input), program.weight(self.weight).encoding().expect("it is a matrix"));
+        Needs {
+            thread_scratch: weights::product_scratch(input.width),
+            workspace: limits.rows(input.rows).saturating_mul(input.width.div_ceil(LANES)),
+            streams: Some(matrix(self)),
+            kernel: Some(weights::kernel_variant(encoding)),
+            can_write_tiles: self.epilogue.gated,
+            can_read_tiles: tiles.filter(|&tiles| weights::takes_tiles(encoding, tiles)).map(|_| self.input),
+            ..Needs::default()
         }
     }
-}
 
-/// Puts rows of `columns` terms as [`Tile::left`] wants them.
-#[inline(always)]
-pub(super) fn lay_out_terms<S: Simd, L: Left>(s: S, input: &[f32], columns: usize, tile: &mut [L]) {
-    let rows = input.len() / columns;
-    for (row, values) in input.chunks_exact(columns).enumerate() {
-        s.each_vector(
-            values,
-            #[inline(always)]
-            |vector, values| tile[L::place(vector, (row, rows))] = L::new(s, values),
-        );
-        L::pad(tile, columns.div_ceil(LANES), (row, rows));
-    }
-}
-
-/// Where and how a `Linear` runs.
-pub(crate) struct Workplace<'a> {
-    pub(crate) form: Form,
-    pub(crate) batch_invariant: bool,
-    pub(crate) pool: &'a mut Pool,
-    /// Holds the input with its rows padded to whole vectors.
-    pub(crate) workspace: &'a mut [Lanes],
-}
-
-/// The operands of one `Linear`.
-pub(crate) struct Linear<'a, M> {
-    /// At least one row.
-    pub(crate) input: &'a [f32],
-    pub(crate) matrix: M,
-    pub(crate) bias: Option<&'a [f32]>,
-    pub(crate) reading: Reading,
-    /// Whether the op before has [handed over](super::handover) `input` in tiles.
-    pub(crate) is_tiled: bool,
-    /// The tiles in which to hand the results to the next.
-    pub(crate) tiling: Option<Tiling>,
-}
-
-/// The input in tiles of `height` rows, or fewer in the last.
-pub(crate) struct Tiled<'a, L> {
-    pub(super) values: &'a [L],
-    pub(super) height: usize,
-    pub(super) row_len: usize,
-}
-
-/// The size of each part, when `total` is cut evenly into the fewest parts of at most `most`.
-pub(super) fn even_part(total: usize, most: usize) -> usize {
-    total.div_ceil(total.div_ceil(most))
-}
-
-/// The panels in a task, out of `all` the bands' panels. More use a band's slab more often and interrupt the
-/// reading less, but a thread needs several tasks to finish with the rest.
-fn task_panels(all: usize, pool: &Pool) -> usize {
-    (all / (16 * pool.threads())).clamp(1, TASK_PANELS)
-}
-
-/// Tells the pool how the tasks of one band will read a matrix of so many `panels`.
-pub(crate) fn forecast(pool: &Pool, matrix: &[u8], panels: usize) {
-    let task_panels = task_panels(panels, pool);
-    pool.forecast().set(matrix.as_ptr(), panels.div_ceil(task_panels), matrix.len() / panels * task_panels);
-}
-
-/// `range` in consecutive parts of `len`, or less in the last.
-#[inline(always)]
-pub(super) fn parts(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
-    let end = range.end;
-    range.step_by(len).map(move |start| start..end.min(start + len))
-}
-
-impl<'a, M> Linear<'a, M> {
-    /// The same product with another view of its matrix.
-    pub(crate) fn map<N>(self, view: impl FnOnce(M) -> N) -> Linear<'a, N> {
-        let Self { input, matrix, bias, reading, is_tiled, tiling } = self;
-        Linear { input, matrix: view(matrix), bias, reading, is_tiled, tiling }
-    }
-}
-
-impl<M: Panels> Linear<'_, M> {
-    pub(crate) fn run<S: Simd>(&self, s: S, at: Workplace<'_>, out: &mut [f32]) -> Result<()> {
-        let Workplace { form, pool, workspace, .. } = at;
-        if form == Form::Plain {
-            return plain::linear(pool, self, out);
-        }
-        let (rows, panels) =
-            (self.input.len() / self.matrix.packing().columns, self.matrix.packing().panels());
-        let out = Disjoint::new(out);
-        let (tile_rows, band_rows) = self.matrix.most_rows::<S>();
-        let height = even_part(rows, tile_rows);
-        if rows == height && !self.is_tiled {
-            return self.run_one_tile(s, pool, rows, &out);
-        }
-
-        let row_len = self.matrix.row_len();
-        let values: &[M::Left] = if self.is_tiled {
-            cast_slice(&self.input[..self.input.len() / 2])
-        } else {
-            let workspace: &mut [M::Left] = cast_slice_mut(workspace);
-            let tiles = Disjoint::new(workspace);
-            pool.run(rows.div_ceil(height), |tile, _| {
-                let rows = tile * height..rows.min((tile + 1) * height);
-                // SAFETY: each task has the part of its own rows.
-                let tile = unsafe { tiles.part(rows.start * row_len, rows.len() * row_len) };
-                self.lay_out(s, rows, tile);
-            })?;
-            workspace
-        };
-
-        let input = Tiled { values, height, row_len };
-        let band_rows = height * even_part(rows.div_ceil(height), band_rows / height);
-        let bands = rows.div_ceil(band_rows);
-        let task_panels = task_panels(bands * panels, pool);
-        let groups = panels.div_ceil(task_panels);
-        pool.run(bands * groups, |task, sums| {
-            let (first_row, first_panel) = (task / groups * band_rows, task % groups * task_panels);
-            let band = first_row..rows.min(first_row + band_rows);
-            self.run_task(
-                s,
-                &input,
-                &band,
-                &(first_panel..panels.min(first_panel + task_panels)),
-                sums,
-                &out,
-            );
-        })
-    }
-
-    /// Each thread lays out its own copy of the input, which is quicker than waiting for another's.
-    fn run_one_tile<S: Simd>(
+    fn run<S: Simd, F: Format>(
         &self,
-        s: S,
-        pool: &mut Pool,
-        rows: usize,
-        out: &Disjoint<'_, f32>,
+        (): &mut (),
+        device: &mut Device<S, F>,
+        Launch { is_tiled, tiling, .. }: Launch<'_>,
     ) -> Result<()> {
-        let row_len = self.matrix.row_len();
-        let panels = self.matrix.packing().panels();
-        let task_panels = task_panels(panels, pool);
-        pool.run_prepared(
-            panels.div_ceil(task_panels),
-            |scratch| self.lay_out(s, 0..rows, &mut cast_slice_mut(scratch)[..rows * row_len]),
-            |task, scratch| {
-                let (tile, sums) = scratch
-                    .split_at_mut((rows * row_len * size_of::<M::Left>()).div_ceil(size_of::<Lanes>()));
-                let input = Tiled { values: cast_slice(tile), height: rows, row_len };
-                let panels = task * task_panels..panels.min((task + 1) * task_panels);
-                self.run_task(s, &input, &(0..rows), &panels, sums, out);
-            },
-        )
-    }
-
-    fn lay_out<S: Simd>(&self, s: S, rows: Range<usize>, tile: &mut [M::Left]) {
-        let columns = self.matrix.packing().columns;
-        s.enter(
-            #[inline(always)]
-            || {
-                let input = &self.input[rows.start * columns..rows.end * columns];
-                // Another core wrote it, and asking for a whole row at once overlaps the misses.
-                s.prefetch_all(input.as_ptr(), columns);
-                self.matrix.lay_out(s, input, tile);
-            },
-        );
-    }
-
-    #[inline(never)]
-    fn run_task<S: Simd>(
-        &self,
-        s: S,
-        input: &Tiled<'_, M::Left>,
-        band: &Range<usize>,
-        panels: &Range<usize>,
-        sums: &mut [Lanes],
-        out: &Disjoint<'_, f32>,
-    ) {
-        s.enter(
-            #[inline(always)]
-            || M::task(self, s, input, band, panels, sums, out),
-        );
+        let Device { simd, multiplier, settings, reading, threads, weights, values, workspace, .. } = device;
+        let (input, out) = (&*values.get(self.input), &mut *values.get_mut(self.out));
+        if input.is_empty() {
+            return Ok(());
+        }
+        let ops::Epilogue { bias, scale, activation, .. } = self.epilogue;
+        let epilogue = Epilogue { bias: bias.map(|bias| weights.vector(bias)), scale, activation };
+        let op = Matmul { input, matrix: matrix(self), epilogue, reading: *reading, is_tiled, tiling };
+        let at = Workplace {
+            form: settings.form,
+            batch_invariant: settings.batch_invariant,
+            pool: threads,
+            workspace,
+        };
+        weights.multiply((*simd, &**multiplier), at, op, out)
     }
 }
 
-impl<F: Format> Linear<'_, Matrix<'_, F>> {
-    /// `sums` carries a task's tiles from slab to slab, by panel, then tile, side and row.
-    #[inline(always)]
-    fn multiply<S: Simd>(
-        &self,
-        s: S,
-        input: &Tiled<'_, F::Left>,
-        band: &Range<usize>,
-        panels: &Range<usize>,
-        sums: &mut [Lanes],
-        out: &Disjoint<'_, f32>,
-    ) {
-        let Matrix { packing, squares } = self.matrix;
-        let start = |panel: usize, vector: usize| panel * packing.squares_per_panel() + 2 * vector;
-        let tiles = band.len().div_ceil(input.height);
-        for slab in parts(0..input.row_len, even_part(input.row_len, SLAB_STEPS * F::Left::STEP / LANES)) {
-            let last = slab.end == input.row_len;
-            for (panel, sums) in panels.clone().zip(sums.chunks_exact_mut(2 * band.len())) {
-                let right = &squares[start(panel, slab.start)..][..2 * slab.len()];
-                let next = match (panel + 1 < panels.end, last) {
-                    (true, _) => start(panel + 1, slab.start),
-                    (false, false) => start(panels.start, slab.end),
-                    (false, true) => start(panels.end, 0),
-                };
-                let next = squares.as_ptr().wrapping_add(next).cast::<u8>();
-                let each_tile = parts(band.clone(), input.height).zip(sums.chunks_mut(2 * input.height));
-                for (tile, (rows, sums)) in each_tile.enumerate() {
-                    if last {
-                        self.prefetch_results(s, rows.clone(), panel, out);
-                    }
-                    Tile {
-                        rows: rows.len(),
-                        terms: slab.len() * LANES,
-                        left: &input.values[rows.start * input.row_len + slab.start * rows.len()..],
-                        right: Woven::<F>(right.as_chunks().0),
-                        sums,
-                        resume: slab.start > 0,
-                        ahead: self.ahead(right, next, band.len(), tile, tiles),
-                    }
-                    .multiply(s);
-                    if last {
-                        self.store(s, rows, panel, sums, out);
-                    }
-                }
-            }
-        }
-    }
-
-    /// What one of `tiles` prefetches while it multiplies `right`: its part of the `next` slab.
-    #[inline(always)]
-    fn ahead(&self, right: &[Square<F>], next: *const u8, rows: usize, tile: usize, tiles: usize) -> Ahead {
-        match self.reading {
-            // A slab further on would be a second stream.
-            Reading::OneStream if tiles == 1 => {
-                let widens = F::Left::STEP * size_of::<F::Element>() < size_of::<f32>();
-                let lead = if rows <= LOW_ROWS && !widens { NEAR_BYTES } else { FAR_BYTES };
-                Ahead::in_line::<F>(right.as_ptr().cast::<u8>().wrapping_add(lead), 1)
-            }
-            Reading::OneStream => {
-                Ahead::in_line::<F>(next.wrapping_add(tile * size_of_val(right) / tiles), tiles)
-            }
-            Reading::ManyStreams => {
-                let stream = size_of_val(right) / STREAMS;
-                Ahead::new::<F>(from_fn(|i| next.wrapping_add(i * stream + tile * stream / tiles)), tiles)
-            }
-        }
-    }
+fn matrix(op: &Linear) -> MatrixId {
+    MatrixId { weight: op.weight, gated: op.epilogue.gated }
 }

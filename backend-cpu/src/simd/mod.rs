@@ -4,12 +4,28 @@
 //! Code that uses vectors must be inlined into [`Simd::enter`], or it is compiled without the
 //! level's instructions and runs many times slower. Hence `#[inline(always)]` on all of it.
 
+/// Repeats a block for each index below a constant. As a loop it might be kept, with its shifts as
+/// variables and its sums in memory.
+macro_rules! unrolled {
+    ($step:ident in $steps:expr, $body:block) => {
+        unrolled!($step in $steps, $body, 0 1 2 3 4 5 6 7 8 9 10 11)
+    };
+    ($step:ident in $steps:expr, $body:block, $($index:literal)*) => {
+        $(if const { $index < $steps } {
+            let $step: usize = $index;
+            $body
+        })*
+    };
+}
+
+pub(crate) mod activation;
 #[cfg(target_arch = "x86_64")]
 mod amx;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+pub(crate) mod norm;
 mod portable;
 
 use bytemuck::cast;
@@ -265,19 +281,6 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         }
         x
     }
-
-    /// `x / (1 + e^-x)` of several vectors.
-    #[inline(always)]
-    fn silu<const N: usize>(self, mut x: [Self::Vector; N]) -> [Self::Vector; N] {
-        let (zero, one, mut negative) = (self.splat(0.0), self.splat(1.0), x);
-        for x in &mut negative {
-            *x = self.select_at_most(*x, zero, *x, self.sub(zero, *x));
-        }
-        for (x, small) in x.iter_mut().zip(self.exp_each(negative)) {
-            *x = self.div(self.mul(*x, self.select_at_most(*x, zero, small, one)), self.add(one, small));
-        }
-        x
-    }
 }
 
 /// The lanes that a mask names, lowest first.
@@ -294,6 +297,7 @@ pub(crate) fn set_lanes(mut mask: u16) -> impl Iterator<Item = usize> {
 mod tests {
     use std::array::from_fn;
 
+    use everyarch_backend_api::Activation;
     use half::f16;
 
     use super::*;
@@ -376,7 +380,8 @@ mod tests {
             for step in 0..4000 {
                 let x: Lanes = from_fn(|lane| -((step * LANES + lane) as f32) / 1001.0);
                 let signed: Lanes = from_fn(|lane| if lane % 2 == 0 { x[lane] } else { -x[lane] });
-                let (exp, silu) = (s.lanes(s.exp(s.load(&x))), s.lanes(s.silu([s.load(&signed)])[0]));
+                let (exp, silu) =
+                    (s.lanes(s.exp(s.load(&x))), s.lanes(activation::silu(s, [s.load(&signed)])[0]));
                 for lane in 0..LANES {
                     let near = |got: f32, want: f64| (f64::from(got) - want).abs() <= 5e-7 * want.abs();
                     let y = f64::from(signed[lane]);
@@ -387,6 +392,31 @@ mod tests {
             let exp = |x| s.lanes(s.exp(s.splat(x)))[0];
             assert_eq!([exp(0.0), exp(-1e30), exp(f32::NEG_INFINITY)], [1.0, 0.0, 0.0]);
             assert!(exp(f32::NAN).is_nan());
+        }
+        on_every_level!(check);
+    }
+
+    #[test]
+    fn every_activation_follows_its_definition_and_keeps_a_nan() {
+        use Activation::*;
+        fn check<S: Simd>(s: S) {
+            let far = [1e-30, 1e-6, 1e-3, 70.0, 1e4, 1e15].into_iter().flat_map(|size| [size, -size]);
+            let inputs: Vec<f32> = (-12_000..=12_000).map(|step| step as f32 / 1001.0).chain(far).collect();
+            for kind in [Identity, Silu, Gelu, GeluTanh, QuickGelu, Relu, ReluSquared, Sigmoid, SoftCap(30.0)]
+            {
+                let apply = |x| s.lanes(activation::apply(s, kind, [s.splat(x)])[0])[0];
+                for &x in &inputs {
+                    let (got, wanted) = (f64::from(apply(x)), kind.reference(x.into()));
+                    // Far down a tail, the rounding of the exponent outweighs the last places of the result.
+                    let allowed = 1e-6 * wanted.abs() + 1e-9 * f64::from(x.abs().min(1.0));
+                    assert!(
+                        (got - wanted).abs() <= allowed,
+                        "{}: {kind:?}({x}) is {got}, not {wanted}",
+                        S::LEVEL
+                    );
+                }
+                assert!(apply(f32::NAN).is_nan(), "{}: {kind:?}", S::LEVEL);
+            }
         }
         on_every_level!(check);
     }

@@ -51,6 +51,12 @@ impl Simd for Portable {
         body()
     }
 
+    #[cfg(all(test, target_arch = "x86_64"))]
+    fn amx(self) -> super::Amx {
+        // SAFETY: the only test that asks installs a model of the instructions first.
+        unsafe { super::Amx::assume() }
+    }
+
     #[inline(always)]
     fn splat(self, value: f32) -> Lanes {
         [value; LANES]

@@ -9,6 +9,7 @@ mod integers;
 #[path = "../layer/mod.rs"]
 mod layer;
 mod results;
+mod two_caches;
 
 use everyarch_backend_api::conformance::{Scale, failures};
 use everyarch_backend_api::{Backend, DType};
@@ -72,6 +73,9 @@ fn main() {
         trials.extend([
             at_level(level, "has_both_peaks_for_every_kind_of_product", has_both_peaks),
             at_level(level, "neither_threads_nor_chunks_change_a_bit", results::compare_threads_and_chunks),
+            at_level(level, "cuts_change_no_bit_with_two_caches_and_a_second_reader", |level| {
+                two_caches::compare_cuts(&*open(level, 3))
+            }),
             at_level(level, "the_largest_sums_of_a_segment_do_not_overflow", integers::check_largest_sums),
             at_level(
                 level,

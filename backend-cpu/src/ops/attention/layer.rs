@@ -1,18 +1,19 @@
 //! One task of `Attention`: some queries over some spans of a layer's cache.
 
 use std::array::from_fn;
+use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use everyarch_backend_api::{BLOCK_TOKENS, BlockId, KvGroup, Step};
 
 use super::softmax::{exponentiate, largest_score, merge};
 use super::{SPAN_BLOCKS, SPAN_TOKENS, Task, partial_vectors, seen};
+use crate::block_pool::{LayerLayout, Scales};
 use crate::format::{Format, Left, Square};
+use crate::matmul::handover::Tiling;
+use crate::matmul::tile::{Ahead, MOST_ROWS, Paged, Tile, copy_terms, most_rows};
+use crate::matmul::{even_part, parts};
 use crate::memory::{Disjoint, carve};
-use crate::ops::handover::Tiling;
-use crate::ops::kv_cache::{LayerLayout, head_vectors};
-use crate::ops::linear::{even_part, parts};
-use crate::ops::tile::{Ahead, MOST_ROWS, Paged, Tile, copy_terms, most_rows};
 use crate::simd::{LANES, Lanes, Simd};
 
 /// The operands of one layer's attention.
@@ -23,32 +24,54 @@ pub(super) struct Layer<'a, F: Format> {
     pub(super) sharing: usize,
     pub(super) layout: LayerLayout,
     pub(super) cache: &'a [Square<F>],
-    pub(super) scales: &'a [[Lanes; 2]],
+    pub(super) scales: &'a [Scales],
+    pub(super) sinks: Option<&'a [f32]>,
     pub(super) queries: &'a [f32],
     pub(super) out: Disjoint<'a, f32>,
     pub(super) tiling: Option<Tiling>,
 }
 
 impl<F: Format> Layer<'_, F> {
-    /// A query's row in `queries` and that of its result in `out`, and their first column.
+    /// A query's row and its head.
     #[inline(always)]
     fn locate(&self, task: &Task, query: usize) -> (usize, usize) {
         let row = self.step.sequences[task.sequence].rows.start + query / self.sharing;
-        (row, (task.kv_head * self.sharing + query % self.sharing) * self.group.key_size)
+        (row, task.kv_head * self.sharing + query % self.sharing)
     }
 
-    /// The same as an index.
+    /// The same as an index among the heads of all rows.
     #[inline(always)]
-    fn offset(&self, task: &Task, query: usize) -> usize {
-        let (row, column) = self.locate(task, query);
-        row * self.group.heads * self.group.key_size + column
+    fn index(&self, task: &Task, query: usize) -> usize {
+        let (row, head) = self.locate(task, query);
+        row * self.group.heads + head
     }
 
-    /// The blocks from the start of one of a task's spans.
+    /// The positions that a query sees.
     #[inline(always)]
-    fn table(&self, task: &Task, span: usize) -> &[BlockId] {
-        let (table, end) = (&self.step.tables[0], self.step.sequences[task.sequence].end());
-        &table.blocks[table.spans[task.sequence].start..][span * SPAN_BLOCKS..end.div_ceil(BLOCK_TOKENS)]
+    fn seen(&self, task: &Task, query: usize) -> Range<usize> {
+        seen(self.group, self.step.sequences[task.sequence].position as usize + query / self.sharing + 1)
+    }
+
+    /// The entries of the sequence's table that a task sees.
+    #[inline(always)]
+    fn entries(&self, task: &Task) -> Range<usize> {
+        self.seen(task, task.queries.start).start / BLOCK_TOKENS
+            ..self.seen(task, task.queries.end - 1).end.div_ceil(BLOCK_TOKENS)
+    }
+
+    /// The entry at which a task starts on a span, and `N` blocks from there. Entries that it does not see may be
+    /// missing from the table, so the nearest that it does see stands in for them.
+    ///
+    /// AMX sums two blocks at once. It starts at an even one, so that its bits do not depend on the task.
+    #[inline(always)]
+    fn table<const N: usize>(&self, task: &Task, span: usize) -> (usize, [BlockId; N]) {
+        let (entries, mut table) = (self.entries(task), [BlockId(0); N]);
+        let origin = (entries.start / F::Left::RUN * F::Left::RUN).max(span * SPAN_BLOCKS);
+        for (entry, block) in (origin..).zip(&mut table) {
+            *block =
+                self.layout.block(self.step, task.sequence, entry.max(entries.start).min(entries.end - 1));
+        }
+        (origin, table)
     }
 
     /// Where the keys of a table's block `first` are, and those of the next if there is one.
@@ -69,46 +92,46 @@ impl<F: Format> Layer<'_, F> {
         results: &mut [Lanes],
         mut scratch: &mut [Lanes],
     ) {
-        let sequence = &self.step.sequences[task.sequence];
-        let (vectors, height) =
-            (head_vectors(self.group), even_part(task.queries.len(), most_rows::<S, F::Left>()));
-        let query_len = F::Left::row_len(vectors);
+        let (&KvGroup { key_size, score_cap, .. }, LayerLayout { key_vectors, value_vectors: vectors, .. }) =
+            (self.group, self.layout);
+        let (height, query_len) =
+            (even_part(task.queries.len(), most_rows::<S, F::Left>()), F::Left::row_len(key_vectors));
         let queries = carve_left::<F>(&mut scratch, task.queries.len() * query_len);
         let gathered = carve(&mut scratch, if F::Left::AMX { vectors * SPAN_TOKENS / 2 } else { 0 });
         let weights = carve_left::<F>(&mut scratch, height * SPAN_BLOCKS);
         let scores = carve(&mut scratch, height * SPAN_BLOCKS);
         let values = carve(&mut scratch, height * (vectors + 1));
         let scales = carve(&mut scratch, 2 * SPAN_BLOCKS).as_chunks_mut().0;
-        let squares = &mut cast_slice_mut(scratch)[..vectors];
+        let squares = &mut cast_slice_mut(scratch)[..key_vectors];
 
-        let scale = s.splat((self.group.key_size as f32).sqrt().recip());
+        let scale = s.splat(self.group.score_scale);
         for (tile, tiled) in parts(task.queries.clone(), height).zip(queries.chunks_mut(height * query_len)) {
             for (row, query) in tile.clone().enumerate() {
-                let query = &self.queries[self.offset(task, query)..][..self.group.key_size];
+                let query = &self.queries[self.index(task, query) * key_size..][..key_size];
                 for (vector, query) in query.chunks(LANES).enumerate() {
                     let place = F::Left::place(vector, (row, tile.len()));
                     tiled[place] = Left::new(s, s.mul(s.load_front(query, 0.0), scale));
                 }
-                F::Left::pad(tiled, vectors, (row, tile.len()));
+                F::Left::pad(tiled, key_vectors, (row, tile.len()));
             }
         }
         results.fill([0.0; LANES]);
 
         for span in task.spans.clone() {
-            let (table, last) = (self.table(task, span), span + 1 == task.spans.end);
-            let then = match last {
-                true => self.pair(self.table(next, next.spans.start), 0, next.kv_head),
-                false => self.pair(table, SPAN_BLOCKS, task.kv_head),
-            };
+            let ((origin, table), last) = (self.table::<SPAN_BLOCKS>(task, span), span + 1 == task.spans.end);
+            let (later, later_span) = if last { (next, next.spans.start) } else { (task, span + 1) };
+            let then = self.pair(&self.table::<2>(later, later_span).1, 0, later.kv_head);
             let visible = |query: usize| {
-                let all = seen(self.group, sequence.position as usize + query / self.sharing + 1);
-                let within = |position: usize| position.saturating_sub(span * SPAN_TOKENS).min(SPAN_TOKENS);
+                let all = self.seen(task, query);
+                let within = |position: usize| {
+                    position.min((span + 1) * SPAN_TOKENS).saturating_sub(origin * BLOCK_TOKENS)
+                };
                 within(all.start)..within(all.end)
             };
             // Copied here, since they are far apart and every query reads them.
             let scales = &mut scales
                 [..if F::SCALED { visible(task.queries.end - 1).end.div_ceil(BLOCK_TOKENS) } else { 0 }];
-            for (scales, &block) in scales.iter_mut().zip(table) {
+            for (scales, &block) in scales.iter_mut().zip(&table) {
                 *scales = self.scales[self.layout.scales(block, task.kv_head)];
             }
             let mut ungathered = F::Left::AMX;
@@ -126,13 +149,14 @@ impl<F: Format> Layer<'_, F> {
                 let mut totals = [(0.0, 0.0); MOST_ROWS];
                 for (row, query) in tile.clone().enumerate() {
                     let scores = &mut scores[..blocks * rows];
-                    totals[row].0 = largest_score::<S, F>(s, scores, scales, (row, rows), visible(query));
+                    totals[row].0 =
+                        largest_score::<S, F>(s, scores, scales, (row, rows), visible(query), score_cap);
                 }
                 for (row, query) in tile.enumerate() {
                     if last {
                         // The memory would idle, and a short task has no time to fetch its own values.
                         for keys in then.iter().flatten().skip(row).step_by(rows) {
-                            s.prefetch_all(&self.cache[keys + vectors], vectors);
+                            s.prefetch_all(&self.cache[keys + key_vectors], vectors);
                         }
                         self.prefetch_rows(s, task, next, query);
                     }
@@ -140,7 +164,8 @@ impl<F: Format> Layer<'_, F> {
                     *total = exponentiate::<S, F>(s, scores, scales, weights, (row, rows), *largest);
                 }
                 if std::mem::take(&mut ungathered) {
-                    self.gather(s, task.kv_head, table, visible(task.queries.end - 1).end, gathered);
+                    let tokens = visible(task.queries.start).start..visible(task.queries.end - 1).end;
+                    self.gather(s, task.kv_head, &table, tokens, gathered);
                 }
                 let values = &mut values[..rows * (vectors + 1)];
                 self.weigh(s, task.kv_head, (&table[..blocks], gathered), tokens, weights, values);
@@ -154,13 +179,15 @@ impl<F: Format> Layer<'_, F> {
     /// Fetches the place of one query's result, and the query as far into the `next` task.
     #[inline(always)]
     fn prefetch_rows<S: Simd>(&self, s: S, task: &Task, next: &Task, query: usize) {
-        let later = self.offset(next, next.queries.start + (query - task.queries.start));
-        let ((row, column), own) = (self.locate(task, query), self.offset(task, query));
-        let tiled = self.tiling.map(|tiling| tiling.row(row));
-        for element in (0..self.group.key_size).step_by(LANES) {
-            s.prefetch(self.queries.as_ptr().wrapping_add(later + element).cast());
-            if task.partial.is_none() {
-                let index = tiled.map_or(own + element, |tiled| tiled.index((column + element) / LANES));
+        let KvGroup { key_size, value_size, .. } = *self.group;
+        let later = self.index(next, next.queries.start + (query - task.queries.start));
+        s.prefetch_all(self.queries.as_ptr().wrapping_add(later * key_size), key_size);
+        if task.partial.is_none() {
+            let ((row, head), own) = (self.locate(task, query), self.index(task, query) * value_size);
+            let tiled = self.tiling.map(|tiling| tiling.row(row));
+            for element in (0..value_size).step_by(LANES) {
+                let index =
+                    tiled.map_or(own + element, |tiled| tiled.index((head * value_size + element) / LANES));
                 s.prefetch_to_write(self.out.address(index));
             }
         }
@@ -190,7 +217,10 @@ impl<F: Format> Layer<'_, F> {
             let (terms, mut ahead) = (self.group.key_size, Ahead::idle(queries));
             if let Some(then) = then {
                 for &block in &table[first..table.len().min(first + 2)] {
-                    s.prefetch_all(&self.cache[self.layout.values(block, kv_head)], vectors);
+                    s.prefetch_all(
+                        &self.cache[self.layout.values(block, kv_head)],
+                        self.layout.value_vectors,
+                    );
                 }
                 let next = if first + 2 < table.len() { self.pair(table, first + 2, kv_head) } else { then };
                 let stream =
@@ -202,17 +232,25 @@ impl<F: Format> Layer<'_, F> {
         }
     }
 
-    /// Copies the values of `table`'s first `tokens`, by vector and then by block, because AMX reads two blocks
-    /// at once.
+    /// Copies the values of the blocks that hold `tokens`, by vector and then by block, because AMX reads two blocks
+    /// at once. Any stand-in before them becomes zeros.
     #[inline(always)]
-    fn gather<S: Simd>(&self, s: S, kv_head: usize, table: &[BlockId], tokens: usize, out: &mut [Lanes]) {
+    fn gather<S: Simd>(
+        &self,
+        s: S,
+        kv_head: usize,
+        table: &[BlockId],
+        tokens: Range<usize>,
+        out: &mut [Lanes],
+    ) {
         const STEPS: usize = BLOCK_TOKENS / 2;
-        let (out, blocks) = (out.as_chunks_mut::<STEPS>().0, tokens.div_ceil(BLOCK_TOKENS));
+        let (out, blocks) = (out.as_chunks_mut::<STEPS>().0, tokens.end.div_ceil(BLOCK_TOKENS));
         for index in 0..F::Left::row_len(blocks) {
             let squares = &self.cache[self.layout.values(table[index.min(blocks - 1)], kv_head)..];
-            for (vector, square) in squares[..head_vectors(self.group)].iter().enumerate() {
+            for (vector, square) in squares[..self.layout.value_vectors].iter().enumerate() {
                 let out = &mut out[vector * SPAN_BLOCKS + index];
-                match tokens.saturating_sub(index * BLOCK_TOKENS) {
+                match tokens.end.saturating_sub(index * BLOCK_TOKENS) {
+                    _ if index < tokens.start / BLOCK_TOKENS => out.fill([0.0; LANES]),
                     BLOCK_TOKENS.. => copy_terms::<S, F>(s, square, BLOCK_TOKENS, out),
                     terms => copy_terms::<S, F>(s, square, terms, out),
                 }
@@ -232,7 +270,7 @@ impl<F: Format> Layer<'_, F> {
         weights: &[F::Left],
         values: &mut [Lanes],
     ) {
-        let vectors = head_vectors(self.group);
+        let vectors = self.layout.value_vectors;
         let rows = values.len() / (vectors + 1);
         let (cache, terms) = match F::Left::AMX {
             true => (cast_slice(gathered), F::Left::row_len(table.len()) * BLOCK_TOKENS),
@@ -255,18 +293,21 @@ impl<F: Format> Layer<'_, F> {
     #[inline(always)]
     pub(super) fn finish<S: Simd>(&self, s: S, task: &Task, results: &[Lanes]) {
         for (query, result) in task.queries.clone().zip(results.chunks_exact(partial_vectors(self.group))) {
-            let scale = s.splat(result[0][1].recip());
+            let ((row, head), [largest, total, ..]) = (self.locate(task, query), result[0]);
+            let scale =
+                s.splat(self.sinks.map_or(total, |sinks| total + (sinks[head] - largest).exp()).recip());
             if let Some(tiling) = self.tiling {
-                let (row, column) = self.locate(task, query);
                 let tiled = tiling.row(row);
-                for (vector, values) in (column / LANES..).zip(&result[1..]) {
+                for (vector, values) in (head * self.layout.value_vectors..).zip(&result[1..]) {
                     // SAFETY: each query is finished by one task.
                     unsafe { tiled.store(s, &self.out, vector, s.mul(s.load(values), scale)) };
                 }
                 continue;
             }
             // SAFETY: as above.
-            let out = unsafe { self.out.part(self.offset(task, query), self.group.key_size) };
+            let out = unsafe {
+                self.out.part(self.index(task, query) * self.group.value_size, self.group.value_size)
+            };
             for (out, values) in out.chunks_mut(LANES).zip(&result[1..]) {
                 s.store_front(s.mul(s.load(values), scale), out);
             }

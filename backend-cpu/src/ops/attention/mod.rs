@@ -6,27 +6,29 @@
 //!
 //! The context is cut into spans at fixed positions. Each span gives a partial result of its own,
 //! and those merge in order. A row's bits are therefore the same whether one task walks all its
-//! spans or, to spread a long decode over the threads, each span is a task. Spans before a window are
-//! not read.
+//! spans or, to spread a long decode over the threads, each span is a task. Blocks before a window are
+//! not read, which changes no bit, since their weights would be 0.
 //!
 //! In an int8 cache the scales of keys multiply the scores, and those of values the weights.
 
 mod layer;
+mod plain;
 mod softmax;
 
 use std::ops::Range;
 
-use everyarch_backend_api::{BLOCK_TOKENS, Bytes, KvGroup, Limits, Program, Result, Step};
-use layer::Layer;
-use softmax::merge;
+use everyarch_backend_api::ops::Attention;
+use everyarch_backend_api::{BLOCK_TOKENS, Bytes, Form, KvFormat, KvGroup, Limits, Program, Result, Step};
 
-use super::handover::Tiling;
-use super::kv_cache::{Blocks, LayerLayout, head_vectors};
-use super::linear::parts;
-use crate::format::Format;
+use self::layer::Layer;
+use self::softmax::merge;
+use super::{Launch, Lower, Needs, State, Target};
+use crate::executor::Device;
+use crate::format::{Format, Int8};
+use crate::matmul::parts;
 use crate::memory::{Disjoint, Region, bytes_of, carve};
-use crate::pool::Pool;
-use crate::simd::{Lanes, Simd};
+use crate::simd::{LANES, Lanes, Simd};
+use crate::threads::ThreadPool;
 
 const SPAN_BLOCKS: usize = 16;
 const SPAN_TOKENS: usize = SPAN_BLOCKS * BLOCK_TOKENS;
@@ -43,63 +45,112 @@ struct Task {
     /// Counted from the sequence's first new token, with one for each head that shares the KV head.
     queries: Range<usize>,
     spans: Range<usize>,
-    /// Where in [`Attention::partials`] to leave the result, if other spans are other tasks.
+    /// Where in [`Schedule::partials`] to leave the result, if other spans are other tasks.
     partial: Option<usize>,
 }
 
 /// Vectors in one query's partial result. The first holds the largest score and the sum of weights
 /// relative to it; the rest hold the weighted sum of values.
 fn partial_vectors(group: &KvGroup) -> usize {
-    1 + head_vectors(group)
+    1 + group.value_size.div_ceil(LANES)
 }
 
 /// The positions that a query sees, when its own is the last before `end`.
 #[inline(always)]
 fn seen(group: &KvGroup, end: usize) -> Range<usize> {
-    group.window.map_or(0, |window| end.saturating_sub(window))..end
+    group.kind().first_key(end - 1)..end
 }
 
 fn largest(program: &Program, size: impl Fn(&KvGroup) -> usize) -> usize {
     program.kv_groups().iter().map(size).max().unwrap_or(0)
 }
 
-/// Vectors of scratch memory on each thread: for each query its partial result and itself, and a
-/// tile's scores, weights, weighted values, scales and squares. AMX needs a span's values too.
-pub(crate) fn scratch(program: &Program) -> usize {
-    largest(program, |group| {
-        (3 * TASK_QUERIES + SPAN_TOKENS / 2) * partial_vectors(group) + TASK_QUERIES * SPAN_BLOCKS
-    })
+impl Lower for Attention {
+    type State = Schedule;
+
+    fn needs(&self, Target { program, limits, form, .. }: Target<'_>) -> Needs {
+        let group = program.kv_group(self.kv);
+        let thread_scratch = match form {
+            // For each query its partial result and itself, and a tile's scores, weights, weighted values, scales and
+            // squares. AMX needs a span's values too. No value is larger than a key.
+            Form::Tuned => {
+                (3 * TASK_QUERIES + SPAN_TOKENS / 2) * (1 + group.key_size.div_ceil(LANES))
+                    + TASK_QUERIES * SPAN_BLOCKS
+            }
+            Form::Plain => limits.context.div_ceil(LANES),
+        };
+        Needs {
+            thread_scratch,
+            kernel: Some(if group.format == KvFormat::Int8 { "_int8" } else { "" }.to_owned()),
+            can_write_tiles: group.value_size.is_multiple_of(LANES),
+            ..Needs::default()
+        }
+    }
+
+    fn run<S: Simd, F: Format>(
+        &self,
+        schedule: &mut Schedule,
+        device: &mut Device<S, F>,
+        launch: Launch<'_>,
+    ) -> Result<()> {
+        match device.program.kv_group(self.kv).format {
+            KvFormat::Model => attend::<S, F, F>(self, schedule, device, launch),
+            KvFormat::Int8 => attend::<S, F, Int8>(self, schedule, device, launch),
+        }
+    }
+}
+
+/// Runs `op` over a cache that is kept in `C`.
+fn attend<S: Simd, F: Format, C: Format>(
+    op: &Attention,
+    schedule: &mut Schedule,
+    device: &mut Device<S, F>,
+    Launch { step, tiling, .. }: Launch<'_>,
+) -> Result<()> {
+    let Device { simd, settings, program, threads, weights, values, blocks, .. } = device;
+    let (group, layout) = (program.kv_group(op.kv), blocks.layout(op.kv));
+    let ((cache, scales), sinks) =
+        (blocks.for_reading::<C>(&layout), op.sinks.map(|sinks| weights.vector(sinks)));
+    let (queries, out) = (&*values.get(op.queries), &mut *values.get_mut(op.out));
+    let (sharing, out) = (group.heads / group.kv_heads, Disjoint::new(out));
+    let layer = Layer::<C> { step, group, sharing, layout, cache, scales, sinks, queries, out, tiling };
+    match settings.form {
+        Form::Tuned => schedule.run(*simd, threads, &layer),
+        Form::Plain => plain::attend(threads, &layer),
+    }
 }
 
 /// The memory that `Attention` plans and merges in.
-pub(crate) struct Attention {
+pub(super) struct Schedule {
     tasks: Vec<Task>,
     /// Tasks that stand for all the spans of a split, with the place of the first partial result.
     splits: Vec<Task>,
     partials: Region<Lanes>,
 }
 
-impl Attention {
-    /// The most tasks, splits and vectors of partial results.
-    fn capacities(program: &Program, limits: &Limits) -> [usize; 3] {
-        let heads = largest(program, |group| group.heads);
-        let split_queries = (SPLIT_DECODES * heads).saturating_mul(limits.context.div_ceil(SPAN_TOKENS));
-        let whole = heads.saturating_mul(limits.sequences.saturating_add(limits.tokens / TASK_QUERIES + 1));
-        let partials = split_queries.saturating_mul(largest(program, partial_vectors));
-        [whole.saturating_add(partials / 2), whole, partials]
-    }
+/// The most tasks, splits and vectors of partial results.
+fn capacities(program: &Program, limits: &Limits) -> [usize; 3] {
+    let heads = largest(program, |group| group.heads);
+    let split_queries = (SPLIT_DECODES * heads).saturating_mul(limits.context.div_ceil(SPAN_TOKENS));
+    let whole = heads.saturating_mul(limits.sequences.saturating_add(limits.tokens / TASK_QUERIES + 1));
+    let partials = split_queries.saturating_mul(largest(program, partial_vectors));
+    [whole.saturating_add(partials / 2), whole, partials]
+}
 
-    pub(crate) fn size(program: &Program, limits: &Limits) -> Bytes {
-        let [tasks, splits, partials] = Self::capacities(program, limits);
+impl State for Schedule {
+    fn size(program: &Program, limits: &Limits) -> Bytes {
+        let [tasks, splits, partials] = capacities(program, limits);
         bytes_of::<Task>(tasks) + bytes_of::<Task>(splits) + bytes_of::<Lanes>(partials)
     }
 
-    pub(crate) fn new(program: &Program, limits: &Limits) -> Result<Self> {
-        let [tasks, splits, partials] = Self::capacities(program, limits);
+    fn new(program: &Program, limits: &Limits) -> Result<Self> {
+        let [tasks, splits, partials] = capacities(program, limits);
         let partials = Region::new(partials)?;
         Ok(Self { tasks: Vec::with_capacity(tasks), splits: Vec::with_capacity(splits), partials })
     }
+}
 
+impl Schedule {
     fn plan(&mut self, step: &Step, group: &KvGroup, threads: usize) {
         self.tasks.clear();
         self.splits.clear();
@@ -145,19 +196,9 @@ impl Attention {
         }
     }
 
-    pub(crate) fn run<S: Simd, F: Format>(
-        &mut self,
-        s: S,
-        pool: &mut Pool,
-        step: &Step,
-        (blocks, group, layout): (&Blocks<F>, &KvGroup, LayerLayout),
-        queries: &[f32],
-        (out, tiling): (&mut [f32], Option<Tiling>),
-    ) -> Result<()> {
-        self.plan(step, group, pool.threads());
-        let (cache, scales) = (&*blocks.squares, &*blocks.scales);
-        let (sharing, out) = (group.heads / group.kv_heads, Disjoint::new(out));
-        let layer = Layer::<F> { step, group, sharing, layout, cache, scales, queries, out, tiling };
+    fn run<S: Simd, F: Format>(&mut self, s: S, pool: &mut ThreadPool, layer: &Layer<'_, F>) -> Result<()> {
+        let group = layer.group;
+        self.plan(layer.step, group, pool.threads());
         let (tasks, splits, partials) = (&self.tasks, &self.splits, Disjoint::new(&mut self.partials));
         let size = |task: &Task| task.queries.len() * partial_vectors(group);
         pool.run(tasks.len(), |index, mut scratch| {

@@ -5,23 +5,26 @@ use std::ops::Range;
 
 use everyarch_backend_api::BLOCK_TOKENS;
 
+use crate::block_pool::Scales;
 use crate::format::{Format, Left};
+use crate::simd::activation::soft_cap;
 use crate::simd::{Lanes, Simd};
 
-/// Applies any `scales` of keys to the scores of one of a tile's rows, and hides those that are not
+/// Applies any `scales` of keys and any `cap` to the scores of one of a tile's rows, and hides those that are not
 /// `visible`. Returns the largest, or 0 if all are hidden.
 #[inline(always)]
 pub(super) fn largest_score<S: Simd, F: Format>(
     s: S,
     scores: &mut [Lanes],
-    scales: &[[Lanes; 2]],
+    scales: &[Scales],
     (row, rows): (usize, usize),
     visible: Range<usize>,
+    cap: Option<f32>,
 ) -> f32 {
     let counts: Lanes = from_fn(|lane| (lane + 1) as f32);
     let hidden = s.splat(f32::NEG_INFINITY);
     let (mut largest, mut block) = (hidden, 0);
-    if !F::SCALED && visible.start == 0 {
+    if !F::SCALED && cap.is_none() && visible.start == 0 {
         // Two chains, in blocks that hide nothing.
         let mut other = hidden;
         while (block + 2) * BLOCK_TOKENS <= visible.end {
@@ -34,6 +37,9 @@ pub(super) fn largest_score<S: Simd, F: Format>(
     while let Some(scores) = scores.get_mut(block * rows + row) {
         if F::SCALED {
             *scores = s.lanes(s.mul(s.load(scores), s.load(&scales[block][0])));
+        }
+        if let Some(cap) = cap {
+            *scores = s.lanes(soft_cap(s, cap, [s.load(scores)])[0]);
         }
         if visible.end < (block + 1) * BLOCK_TOKENS {
             let left = s.splat(visible.end.saturating_sub(block * BLOCK_TOKENS) as f32);
@@ -54,7 +60,7 @@ pub(super) fn largest_score<S: Simd, F: Format>(
 pub(super) fn exponentiate<S: Simd, F: Format>(
     s: S,
     scores: &[Lanes],
-    scales: &[[Lanes; 2]],
+    scales: &[Scales],
     weights: &mut [F::Left],
     (row, rows): (usize, usize),
     largest: f32,

@@ -4,54 +4,73 @@
 mod draw;
 mod slots;
 
-use everyarch_backend_api::{Choice, Masks, Output, Result, Sampled, Step, TokenId};
+use everyarch_backend_api::ops::Sample;
+use everyarch_backend_api::{Choice, Output, Result, Sampled, Step, TokenId};
 
-pub(crate) use slots::Slots;
-
+use self::slots::Slots;
+use super::{Launch, Lower, Needs, Target};
+use crate::executor::Device;
+use crate::format::Format;
 use crate::memory::{Disjoint, carve};
-use crate::pool::Pool;
 use crate::simd::{LANES, Lanes, Simd, set_lanes};
 
 /// Vectors that are summed in f32 before the sum moves to f64, where small weights are not lost.
 const SUM_VECTORS: usize = 64;
 
-/// Vectors of scratch memory on each thread: a row's logits, and two more rows for the draw.
-pub(crate) fn scratch(vocabulary: usize) -> usize {
-    3 * vocabulary.div_ceil(LANES)
-}
+impl Lower for Sample {
+    type State = Slots;
 
-/// Replaces `results` with the answer to each output, and records the draws in their slots.
-pub(crate) fn sample<S: Simd>(
-    s: S,
-    pool: &mut Pool,
-    (step, masks): (&Step, &Masks),
-    slots: &mut Slots,
-    logits: &[f32],
-    vocabulary: usize,
-    results: &mut Vec<Sampled>,
-) -> Result<()> {
-    slots.restore(step);
-    results.clear();
-    results.resize(step.outputs.len(), Sampled::default());
-    let answers = Disjoint::new(results);
-    pool.run(step.outputs.len(), |row, scratch| {
-        let logits = &logits[row * vocabulary..][..vocabulary];
-        let words = vocabulary.div_ceil(32);
-        let mask =
-            masks.outputs.binary_search(&row).map_or(&[][..], |at| &masks.words[at * words..][..words]);
-        let answer = s.enter(
-            #[inline(always)]
-            || answer(s, step, slots, &step.outputs[row], mask, logits, scratch),
-        );
-        // SAFETY: each row is one task.
-        unsafe { answers.part(row, 1)[0] = answer.unwrap_or_default() };
-    })?;
-    for (output, result) in step.outputs.iter().zip(results) {
-        if let Choice::Draw(sampling) = &output.choice {
-            slots.record(output.slot, result.token, sampling);
+    /// A row's logits, and two more rows for the draw.
+    fn needs(&self, target: Target<'_>) -> Needs {
+        Needs {
+            thread_scratch: 3 * target.program.shape(self.logits).width.div_ceil(LANES),
+            ..Needs::default()
         }
     }
-    Ok(())
+
+    fn run<S: Simd, F: Format>(
+        &self,
+        slots: &mut Slots,
+        device: &mut Device<S, F>,
+        Launch { step, masks, samples, .. }: Launch<'_>,
+    ) -> Result<()> {
+        let Device { simd, threads, values, last_tokens, .. } = device;
+        let (s, logits, vocabulary) = (*simd, &mut *values.get_mut(self.logits), values.width(self.logits));
+        let is_held = |row: usize| masks.held.binary_search(&row).is_ok();
+        for (row, (output, logits)) in
+            step.outputs.iter().zip(logits.chunks_exact_mut(vocabulary)).enumerate()
+        {
+            if step.is_redraw() {
+                logits.copy_from_slice(slots.held(output.slot));
+            } else if is_held(row) {
+                slots.held(output.slot).copy_from_slice(logits);
+            }
+        }
+        slots.restore(step);
+        samples.resize(step.outputs.len(), Sampled::default());
+        let answers = Disjoint::new(samples);
+        threads.run(step.outputs.len(), |row, scratch| {
+            if is_held(row) {
+                return;
+            }
+            let (logits, words) = (&logits[row * vocabulary..][..vocabulary], vocabulary.div_ceil(32));
+            let mask =
+                masks.outputs.binary_search(&row).map_or(&[][..], |at| &masks.words[at * words..][..words]);
+            let answer = s.enter(
+                #[inline(always)]
+                || answer(s, step, slots, &step.outputs[row], mask, logits, scratch),
+            );
+            // SAFETY: each row is one task.
+            unsafe { answers.part(row, 1)[0] = answer.unwrap_or_default() };
+        })?;
+        for (row, (output, sample)) in step.outputs.iter().zip(samples).enumerate() {
+            if let (Choice::Draw(sampling), false) = (&output.choice, is_held(row)) {
+                last_tokens[output.slot.0 as usize] = sample.token.unwrap_or(0);
+                slots.record(output.slot, sample.token, sampling);
+            }
+        }
+        Ok(())
+    }
 }
 
 #[inline(always)]

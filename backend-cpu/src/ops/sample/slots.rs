@@ -1,14 +1,15 @@
-//! What outlives a step for each request: its last token, and the counts behind its penalties.
+//! What outlives a step for each request: the counts behind its penalties, and logits that wait for a mask.
 
 use everyarch_backend_api::sampling::Sampling;
-use everyarch_backend_api::{Bytes, Result, SlotId, Step, TokenId};
+use everyarch_backend_api::{Bytes, Limits, Program, Result, SlotId, Step, TokenId};
 
 use crate::memory::{Region, bytes_of};
+use crate::ops::State;
 
-/// Both tables have a row for each slot, whose pages are only committed where tokens are counted.
-pub(crate) struct Slots {
+/// Each table has a row for each slot, whose pages are only committed where they are used.
+pub(in crate::ops) struct Slots {
     vocabulary: usize,
-    pub(crate) last: Vec<TokenId>,
+    held: Region<f32>,
     /// By token: 0 if it has not been seen, and otherwise 1 more than its count in the output.
     marks: Region<u32>,
     /// The tokens that are marked, so that nothing has to scan the vocabulary.
@@ -16,14 +17,28 @@ pub(crate) struct Slots {
     seen_len: Vec<usize>,
 }
 
-impl Slots {
-    pub(crate) fn size(slots: usize, vocabulary: usize) -> Bytes {
-        (bytes_of::<(u32, TokenId)>(vocabulary) + bytes_of::<(TokenId, usize)>(1)) * slots
+impl State for Slots {
+    fn size(program: &Program, limits: &Limits) -> Bytes {
+        (bytes_of::<(f32, u32, TokenId)>(program.vocabulary().unwrap_or(0)) + bytes_of::<usize>(1))
+            * limits.sequences
     }
 
-    pub(crate) fn new(slots: usize, vocabulary: usize) -> Result<Self> {
-        let (marks, seen) = (Region::new(slots * vocabulary)?, Region::new(slots * vocabulary)?);
-        Ok(Self { vocabulary, last: vec![0; slots], marks, seen, seen_len: vec![0; slots] })
+    fn new(program: &Program, limits: &Limits) -> Result<Self> {
+        let (vocabulary, slots) = (program.vocabulary().unwrap_or(0), limits.sequences);
+        let len = slots * vocabulary;
+        Ok(Self {
+            vocabulary,
+            held: Region::new(len)?,
+            marks: Region::new(len)?,
+            seen: Region::new(len)?,
+            seen_len: vec![0; slots],
+        })
+    }
+}
+
+impl Slots {
+    pub(super) fn held(&mut self, slot: SlotId) -> &mut [f32] {
+        &mut self.held[slot.0 as usize * self.vocabulary..][..self.vocabulary]
     }
 
     pub(super) fn restore(&mut self, step: &Step) {
@@ -42,7 +57,6 @@ impl Slots {
     }
 
     pub(super) fn record(&mut self, slot: SlotId, token: Option<TokenId>, sampling: &Sampling) {
-        self.last[slot.0 as usize] = token.unwrap_or(0);
         if let Some(token) = token.filter(|_| sampling.has_penalties()) {
             self.mark(slot.0 as usize, token, 1);
         }

@@ -5,16 +5,17 @@ use std::sync::Arc;
 
 use everyarch_backend_api::Result;
 
-use super::{Floats, Integers, Products, Quantised};
-use crate::ops::linear::{Linear, Workplace};
-use crate::quantised::QuantisedMatrix;
+use super::IntegerMatrix;
+use super::fixed_point::Integers;
+use super::floats::Floats;
+use super::product::{Products, Quantised};
+use crate::matmul::{Matmul, Workplace};
 use crate::simd::Simd;
 
 /// Runs a quantised `Linear`. It is chosen apart from the other ops' instructions, so that they are not
 /// compiled again for a level that changes only this.
 pub(crate) trait Multiplier: Send + Sync {
-    fn multiply(&self, at: Workplace<'_>, op: Linear<'_, QuantisedMatrix<'_>>, out: &mut [f32])
-    -> Result<()>;
+    fn multiply(&self, at: Workplace<'_>, op: Matmul<'_, IntegerMatrix<'_>>, out: &mut [f32]) -> Result<()>;
 
     /// A burst of its fastest products, for [`crate::peaks::measure`].
     fn burst(&self) -> usize;
@@ -23,12 +24,7 @@ pub(crate) trait Multiplier: Send + Sync {
 struct With<S, P>(S, PhantomData<fn() -> P>);
 
 impl<S: Simd, P: Products> Multiplier for With<S, P> {
-    fn multiply(
-        &self,
-        at: Workplace<'_>,
-        op: Linear<'_, QuantisedMatrix<'_>>,
-        out: &mut [f32],
-    ) -> Result<()> {
+    fn multiply(&self, at: Workplace<'_>, op: Matmul<'_, IntegerMatrix<'_>>, out: &mut [f32]) -> Result<()> {
         op.map(|matrix| Quantised::<P>(matrix, PhantomData)).run(self.0, at, out)
     }
 

@@ -2,11 +2,11 @@
 
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::{Products, ScaledTile, prefetch_pair};
+use super::product::{Products, ScaledTile, prefetch_pair};
+use super::{IntegerLayout, ZERO_MASK, code_place};
+use crate::matmul::lay_out_terms;
 use crate::memory::carve;
-use crate::ops::linear::lay_out_terms;
 use crate::peaks::dense_burst;
-use crate::quantised::{Layout, ZERO_MASK, code_place};
 use crate::simd::{LANES, Lanes, Simd};
 
 pub(super) struct Floats;
@@ -42,8 +42,8 @@ impl Products for Floats {
     }
 
     #[inline(always)]
-    fn lay_out<S: Simd>(s: S, layout: &Layout, input: &[f32], tile: &mut [Lanes]) {
-        lay_out_terms(s, input, layout.packing.columns, tile);
+    fn lay_out<S: Simd>(s: S, layout: &IntegerLayout, input: &[f32], tile: &mut [Lanes]) {
+        lay_out_terms(s, input, layout.grid.columns, tile);
     }
 
     #[inline(always)]
@@ -66,7 +66,7 @@ impl Products for Floats {
         s: S,
         tile: &mut ScaledTile<'_, Lanes>,
     ) {
-        let Layout { header, segment, scale_mask, .. } = *tile.layout;
+        let IntegerLayout { header, segment, scale_mask, .. } = *tile.layout;
         let (mut ahead, lines) = tile.ahead;
         let totals = tile.totals[..2 * ROWS].as_chunks_mut::<ROWS>().0;
         let lefts = tile.left.as_chunks::<ROWS>().0.chunks(segment / LANES);

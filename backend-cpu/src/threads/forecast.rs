@@ -4,7 +4,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
-use crate::pool::first_task;
+use super::first_task;
 use crate::simd::{Portable, Simd};
 
 /// What a thread fetches at most, which the smallest second-level caches hold.

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use everyarch_backend_api::{GROUP_ALIGNMENT, Result};
 
-use super::{OnAmx, Run, Runs};
-use crate::ops::handover::FEWEST_ROWS;
-use crate::ops::linear::{Linear, Workplace};
-use crate::ops::quantised_linear::Multiplier;
-use crate::quantised::{QuantisedMatrix, ZERO_MASK, code_place};
+use super::Multiplier;
+use super::{IntegerMatrix, ZERO_MASK, code_place};
+use crate::matmul::amx::{OnAmx, Run, Runs};
+use crate::matmul::handover::FEWEST_ROWS;
+use crate::matmul::{Matmul, Workplace};
 use crate::simd::{Amx, LANES, Lanes, Simd};
-use crate::weights::Packing;
+use crate::weights::PanelGrid;
 
 const _: () = assert!(GROUP_ALIGNMENT.is_multiple_of(Amx::TERMS), "a run has one scale for each row");
 
@@ -26,13 +26,8 @@ struct Expanding<S> {
 }
 
 impl<S: Simd> Multiplier for Expanding<S> {
-    fn multiply(
-        &self,
-        at: Workplace<'_>,
-        op: Linear<'_, QuantisedMatrix<'_>>,
-        out: &mut [f32],
-    ) -> Result<()> {
-        let rows = op.input.len() / op.matrix.layout.packing.columns;
+    fn multiply(&self, at: Workplace<'_>, op: Matmul<'_, IntegerMatrix<'_>>, out: &mut [f32]) -> Result<()> {
+        let rows = op.input.len() / op.matrix.layout.grid.columns;
         if rows < FEWEST_ROWS && !at.batch_invariant {
             return self.few_rows.multiply(at, op, out);
         }
@@ -54,13 +49,13 @@ pub(crate) fn on_amx(s: impl Simd, few_rows: Arc<dyn Multiplier>) -> Arc<dyn Mul
 }
 
 struct Codes<'a, const BITS: usize> {
-    matrix: QuantisedMatrix<'a>,
+    matrix: IntegerMatrix<'a>,
     /// 2³² over the runs in a segment, rounded up.
     inverse: usize,
 }
 
 impl<'a, const BITS: usize> Codes<'a, BITS> {
-    fn on_amx(matrix: QuantisedMatrix<'a>) -> OnAmx<Self> {
+    fn on_amx(matrix: IntegerMatrix<'a>) -> OnAmx<Self> {
         OnAmx(Self { matrix, inverse: (1usize << 32).div_ceil(matrix.layout.segment / Amx::TERMS) })
     }
 }
@@ -69,8 +64,8 @@ impl<const BITS: usize> Runs for Codes<'_, BITS> {
     const EXPANDS: bool = true;
 
     #[inline(always)]
-    fn packing(&self) -> &Packing {
-        &self.matrix.layout.packing
+    fn grid(&self) -> &PanelGrid {
+        &self.matrix.layout.grid
     }
 
     fn values(&self, row: usize) -> impl Iterator<Item = f32> {
@@ -79,7 +74,7 @@ impl<const BITS: usize> Runs for Codes<'_, BITS> {
 
     #[inline(always)]
     fn stored(&self, panel: usize, run: usize) -> &[Lanes] {
-        let QuantisedMatrix { layout, vectors } = self.matrix;
+        let IntegerMatrix { layout, vectors } = self.matrix;
         &vectors[panel * layout.panel_len() + layout.len_of(run * Amx::TERMS)..]
     }
 
@@ -89,7 +84,7 @@ impl<const BITS: usize> Runs for Codes<'_, BITS> {
         let header = &panel[segment * layout.segment_len()..][..2];
         // Past the last column it repeats some, which meet zeros.
         let first = layout.header * (segment + 1) + 2 * run * BITS;
-        let second = if layout.packing.columns > run * Amx::TERMS + LANES { first + BITS } else { first };
+        let second = if layout.grid.columns > run * Amx::TERMS + LANES { first + BITS } else { first };
         let halves = [&panel[first..][..BITS], &panel[second..][..BITS]];
         // Bit `place` of the float `unit(place)` counts ones, so a code put there is added to it. Two 4-bit codes
         // share a rotation.

@@ -4,6 +4,9 @@
 //! and then takes from the far end of the others' runs. A job ends when its tasks are done, whoever
 //! did them: a worker that is asleep or descheduled holds up nothing but a task that it has begun.
 
+mod forecast;
+mod rows;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
@@ -14,7 +17,8 @@ use std::time::{Duration, Instant};
 use crossbeam_utils::CachePadded;
 use everyarch_backend_api::{Error, ErrorKind, Result};
 
-use crate::forecast::{Forecast, Warmer};
+use self::forecast::{Forecast, Warmer};
+pub(crate) use self::rows::for_each_row;
 use crate::host;
 use crate::memory::Region;
 use crate::simd::Lanes;
@@ -42,7 +46,7 @@ impl Threads {
     }
 }
 
-pub(crate) struct Pool {
+pub(crate) struct ThreadPool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
     scratch: Region<Lanes>,
@@ -89,7 +93,7 @@ impl Run {
 }
 
 /// Where the run that is dealt to one of `threads` starts.
-pub(crate) fn first_task(thread: usize, threads: usize, tasks: usize) -> usize {
+fn first_task(thread: usize, threads: usize, tasks: usize) -> usize {
     (tasks as u64 * thread as u64).div_ceil(threads as u64) as usize
 }
 
@@ -141,7 +145,7 @@ impl Shared {
         let mut done = 0;
         for owner in (thread..self.runs.len()).chain(0..thread) {
             while let Some(task) = self.runs[owner].claim(owner == thread) {
-                // SAFETY: the job was stored before its tasks were dealt, and `Pool::run` keeps it
+                // SAFETY: the job was stored before its tasks were dealt, and `ThreadPool::run` keeps it
                 // alive until this task is subtracted from `unfinished`.
                 let job = unsafe { *self.notice.job.load(Relaxed).cast::<Job<'_>>() };
                 // The job cannot end before `done` is subtracted, so all these tasks are its own.
@@ -180,7 +184,7 @@ impl Shared {
     }
 }
 
-impl Pool {
+impl ThreadPool {
     /// Starts a worker for each thread but the caller. Each of them all gets `scratch` vectors of its own.
     pub(crate) fn new(share: Threads, scratch: usize) -> Result<Self> {
         let threads = share.count;
@@ -278,7 +282,7 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         self.shared.closing.store(true, SeqCst);
         self.shared.posted.notify();
@@ -304,7 +308,7 @@ mod tests {
     #[test]
     fn every_task_runs_exactly_once() {
         for threads in [1, 2, 7] {
-            let mut pool = Pool::new(Threads::shared(threads, 1), 0).unwrap();
+            let mut pool = ThreadPool::new(Threads::shared(threads, 1), 0).unwrap();
             for tasks in (0..40).cycle().take(2000) {
                 let runs: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
                 pool.run(tasks, |task, _| _ = runs[task].fetch_add(1, Relaxed)).unwrap();
@@ -315,7 +319,7 @@ mod tests {
 
     #[test]
     fn no_task_sees_scratch_that_was_prepared_for_another_job() {
-        let mut pool = Pool::new(Threads::shared(2, 1), 1).unwrap();
+        let mut pool = ThreadPool::new(Threads::shared(2, 1), 1).unwrap();
         for job in 1..20_000 {
             let prepare = |scratch: &mut [Lanes]| scratch[0][0] = job as f32;
             pool.run_prepared(job % 9, prepare, |_, scratch| assert_eq!(scratch[0][0], job as f32)).unwrap();
@@ -324,7 +328,7 @@ mod tests {
 
     #[test]
     fn idle_workers_sleep_and_wake_with_scratch_of_their_own() {
-        let mut pool = Pool::new(Threads::shared(4, 1), 1).unwrap();
+        let mut pool = ThreadPool::new(Threads::shared(4, 1), 1).unwrap();
         for _ in 0..3 {
             wait_for(|| pool.shared.posted.sleepers.load(SeqCst) == 3);
             let all_at_work = Barrier::new(4);
@@ -339,7 +343,7 @@ mod tests {
 
     #[test]
     fn the_tasks_of_a_stalled_thread_are_taken_by_the_others() {
-        let mut pool = Pool::new(Threads::shared(2, 1), 0).unwrap();
+        let mut pool = ThreadPool::new(Threads::shared(2, 1), 0).unwrap();
         for stalled in [0, 50] {
             let done = AtomicUsize::new(0);
             let job = |task: usize, _: &mut [Lanes]| {
@@ -356,7 +360,7 @@ mod tests {
 
     #[test]
     fn a_panic_on_any_thread_is_an_error_and_the_pool_goes_on() {
-        let mut pool = Pool::new(Threads::shared(3, 1), 0).unwrap();
+        let mut pool = ThreadPool::new(Threads::shared(3, 1), 0).unwrap();
         for faulty in 0..3 {
             let all_at_work = Barrier::new(3);
             let job = |task: usize, _: &mut [Lanes]| {

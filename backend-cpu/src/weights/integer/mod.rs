@@ -1,4 +1,5 @@
-//! Quantised matrices in the order in which `Linear` reads them, packed as they are loaded.
+//! Matrices of [integers](everyarch_backend_api::Encoding::Integer): how they are packed, and in the files beside
+//! this one, every way in which they are unpacked.
 //!
 //! A matrix has the same panels as a dense one, each read from front to back. A panel is a list of
 //! segments, whose columns share scales. A segment is a header and then words of codes. Each is two
@@ -8,20 +9,25 @@
 //!   which is more than f16 or bf16 has. In an f32 program the whole scales follow.
 //! - a lane of a word has 4 or 8 consecutive columns, each at its [`code_place`].
 
+#[cfg(target_arch = "x86_64")]
+mod expansion;
+mod fixed_point;
+mod floats;
+mod multiplier;
+mod product;
+
 use std::ops::Range;
-use std::sync::OnceLock;
 
-use bytemuck::{cast, cast_slice_mut};
+use bytemuck::cast;
 use everyarch_backend_api::sampling::{Sampling, noise};
-use everyarch_backend_api::{
-    Bytes, DType, Encoding, GROUP_ALIGNMENT, Op, Program, QuantisedRows, Result, WeightId, WeightKind,
-    Weights,
-};
+use everyarch_backend_api::{DType, GROUP_ALIGNMENT, Packing, QuantisedRows, Result, WeightId, Weights};
 
-use crate::memory::{Disjoint, Region, bytes_of};
-use crate::pool::Pool;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use self::expansion::on_amx;
+pub(crate) use self::multiplier::{Multiplier, in_floats, in_integers};
+pub(super) use self::product::SCRATCH;
+use super::PanelGrid;
 use crate::simd::{LANES, Lanes, Simd};
-use crate::weights::Packing;
 
 /// A longer group is cut into segments, so that a slab of any matrix can be whole segments.
 pub(crate) const MAX_SEGMENT_COLUMNS: usize = 256;
@@ -34,11 +40,11 @@ pub(crate) const fn code_place(bits: usize, column: usize) -> u32 {
     (column / 2 * bits + column % 2 * 16) as u32
 }
 
-/// The shape and the place of one quantised matrix.
+/// The shape of one quantised matrix.
 #[derive(Clone, Copy)]
-pub(crate) struct Layout {
+pub(crate) struct IntegerLayout {
     weight: WeightId,
-    pub(crate) packing: Packing,
+    pub(crate) grid: PanelGrid,
     /// Bits in a code, which is also the number of vectors that hold 16 columns of a panel.
     pub(crate) bits: usize,
     group: usize,
@@ -48,24 +54,20 @@ pub(crate) struct Layout {
     pub(crate) header: usize,
     /// The bits of those lanes that are the scale.
     pub(crate) scale_mask: u32,
-    first: usize,
 }
 
-impl Layout {
-    fn new(program: &Program, weight: WeightId, gated: bool, first: usize) -> Option<Self> {
-        let shape = program.weight(weight);
-        let WeightKind::Matrix(Encoding::Integer(everyarch_backend_api::Packing { bits, group })) =
-            shape.kind
-        else {
-            return None;
-        };
-        let mut lengths = (GROUP_ALIGNMENT..=MAX_SEGMENT_COLUMNS).rev();
-        let segment = lengths.find(|&length| {
-            length.is_multiple_of(GROUP_ALIGNMENT) && (group >= shape.columns || group.is_multiple_of(length))
-        })?;
-        let (header, scale_mask) = if program.dtype() == DType::F32 { (4, !0) } else { (2, !ZERO_MASK) };
-        let packing = Packing::new(program, weight, gated);
-        Some(Self { weight, packing, bits, group, segment, header, scale_mask, first })
+impl IntegerLayout {
+    pub(super) fn new(
+        weight: WeightId,
+        grid: PanelGrid,
+        Packing { bits, group }: Packing,
+        dtype: DType,
+    ) -> Self {
+        let mut lengths = (1..=MAX_SEGMENT_COLUMNS / GROUP_ALIGNMENT).map(|units| units * GROUP_ALIGNMENT);
+        let segment = lengths.rfind(|&length| group >= grid.columns || group.is_multiple_of(length));
+        let segment = segment.expect("a group is a multiple of the shortest");
+        let (header, scale_mask) = if dtype == DType::F32 { (4, !0) } else { (2, !ZERO_MASK) };
+        Self { weight, grid, bits, group, segment, header, scale_mask }
     }
 
     /// Vectors in a whole segment.
@@ -82,50 +84,21 @@ impl Layout {
 
     #[inline(always)]
     pub(crate) fn panel_len(&self) -> usize {
-        self.len_of(self.packing.columns)
+        self.len_of(self.grid.columns)
     }
-
-    fn len(&self) -> usize {
-        self.packing.panels().saturating_mul(self.panel_len())
-    }
-}
-
-/// Each `Linear`'s matrix that is quantised, once, in the order of use.
-fn layouts(program: &Program) -> Vec<Layout> {
-    let (mut layouts, mut len) = (Vec::<Layout>::new(), 0usize);
-    for op in program.ops() {
-        let Op::Linear(op) = *op else { continue };
-        let (weight, gated) = (op.weight, op.epilogue.gated);
-        if !layouts.iter().any(|known| (known.weight, known.packing.gated) == (weight, gated))
-            && let Some(layout) = Layout::new(program, weight, gated, len)
-        {
-            len = len.saturating_add(layout.len());
-            layouts.push(layout);
-        }
-    }
-    layouts
-}
-
-fn total_len(layouts: &[Layout]) -> usize {
-    layouts.last().map_or(0, |last| last.first.saturating_add(last.len()))
-}
-
-/// The memory of all a program's quantised matrices.
-pub(crate) fn size(program: &Program) -> Bytes {
-    bytes_of::<Lanes>(total_len(&layouts(program)))
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct QuantisedMatrix<'a> {
-    pub(crate) layout: &'a Layout,
+pub(crate) struct IntegerMatrix<'a> {
+    pub(crate) layout: &'a IntegerLayout,
     pub(crate) vectors: &'a [Lanes],
 }
 
-impl QuantisedMatrix<'_> {
+impl IntegerMatrix<'_> {
     /// The values of one row of the matrix as it was declared.
     pub(crate) fn row(&self, row: usize) -> impl Iterator<Item = f32> {
-        let Layout { packing, bits, segment, header, scale_mask, .. } = *self.layout;
-        let (panel, side, lane) = packing.locate(row);
+        let IntegerLayout { grid, bits, segment, header, scale_mask, .. } = *self.layout;
+        let (panel, side, lane) = grid.locate(row);
         let panel = &self.vectors[panel * self.layout.panel_len()..][..self.layout.panel_len()];
         let columns = panel.chunks(self.layout.segment_len()).flat_map(move |vectors| {
             let word = move |pair: usize| vectors[2 * pair + side][lane].to_bits();
@@ -136,65 +109,23 @@ impl QuantisedMatrix<'_> {
                 (code as f32 - zero as f32) * scale
             })
         });
-        columns.take(packing.columns)
-    }
-}
-
-pub(crate) struct QuantisedWeights {
-    /// For each weight, its layout when it is not gated and when it is.
-    layouts: Vec<[Option<Layout>; 2]>,
-    vectors: Region<Lanes>,
-}
-
-impl QuantisedWeights {
-    /// One matrix at a time, because the reader holds on to what it has begun.
-    pub(crate) fn load<S: Simd>(
-        s: S,
-        pool: &mut Pool,
-        program: &Program,
-        source: Weights<'_>,
-    ) -> Result<Self> {
-        let in_order = layouts(program);
-        let mut vectors = Region::new(total_len(&in_order))?.with_huge_pages();
-        let mut layouts = vec![[None; 2]; program.weights().len()];
-        let out = Disjoint::new(&mut vectors);
-        for layout in in_order {
-            let failure = OnceLock::new();
-            pool.run(layout.packing.panels(), |panel, _| {
-                // SAFETY: panels do not overlap, and each is one task.
-                let out = unsafe { out.part(layout.first + panel * layout.panel_len(), layout.panel_len()) };
-                if failure.get().is_none()
-                    && let Err(error) = load_panel(s, source, &layout, panel, cast_slice_mut(out))
-                {
-                    _ = failure.set(error);
-                }
-            })?;
-            failure.into_inner().map_or(Ok(()), Err)?;
-            layouts[layout.weight.index()][usize::from(layout.packing.gated)] = Some(layout);
-        }
-        Ok(Self { layouts, vectors })
-    }
-
-    /// The matrix of a `Linear`, unless it is dense.
-    pub(crate) fn matrix(&self, weight: WeightId, gated: bool) -> Option<QuantisedMatrix<'_>> {
-        let layout = self.layouts[weight.index()][usize::from(gated)].as_ref()?;
-        Some(QuantisedMatrix { layout, vectors: &self.vectors[layout.first..][..layout.len()] })
+        columns.take(grid.columns)
     }
 }
 
 /// `out` starts as zeros, which stand for the rows past the matrix's edge.
-fn load_panel<S: Simd>(
+pub(super) fn load_panel<S: Simd>(
     s: S,
     source: Weights<'_>,
-    layout: &Layout,
+    layout: &IntegerLayout,
     panel: usize,
     out: &mut [[u32; LANES]],
 ) -> Result<()> {
-    let (columns, groups) = (layout.packing.columns, layout.packing.columns.div_ceil(layout.group));
+    let (columns, groups) = (layout.grid.columns, layout.grid.columns.div_ceil(layout.group));
     let (mut codes, mut zeros) = (vec![0; LANES * columns], vec![0; LANES * groups]);
     let mut scales = vec![0.0; LANES * groups];
     for side in 0..2 {
-        let rows = layout.packing.rows(panel, side);
+        let rows = layout.grid.rows(panel, side);
         let lanes = rows.len();
         let unpacked = QuantisedRows {
             codes: &mut codes[..lanes * columns],
@@ -253,8 +184,8 @@ fn pack<const CODES: usize>(codes: &[u8], words: &mut [[[u32; LANES]; 2]], side:
 }
 
 #[inline(always)]
-fn random_rows(layout: &Layout, rows: Range<usize>, out: QuantisedRows<'_>) {
-    let (columns, levels) = (layout.packing.columns, 1u32 << layout.bits);
+fn random_rows(layout: &IntegerLayout, rows: Range<usize>, out: QuantisedRows<'_>) {
+    let (columns, levels) = (layout.grid.columns, 1u32 << layout.bits);
     out.zeros.fill((levels / 2) as u8);
     out.scales.fill((12.0 / columns as f32).sqrt() / levels as f32);
     for (row, codes) in rows.zip(out.codes.chunks_exact_mut(columns)) {

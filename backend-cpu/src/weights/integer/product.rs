@@ -7,25 +7,18 @@
 //! unpacking. More rows unpack a slab of a panel once for all their tiles, and are bound by the
 //! multiply-add rate. Both give the same bits.
 
-mod floats;
-mod integers;
-mod multiplier;
-
 use std::marker::PhantomData;
 use std::ops::Range;
 
 use bytemuck::Pod;
 use everyarch_backend_api::GROUP_ALIGNMENT;
-use floats::Floats;
-use integers::Integers;
-pub(crate) use multiplier::{Multiplier, in_floats, in_integers};
 
-use super::linear::{BAND_ROWS, FAR_BYTES, Linear, Panels, Tiled, parts};
+use super::{IntegerLayout, IntegerMatrix, MAX_SEGMENT_COLUMNS};
 use crate::host::{PAGE_STREAMS, Reading};
+use crate::matmul::{BAND_ROWS, FAR_BYTES, Matmul, Panels, Tiled, parts};
 use crate::memory::{Disjoint, carve};
-use crate::quantised::{Layout, MAX_SEGMENT_COLUMNS, QuantisedMatrix};
 use crate::simd::{LANES, Lanes, Simd};
-use crate::weights::Packing;
+use crate::weights::PanelGrid;
 
 /// The most columns in an unpacked slab, which as integers takes half of the first-level cache.
 const SLAB_COLUMNS: usize = MAX_SEGMENT_COLUMNS;
@@ -34,7 +27,7 @@ const SLAB_COLUMNS: usize = MAX_SEGMENT_COLUMNS;
 pub(crate) const SCRATCH: usize = 2 * SLAB_COLUMNS + 4 * (SLAB_COLUMNS / GROUP_ALIGNMENT);
 
 /// The arithmetic in which codes meet activations.
-trait Products: Sync {
+pub(super) trait Products: Sync {
     /// 16 terms of one row of the input.
     type Left: Pod + Send + Sync;
 
@@ -48,7 +41,7 @@ trait Products: Sync {
     fn burst<S: Simd>(s: S) -> usize;
 
     /// See [`Panels::lay_out`].
-    fn lay_out<S: Simd>(s: S, layout: &Layout, input: &[f32], tile: &mut [Self::Left]);
+    fn lay_out<S: Simd>(s: S, layout: &IntegerLayout, input: &[f32], tile: &mut [Self::Left]);
 
     /// Moves one segment to the front of `out`, with one step in each word, and cuts it off.
     fn unpack<S: Simd, const BITS: usize>(s: S, header: &[Lanes], words: &[Lanes], out: &mut &mut [Lanes]);
@@ -61,7 +54,7 @@ trait Products: Sync {
 }
 
 /// A quantised matrix that is multiplied by `P`.
-struct Quantised<'a, P>(QuantisedMatrix<'a>, PhantomData<P>);
+pub(super) struct Quantised<'a, P>(pub(super) IntegerMatrix<'a>, pub(super) PhantomData<P>);
 
 impl<P: Products> Quantised<'_, P> {
     /// How many [`Products::Left`] hold a row's first `vectors`.
@@ -79,8 +72,8 @@ impl<P: Products> Panels for Quantised<'_, P> {
     }
 
     #[inline(always)]
-    fn packing(&self) -> &Packing {
-        &self.0.layout.packing
+    fn grid(&self) -> &PanelGrid {
+        &self.0.layout.grid
     }
 
     fn values(&self, row: usize) -> impl Iterator<Item = f32> {
@@ -88,7 +81,7 @@ impl<P: Products> Panels for Quantised<'_, P> {
     }
 
     fn row_len(&self) -> usize {
-        self.left_len(self.packing().columns.div_ceil(LANES))
+        self.left_len(self.grid().columns.div_ceil(LANES))
     }
 
     #[inline(always)]
@@ -99,7 +92,7 @@ impl<P: Products> Panels for Quantised<'_, P> {
     /// The totals are by panel, then tile, side and row.
     #[inline(always)]
     fn task<S: Simd>(
-        op: &Linear<'_, Self>,
+        op: &Matmul<'_, Self>,
         s: S,
         input: &Tiled<'_, P::Left>,
         band: &Range<usize>,
@@ -117,7 +110,7 @@ impl<P: Products> Panels for Quantised<'_, P> {
     }
 }
 
-impl<P: Products> Linear<'_, Quantised<'_, P>> {
+impl<P: Products> Matmul<'_, Quantised<'_, P>> {
     /// One low tile. It stores nothing until it has read every panel, because the memory idles meanwhile.
     #[inline(always)]
     fn multiply_packed<S: Simd>(
@@ -129,7 +122,7 @@ impl<P: Products> Linear<'_, Quantised<'_, P>> {
         totals: &mut [Lanes],
         out: &Disjoint<'_, f32>,
     ) {
-        let QuantisedMatrix { layout, vectors } = self.matrix.0;
+        let IntegerMatrix { layout, vectors } = self.matrix.0;
         let left = &input.values[rows.start * input.row_len..rows.end * input.row_len];
         let (panel_len, bits, reading) = (layout.panel_len(), layout.bits, self.reading);
         for (index, panel) in panels.clone().enumerate() {
@@ -154,10 +147,10 @@ impl<P: Products> Linear<'_, Quantised<'_, P>> {
         (totals, unpacked): (&mut [Lanes], &mut [Lanes]),
         out: &Disjoint<'_, f32>,
     ) {
-        let QuantisedMatrix { layout, vectors } = self.matrix.0;
+        let IntegerMatrix { layout, vectors } = self.matrix.0;
         let (panel_len, tiles) = (layout.panel_len(), band.len().div_ceil(input.height));
         let lines = layout.segment_len().div_ceil(tiles * layout.segment / LANES);
-        let (row_vectors, reading) = (layout.packing.columns.div_ceil(LANES), self.reading);
+        let (row_vectors, reading) = (layout.grid.columns.div_ceil(LANES), self.reading);
         for slab in parts(0..row_vectors, SLAB_COLUMNS / layout.segment * layout.segment / LANES) {
             let last = slab.end == row_vectors;
             let (start, end) = (layout.len_of(slab.start * LANES), layout.len_of(slab.end * LANES));
@@ -196,7 +189,7 @@ const fn direct_rows<S: Simd>() -> usize {
 
 /// Prefetches two vectors for the two that are read `at`, so that reading a run of memory fetches all of a later one.
 #[inline(always)]
-fn prefetch_pair<S: Simd>(s: S, reading: Reading, at: *const Lanes) {
+pub(super) fn prefetch_pair<S: Simd>(s: S, reading: Reading, at: *const Lanes) {
     const PAIR: usize = 2 * size_of::<Lanes>();
     const PAGE: usize = 4096;
     const BLOCK: usize = PAGE_STREAMS * PAGE;
@@ -215,7 +208,7 @@ fn prefetch_pair<S: Simd>(s: S, reading: Reading, at: *const Lanes) {
 #[inline(always)]
 fn unpack<'a, S: Simd, P: Products>(
     s: S,
-    layout: &Layout,
+    layout: &IntegerLayout,
     packed: &[Lanes],
     out: &'a mut [Lanes],
 ) -> &'a [Lanes] {
@@ -232,19 +225,19 @@ fn unpack<'a, S: Simd, P: Products>(
 }
 
 /// The operands of `totals[side][row][lane] += Σ scale * Σ left[row][term] * (code - zero)`.
-struct ScaledTile<'a, L> {
-    layout: &'a Layout,
+pub(super) struct ScaledTile<'a, L> {
+    pub(super) layout: &'a IntegerLayout,
     /// For each segment any summary of each row, and then for every 16 terms those of each row.
-    left: &'a [L],
+    pub(super) left: &'a [L],
     /// Segments, packed or unpacked.
-    right: &'a [Lanes],
+    pub(super) right: &'a [Lanes],
     /// What a term takes in a lane of `right`.
-    bits: usize,
-    totals: &'a mut [Lanes],
+    pub(super) bits: usize,
+    pub(super) totals: &'a mut [Lanes],
     /// What to prefetch while `right` is unpacked: where, and how many lines for every 16 terms.
-    ahead: (*const Lanes, usize),
+    pub(super) ahead: (*const Lanes, usize),
     /// How to prefetch while it is packed.
-    reading: Reading,
+    pub(super) reading: Reading,
 }
 
 impl<L> ScaledTile<'_, L> {

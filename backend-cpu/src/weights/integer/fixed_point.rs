@@ -10,11 +10,11 @@ use std::sync::atomic::{Ordering, compiler_fence};
 
 use bytemuck::{Pod, Zeroable, cast, cast_mut, cast_slice};
 
-use super::{Products, ScaledTile, prefetch_pair};
+use super::product::{Products, ScaledTile, prefetch_pair};
+use super::{IntegerLayout, MAX_SEGMENT_COLUMNS, ZERO_MASK};
 use crate::host::Reading;
 use crate::memory::carve;
 use crate::peaks::vector_burst;
-use crate::quantised::{Layout, MAX_SEGMENT_COLUMNS, ZERO_MASK};
 use crate::simd::{LANES, Lanes, Simd};
 
 /// With `WINOGRAD`, two rows in three use Winograd's inner product, which trades half of the
@@ -93,8 +93,8 @@ impl<const WINOGRAD: bool> Products for Integers<WINOGRAD> {
     }
 
     #[inline(always)]
-    fn lay_out<S: Simd>(s: S, layout: &Layout, input: &[f32], tile: &mut [Terms]) {
-        let (columns, rows) = (layout.packing.columns, input.len() / layout.packing.columns);
+    fn lay_out<S: Simd>(s: S, layout: &IntegerLayout, input: &[f32], tile: &mut [Terms]) {
+        let (columns, rows) = (layout.grid.columns, input.len() / layout.grid.columns);
         for (row, values) in input.chunks_exact(columns).enumerate() {
             let mut at = row;
             for values in values.chunks(layout.segment) {

@@ -1,10 +1,9 @@
-//! Lets an op write its results as the tiles of bf16 that the next `Linear` multiplies. That saves a pass over
+//! Lets an op write its results as the tiles of bf16 that their sole reader multiplies. That saves a pass over
 //! them and half of their bytes, and changes no bit of the product.
 
 use bytemuck::cast;
-use everyarch_backend_api::{Encoding, Op, Program};
 
-use super::linear::even_part;
+use super::even_part;
 use super::tile::most_rows;
 use crate::format::{Left, Pairs};
 use crate::memory::Disjoint;
@@ -14,32 +13,25 @@ use crate::simd::{LANES, Simd};
 type Terms = Pairs<false>;
 
 /// Fewer rows stay in f32 at every level, since a quantised product of them may not go to AMX.
-pub(super) const FEWEST_ROWS: usize = 9;
+pub(crate) const FEWEST_ROWS: usize = 9;
 
-/// For each op, whether it can hand tiles to the next. A buffer's last value stays in f32, for whoever reads it.
-pub(crate) fn plan<L: Left>(program: &Program) -> Vec<bool> {
-    if size_of::<L>() != size_of::<Terms>() {
-        return Vec::new();
+/// The kinds of tile that can be handed over.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum TileKind {
+    Pairs,
+    Amx,
+}
+
+impl TileKind {
+    /// The kind that holds `L`, if that is bf16.
+    pub(crate) fn of<L: Left>() -> Option<Self> {
+        (size_of::<L>() == size_of::<Terms>()).then_some(if L::AMX { Self::Amx } else { Self::Pairs })
     }
-    // Only AMX multiplies quantised weights in bf16.
-    let takes_tiles = |weight| L::AMX || program.weight(weight).encoding() == Some(Encoding::Dense);
-    let input = |op: &Op| match *op {
-        Op::Linear(op) if takes_tiles(op.weight) => Some(op.input),
-        _ => None,
-    };
-    let ops = program.ops();
-    let hands_over = |(index, op): (usize, &Op)| {
-        let out = match *op {
-            Op::AddRmsNorm(op) => op.out,
-            Op::Linear(op) if op.epilogue.gated => op.out,
-            Op::Attention(op) if program.kv_group(op.kv).key_size.is_multiple_of(LANES) => op.out,
-            _ => return false,
-        };
-        program.shape(out).width.is_multiple_of(L::RUN * LANES)
-            && program.sole_reader(index, out) == Some(index + 1)
-            && input(&ops[index + 1]) == Some(out)
-    };
-    ops.iter().enumerate().map(hands_over).collect()
+
+    /// Whether rows of this width need no padding.
+    pub(crate) fn fits(self, width: usize) -> bool {
+        width.is_multiple_of(LANES * if self == Self::Amx { Pairs::<true>::RUN } else { Pairs::<false>::RUN })
+    }
 }
 
 /// The tiles of a buffer's rows.
@@ -52,9 +44,8 @@ pub(crate) struct Tiling {
 }
 
 impl Tiling {
-    /// Those of `len` values in rows of `width`, unless there are too few.
-    pub(crate) fn new<S: Simd, L: Left>(len: usize, width: usize) -> Option<Self> {
-        let rows = len / width;
+    /// Those of so many `rows` of `width`, unless there are too few.
+    pub(crate) fn new<S: Simd, L: Left>(rows: usize, width: usize) -> Option<Self> {
         (rows >= FEWEST_ROWS).then(|| Self {
             rows,
             height: even_part(rows, most_rows::<S, L>()),
@@ -64,7 +55,7 @@ impl Tiling {
     }
 
     #[inline(always)]
-    pub(super) fn row(self, row: usize) -> TiledRow {
+    pub(crate) fn row(self, row: usize) -> TiledRow {
         let within = (row as u32 % self.height as u32) as usize;
         TiledRow {
             tile: (row - within) * self.row_len,
@@ -76,7 +67,7 @@ impl Tiling {
 
 /// Where one row is among tiles.
 #[derive(Clone, Copy)]
-pub(super) struct TiledRow {
+pub(crate) struct TiledRow {
     tile: usize,
     place: (usize, usize),
     amx: bool,
@@ -87,7 +78,7 @@ impl TiledRow {
 
     /// Where one of its vectors is in the buffer.
     #[inline(always)]
-    pub(super) fn index(self, vector: usize) -> usize {
+    pub(crate) fn index(self, vector: usize) -> usize {
         let place = match self.amx {
             true => Pairs::<true>::place(vector, self.place),
             false => Pairs::<false>::place(vector, self.place),
@@ -97,7 +88,7 @@ impl TiledRow {
 
     /// Starts to take the lines of its first `vectors` from other cores.
     #[inline(always)]
-    pub(super) fn prefetch<S: Simd>(self, s: S, out: &Disjoint<'_, f32>, vectors: usize) {
+    pub(crate) fn prefetch<S: Simd>(self, s: S, out: &Disjoint<'_, f32>, vectors: usize) {
         for vector in (0..vectors).step_by(if self.amx { Pairs::<true>::RUN } else { 1 }) {
             s.prefetch_to_write(out.address(self.index(vector)));
         }
@@ -107,7 +98,7 @@ impl TiledRow {
     ///
     /// No other thread may use this vector of this row.
     #[inline(always)]
-    pub(super) unsafe fn store<S: Simd>(
+    pub(crate) unsafe fn store<S: Simd>(
         self,
         s: S,
         out: &Disjoint<'_, f32>,

@@ -4,38 +4,36 @@
 //! else is spread over those runs: prefetching the next slab, expanding quantised weights, and the epilogue of the
 //! tile before.
 
-mod expansion;
 mod sweep;
 
 use std::ops::Range;
 
 use bytemuck::cast_slice;
-pub(crate) use expansion::on_amx;
 use sweep::{LEAD, Sweep};
 
 use super::epilogue::Writer;
-use super::linear::{
-    AMX_SLAB_COLUMNS, BAND_ROWS, Linear, MOST_BAND_ROWS, Panels, Tiled, even_part, lay_out_terms, parts,
+use super::{
+    AMX_SLAB_COLUMNS, BAND_ROWS, MOST_BAND_ROWS, Matmul, Panels, Tiled, even_part, lay_out_terms, parts,
 };
 use crate::format::{Format, Left, Pairs};
 use crate::host::PAGE_STREAMS;
 use crate::memory::{Disjoint, carve};
 use crate::simd::{Amx, LANES, Lanes, Simd};
-use crate::weights::{Matrix, Packing};
+use crate::weights::{DenseMatrix, PanelGrid};
 
 /// What a band of the input may take of the second-level cache, which has 2 MiB wherever there is AMX. A band of
 /// long rows takes more, since it has at least [`BAND_ROWS`].
 const BAND_BYTES: usize = 512 << 10;
 
 /// 32 columns of a panel in bf16, with the steps of its sides woven together.
-type Run = [Lanes; Amx::TERMS];
+pub(crate) type Run = [Lanes; Amx::TERMS];
 
 /// Weights that come in runs.
 pub(crate) trait Runs: Sync {
     /// Whether [`Self::expansion`] makes them.
     const EXPANDS: bool;
 
-    fn packing(&self) -> &Packing;
+    fn grid(&self) -> &PanelGrid;
 
     /// See [`Panels::values`].
     fn values(&self, row: usize) -> impl Iterator<Item = f32>;
@@ -50,12 +48,12 @@ pub(crate) trait Runs: Sync {
     }
 }
 
-impl<F: Format> Runs for Matrix<'_, F> {
+impl<F: Format> Runs for DenseMatrix<'_, F> {
     const EXPANDS: bool = false;
 
     #[inline(always)]
-    fn packing(&self) -> &Packing {
-        &self.packing
+    fn grid(&self) -> &PanelGrid {
+        &self.grid
     }
 
     fn values(&self, row: usize) -> impl Iterator<Item = f32> {
@@ -64,7 +62,7 @@ impl<F: Format> Runs for Matrix<'_, F> {
 
     #[inline(always)]
     fn stored(&self, panel: usize, run: usize) -> &[Lanes] {
-        cast_slice(&self.squares[panel * self.packing.squares_per_panel() + 4 * run..])
+        cast_slice(&self.squares[panel * self.grid.squares_per_panel() + 4 * run..])
     }
 }
 
@@ -80,8 +78,8 @@ impl<M: Runs> Panels for OnAmx<M> {
     }
 
     #[inline(always)]
-    fn packing(&self) -> &Packing {
-        self.0.packing()
+    fn grid(&self) -> &PanelGrid {
+        self.0.grid()
     }
 
     fn values(&self, row: usize) -> impl Iterator<Item = f32> {
@@ -90,17 +88,17 @@ impl<M: Runs> Panels for OnAmx<M> {
 
     #[inline(always)]
     fn row_len(&self) -> usize {
-        Self::Left::row_len(self.packing().columns.div_ceil(LANES))
+        Self::Left::row_len(self.grid().columns.div_ceil(LANES))
     }
 
     #[inline(always)]
     fn lay_out<S: Simd>(&self, s: S, input: &[f32], tile: &mut [Self::Left]) {
-        lay_out_terms(s, input, self.packing().columns, tile);
+        lay_out_terms(s, input, self.grid().columns, tile);
     }
 
     #[inline(always)]
     fn task<S: Simd>(
-        op: &Linear<'_, Self>,
+        op: &Matmul<'_, Self>,
         s: S,
         input: &Tiled<'_, Self::Left>,
         band: &Range<usize>,

@@ -4,7 +4,7 @@
 //! For each step of one or two terms it loads two stored vectors, and multiplies them by one
 //! broadcast from each row. Every sum takes its terms in order, so its bits do not depend on the
 //! tile's height. On AMX it takes up to 32 rows and 32 terms at a time, and serves `Attention`
-//! alone, since `Linear` has `amx_linear` there.
+//! alone, since `Linear` has a kernel of its own there.
 
 use std::array::from_fn;
 use std::sync::atomic::{Ordering, compiler_fence};
@@ -15,22 +15,22 @@ use crate::simd::Amx;
 use crate::simd::{LANES, Lanes, Simd};
 
 /// A tile this low has so little to compute that the processor's own prefetcher sets its speed.
-pub(super) const LOW_ROWS: usize = 2;
+pub(crate) const LOW_ROWS: usize = 2;
 /// Places that prefetches take turns at, a square at a time.
-pub(super) const STREAMS: usize = 4;
+pub(crate) const STREAMS: usize = 4;
 /// The most rows in a tile on any processor.
-pub(super) const MOST_ROWS: usize = 32;
+pub(crate) const MOST_ROWS: usize = 32;
 #[cfg(target_arch = "x86_64")]
 const _: () = assert!(MOST_ROWS == Amx::ROWS);
 
 /// The most rows in a tile of `L`.
-pub(super) const fn most_rows<S: Simd, L: Left>() -> usize {
+pub(crate) const fn most_rows<S: Simd, L: Left>() -> usize {
     if L::AMX { MOST_ROWS } else { S::TILE_ROWS }
 }
 
 /// Memory to prefetch while a tile runs, at an even pace so that it overlaps the arithmetic.
 #[derive(Clone, Copy)]
-pub(super) struct Ahead {
+pub(crate) struct Ahead {
     streams: [*const u8; STREAMS],
     /// Bytes that each stream advances at its turn.
     pace: usize,
@@ -39,20 +39,20 @@ pub(super) struct Ahead {
 impl Ahead {
     /// Streams that between them cover a `1 / share` of as many bytes as the tile reads in `F`.
     #[inline(always)]
-    pub(super) fn new<F: Format>(streams: [*const u8; STREAMS], share: usize) -> Self {
+    pub(crate) fn new<F: Format>(streams: [*const u8; STREAMS], share: usize) -> Self {
         Self { streams, pace: size_of::<Square<F>>().div_ceil(share) }
     }
 
     /// The same amount as one run of memory from `start`.
     #[inline(always)]
-    pub(super) fn in_line<F: Format>(start: *const u8, share: usize) -> Self {
+    pub(crate) fn in_line<F: Format>(start: *const u8, share: usize) -> Self {
         let part = Self::new::<F>([start; STREAMS], share).pace;
         Self { streams: from_fn(|i| start.wrapping_add(i * part)), pace: STREAMS * part }
     }
 
     /// Streams that stay on memory that is cached already.
     #[inline(always)]
-    pub(super) fn idle<T>(cached: &[T]) -> Self {
+    pub(crate) fn idle<T>(cached: &[T]) -> Self {
         Self { streams: [cached.as_ptr().cast(); STREAMS], pace: 0 }
     }
 
@@ -63,7 +63,7 @@ impl Ahead {
 }
 
 /// The stored operand of a tile: for every 16 terms, one square of each side.
-pub(super) trait Right: Copy {
+pub(crate) trait Right: Copy {
     type Format: Format;
 
     /// How many steps' room there is from one step of a square to the next.
@@ -75,7 +75,7 @@ pub(super) trait Right: Copy {
 
 /// Consecutive pairs of squares whose steps alternate, as in a panel of weights.
 #[derive(Clone, Copy)]
-pub(super) struct Woven<'a, F: Format>(pub(super) &'a [[Square<F>; 2]]);
+pub(crate) struct Woven<'a, F: Format>(pub(crate) &'a [[Square<F>; 2]]);
 
 impl<F: Format> Right for Woven<'_, F> {
     type Format = F;
@@ -90,10 +90,10 @@ impl<F: Format> Right for Woven<'_, F> {
 
 /// Squares anywhere in the KV cache.
 #[derive(Clone, Copy)]
-pub(super) struct Paged<'a, F: Format> {
-    pub(super) cache: &'a [Square<F>],
+pub(crate) struct Paged<'a, F: Format> {
+    pub(crate) cache: &'a [Square<F>],
     /// For every 16 terms, each side's place in `cache`.
-    pub(super) squares: &'a [[usize; 2]],
+    pub(crate) squares: &'a [[usize; 2]],
 }
 
 impl<F: Format> Right for Paged<'_, F> {
@@ -108,21 +108,21 @@ impl<F: Format> Right for Paged<'_, F> {
 }
 
 /// The operands of `sums[side][row][lane] = Σ left[row][term] * right[side][term][lane]`.
-pub(super) struct Tile<'a, R: Right> {
-    pub(super) rows: usize,
-    pub(super) terms: usize,
+pub(crate) struct Tile<'a, R: Right> {
+    pub(crate) rows: usize,
+    pub(crate) terms: usize,
     /// Every 16 terms of each row, at their [`Left::place`]. Any after the last must be zero.
-    pub(super) left: &'a [<R::Format as Format>::Left],
-    pub(super) right: R,
-    pub(super) sums: &'a mut [Lanes],
+    pub(crate) left: &'a [<R::Format as Format>::Left],
+    pub(crate) right: R,
+    pub(crate) sums: &'a mut [Lanes],
     /// Whether `sums` holds earlier terms to go on from.
-    pub(super) resume: bool,
-    pub(super) ahead: Ahead,
+    pub(crate) resume: bool,
+    pub(crate) ahead: Ahead,
 }
 
 impl<F: Format, R: Right<Format = F>> Tile<'_, R> {
     #[inline(never)]
-    pub(super) fn multiply<S: Simd>(&mut self, s: S) {
+    pub(crate) fn multiply<S: Simd>(&mut self, s: S) {
         #[cfg(target_arch = "x86_64")]
         if const { F::Left::AMX } {
             return s.enter(
@@ -267,7 +267,7 @@ impl<F: Format, R: Right<Format = F>> Tile<'_, R> {
 /// Copies the first `terms` of steps of pairs, and fills `out` with zeros. What is stored after the last term may
 /// be NaN.
 #[inline(always)]
-pub(super) fn copy_terms<S: Simd, F: Format>(s: S, stored: &[Stored<F>], terms: usize, out: &mut [Lanes]) {
+pub(crate) fn copy_terms<S: Simd, F: Format>(s: S, stored: &[Stored<F>], terms: usize, out: &mut [Lanes]) {
     for (step, out) in out.iter_mut().enumerate() {
         *out = s.lanes(match terms.saturating_sub(2 * step) {
             0 => s.splat(0.0),
