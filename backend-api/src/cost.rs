@@ -1,6 +1,6 @@
 //! What a step holds, and the least work that an op must do for it.
 
-use std::ops::{Add, AddAssign, Div, Mul, Sub};
+use std::ops::{Add, AddAssign, Mul, Sub};
 
 use crate::{Rows, Step};
 
@@ -111,15 +111,6 @@ impl Mul<u64> for Work {
 
     fn mul(self, copies: u64) -> Self {
         self.zip(self, |count, _| count.saturating_mul(copies))
-    }
-}
-
-/// The mean, to the nearest count.
-impl Div<u64> for Work {
-    type Output = Self;
-
-    fn div(self, steps: u64) -> Self {
-        self.zip(self, |count, _| count.saturating_add(steps / 2) / steps)
     }
 }
 

@@ -38,5 +38,5 @@ pub(super) fn measure(question: &Question<'_>, backend: Box<dyn Backend>) -> Res
         batcher.run(batch)?;
     }
     let steps: Vec<_> = tracing.finish().steps.iter().map(|step| (step.work, step.duration)).collect();
-    Ok(CostModel::fitted(&steps))
+    Ok(CostModel::fitted(&engine.programs()[0], &steps))
 }

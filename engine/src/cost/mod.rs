@@ -1,11 +1,21 @@
-//! How long a step takes.
+//! How long a step takes: at least, from its ops' costs and a device's rates, and as measured.
 
+mod datasheet;
 mod fit;
+mod floors;
 mod model;
+mod op_times;
+mod program;
+mod rates;
 
 use everyarch_backend_api::Work;
 
+pub use self::datasheet::{Card, CardFile, Link};
+pub use self::floors::{FloorFormula, FloorParts, Floors};
 pub use self::model::CostModel;
+pub use self::op_times::{OpGroups, collective_time};
+pub use self::program::{ProgramCost, Steps, Totals};
+pub use self::rates::{Rates, is_emulated};
 
 /// Prices a step. More work must never cost less.
 pub trait Cost {

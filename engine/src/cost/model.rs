@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
+use everyarch_backend_api::Program;
+
 use super::fit::{Fit, dot};
-use super::{Cost, Work};
+use super::{Cost, ProgramCost, Work};
 
 /// A step is bound by reading weights up to some number of rows, and by arithmetic from there. The
 /// price of a row may rise at each of these counts, and the fit finds where it does.
@@ -28,6 +30,8 @@ pub struct CostModel {
     /// The most of each count that any measured step had.
     measured: Work,
     decodes: u32,
+    /// The share that layers with a sliding window have of attention's reading, and of its arithmetic.
+    window_shares: [f64; 2],
 }
 
 /// The running mean of the steps whose counts are of the same orders of magnitude.
@@ -49,25 +53,42 @@ fn terms(work: &Work, share: f64) -> Terms {
 }
 
 impl CostModel {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(program: &Program) -> Self {
+        let [full, window] = ProgramCost::new(std::slice::from_ref(program)).attention_slopes();
+        let share = |window: f64, full: f64| if window > 0.0 { window / (window + full) } else { 0.0 };
         Self {
             coefficients: [0.0; TERMS],
             kinds: Vec::with_capacity(256),
             measured: Work::default(),
             decodes: 0,
+            window_shares: [
+                share(window.cache_bytes, full.cache_bytes),
+                share(window.attention_operations, full.attention_operations),
+            ],
         }
     }
 
-    /// Fitted to these steps alone, which all count alike.
-    pub fn fitted(steps: &[(Work, Duration)]) -> Self {
-        let mut model = Self::new();
-        model.measured = steps.iter().fold(model.measured, |most, (work, _)| most.zip(*work, u64::max));
+    /// `work` with the `kv_reads` and `pairs` of the mean layer. Terms of their own for a window could not be
+    /// fitted before some context had passed it.
+    fn mean_layer(&self, work: &Work) -> Work {
+        let mean = |full: u64, window: u64, share| full - (share * full.saturating_sub(window) as f64) as u64;
+        let mut work = *work;
+        work.kv_reads = mean(work.kv_reads, work.window_reads, self.window_shares[0]);
+        work.pairs = mean(work.pairs, work.window_pairs, self.window_shares[1]);
+        work
+    }
+
+    /// Fitted to these steps of `program` alone, which all count alike.
+    pub fn fitted(program: &Program, steps: &[(Work, Duration)]) -> Self {
+        let mut model = Self::new(program);
+        let counts = steps.iter().map(|(work, _)| model.mean_layer(work));
+        model.measured = counts.fold(model.measured, |most, work| most.zip(work, u64::max));
         // Errors relative to the measured times would favour the fast steps, so later passes use the fitted ones.
         for pass in 0..64 {
             let mut fit = Fit::new();
             for (work, took) in steps {
                 let scale = if pass == 0 { took.as_secs_f64() } else { model.seconds(work) };
-                fit.add(&terms(work, 1.0), took.as_secs_f64(), scale.max(1e-7).powi(-2));
+                fit.add(&terms(&model.mean_layer(work), 1.0), took.as_secs_f64(), scale.max(1e-7).powi(-2));
             }
             fit.improve(&mut model.coefficients);
         }
@@ -75,9 +96,11 @@ impl CostModel {
     }
 
     pub(crate) fn observe(&mut self, work: &Work, took: Duration) {
+        let work = &self.mean_layer(work);
         let (terms, seconds) = (terms(work, 1.0), took.as_secs_f64().max(1e-7));
         self.measured = self.measured.zip(*work, u64::max);
-        let key = [work.tokens.ilog2(), (work.outputs + 1).ilog2() / 2, (work.pairs / work.tokens).ilog2()];
+        let key =
+            [work.tokens.ilog2(), (work.outputs + 1).ilog2() / 2, (work.pairs / work.tokens).max(1).ilog2()];
         let Some(kind) = self.kinds.iter_mut().find(|kind| kind.key == key) else {
             self.kinds.push(Kind { key, terms, seconds, steps: 1, weight: 1.0 });
             return self.refit();
@@ -107,12 +130,12 @@ impl CostModel {
 
 impl Cost for CostModel {
     fn seconds(&self, work: &Work) -> f64 {
-        dot(&self.coefficients, &terms(work, 1.0))
+        dot(&self.coefficients, &terms(&self.mean_layer(work), 1.0))
     }
 
-    /// A step beyond any that was measured is priced as several of a size that was.
+    /// It does not extrapolate: a step larger than any measured so far is the sum of smaller ones.
     fn cautious_seconds(&self, work: &Work) -> f64 {
-        let Work { tokens, outputs, pairs, .. } = self.measured;
+        let (work, Work { tokens, outputs, pairs, .. }) = (&self.mean_layer(work), self.measured);
         let counts = [(work.tokens, tokens), (work.outputs, outputs), (work.pairs, pairs)];
         let parts = counts.iter().map(|&(now, most)| now as f64 / most.max(1) as f64).fold(1.0, f64::max);
         parts * dot(&self.coefficients, &terms(work, 1.0 / parts))
@@ -122,6 +145,7 @@ impl Cost for CostModel {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cost::program::tests::model as program;
 
     /// A card that takes 16 ms to read its weights, and is bound by arithmetic from 150 rows.
     fn card(work: &Work) -> f64 {
@@ -133,7 +157,7 @@ mod tests {
     }
 
     fn warm() -> CostModel {
-        let mut model = CostModel::new();
+        let mut model = CostModel::new(&program(&[None]));
         for (context, tokens) in [(0, 1), (0, 32), (0, 128), (0, 512), (2048, 1), (2048, 16)] {
             teach(&mut model, Work::sequence(context, tokens, 1, None), 1.0);
         }
@@ -156,6 +180,34 @@ mod tests {
         read_a_prompt(&mut model, 1.0);
         assert_near(&model, Work::sequence(20_000, 400, 1, None), 1.0);
         assert_near(&model, Work::sequence(0, 800, 1, None), 1.0);
+    }
+
+    #[test]
+    fn a_window_is_priced_rightly_before_any_context_has_passed_it() {
+        const WINDOW: Option<usize> = Some(4096);
+        for layers in [&[WINDOW][..], &[WINDOW, WINDOW, WINDOW, WINDOW, WINDOW, None]] {
+            let truth = |context, tokens| {
+                let layer = |&window: &Option<usize>| {
+                    let mut work = Work::sequence(context, tokens, 1, window.or(Some(usize::MAX)));
+                    (work.kv_reads, work.pairs) = (work.window_reads, work.window_pairs);
+                    card(&work)
+                };
+                layers.iter().map(layer).sum::<f64>() / layers.len() as f64
+            };
+            let mut model = CostModel::new(&program(layers));
+            let chunks = (0..30).map(|chunk| (chunk % 6 * 600, 600));
+            for (context, tokens) in
+                [(0, 1), (0, 128), (0, 512), (2048, 1), (2048, 16)].into_iter().chain(chunks)
+            {
+                model.observe(
+                    &Work::sequence(context, tokens, 1, WINDOW),
+                    Duration::from_secs_f64(truth(context, tokens)),
+                );
+            }
+            let work = Work::sequence(100_000, 600, 1, WINDOW);
+            let ratio = model.seconds(&work) / truth(100_000, 600);
+            assert!((0.9..1.1).contains(&ratio), "{ratio} of the truth for {layers:?}");
+        }
     }
 
     #[test]

@@ -19,7 +19,7 @@ const ARITHMETIC_BOUND: u32 = 2;
 const LONG_CONTEXT: usize = 2048;
 
 pub(super) fn warm_up(runner: &mut Runner, limits: &Limits) -> Result<CostModel> {
-    let mut cost = CostModel::new();
+    let mut cost = CostModel::new(runner.program());
     let (work, cold) = time(runner, 0, 1)?;
     if cold > 2 * BUDGET {
         cost.observe(&work, cold);

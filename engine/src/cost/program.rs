@@ -1,0 +1,197 @@
+//! A whole model's cost in some steps, as the sum of its ops' own.
+
+use everyarch_backend_api::{Cost, Op, Program, Work};
+
+/// Some steps, of which only the sum is known.
+#[derive(Clone, Copy, Debug)]
+pub struct Steps {
+    /// The sum.
+    pub work: Work,
+    /// How many there are. A fraction describes a mean.
+    pub count: f64,
+}
+
+impl Steps {
+    /// A single step.
+    pub fn one(work: Work) -> Self {
+        Self { work, count: 1.0 }
+    }
+
+    /// The mean step, to the nearest counts.
+    pub fn mean(&self) -> Work {
+        self.work.zip(self.work, |sum, _| (sum as f64 / self.count).round() as u64)
+    }
+}
+
+/// The least that one rank must move and compute.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Totals {
+    /// What the matmuls read.
+    pub weight_bytes: f64,
+    /// The arithmetic of ops that read weights.
+    pub matmul_operations: f64,
+    /// What attention reads.
+    pub cache_bytes: f64,
+    /// The arithmetic of the other ops.
+    pub attention_operations: f64,
+    /// What norms, RoPE and the other ops with no matrix arithmetic move.
+    pub elementwise_bytes: f64,
+    /// What the collectives send.
+    pub link_bytes: f64,
+}
+
+/// Ops that cost the same in any step, such as those of layers that are alike.
+#[derive(Clone, Debug)]
+struct Group {
+    rank: usize,
+    op: Op,
+    /// Its cost in a step whose counts all differ, which tells groups apart.
+    key: Cost,
+    /// The mean over the ranks.
+    calls: f64,
+}
+
+/// Prices steps of a model. The ranks share its work equally.
+#[derive(Clone, Debug)]
+pub struct ProgramCost {
+    programs: Vec<Program>,
+    /// A simulation prices millions of steps, so each distinct op is asked only once.
+    groups: Vec<Group>,
+}
+
+impl ProgramCost {
+    /// For a model with one program on each rank, of which there is at least one.
+    pub fn new(programs: &[Program]) -> Self {
+        let mut probe = Work::default();
+        [probe.outputs, probe.sequences, probe.tokens] = [2, 3, 5];
+        [probe.window_reads, probe.kv_reads, probe.window_pairs, probe.pairs] = [101, 1009, 503, 5003];
+        let (mut groups, calls) = (Vec::<Group>::new(), 1.0 / programs.len() as f64);
+        for (rank, program) in programs.iter().enumerate() {
+            for &op in program.ops() {
+                let key = op.cost(program, &probe);
+                match groups.iter_mut().find(|group| group.key == key && group.op.kind() == op.kind()) {
+                    Some(group) => group.calls += calls,
+                    None => groups.push(Group { rank, op, key, calls }),
+                }
+            }
+        }
+        Self { programs: programs.into(), groups }
+    }
+
+    /// The model's sliding window, which [`Work`] must be counted with.
+    pub fn window(&self) -> Option<usize> {
+        self.programs[0].window()
+    }
+
+    /// The sum over all ops in `steps`.
+    pub fn totals(&self, Steps { work, count }: Steps) -> Totals {
+        let mut totals = Totals::default();
+        for &Group { rank, op, calls, .. } in &self.groups {
+            let program = &self.programs[rank];
+            let mut cost = op.cost(program, &work);
+            if cost.weight_bytes > 0.0 && count != 1.0 {
+                // Weights are read again in each step that has rows for the op.
+                let count = count.min(work.rows(program.shape(op.result()).rows) as f64);
+                cost.weight_bytes = count * op.cost(program, &Steps { work, count }.mean()).weight_bytes;
+            }
+            if cost.link_bytes > 0.0 {
+                totals.link_bytes += calls * cost.link_bytes;
+            } else if cost.operations == 0.0 {
+                totals.elementwise_bytes += calls * cost.bytes();
+            } else if cost.weight_bytes > 0.0 {
+                totals.weight_bytes += calls * cost.weight_bytes;
+                totals.matmul_operations += calls * cost.operations;
+            } else {
+                totals.cache_bytes += calls * cost.cache_bytes;
+                totals.attention_operations += calls * cost.operations;
+            }
+        }
+        totals
+    }
+
+    /// What one more token of context, and one more pair of a query and a key, add to a step: in the layers
+    /// that see every token, and in those with a window.
+    pub(super) fn attention_slopes(&self) -> [Totals; 2] {
+        let (mut full, mut window) = (Work::default(), Work::default());
+        [full.tokens, full.kv_reads, full.pairs] = [1; 3];
+        [window.tokens, window.window_reads, window.window_pairs] = [1; 3];
+        [full, window].map(|work| self.totals(Steps::one(work)))
+    }
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use everyarch_backend_api::{
+        DType, Encoding, KvFormat, KvGroup, Packing, Precision, ProgramBuilder, Rank, Rope, Rows,
+    };
+
+    use super::*;
+
+    /// A layer for each of `windows`, with 4 heads of 8 over 2 KV heads, and an output head of 100 x 32.
+    pub(in crate::cost) fn model(windows: &[Option<usize>]) -> Program {
+        let p = ProgramBuilder::new(DType::BF16);
+        let mut x = p.input(Rows::Tokens, 32, Precision::Model);
+        for &window in windows {
+            let mut group = KvGroup::new(1, 4, 2, Rope::new(vec![1.0; 4]));
+            group.window = window;
+            x = p.attention(p.rope_and_cache(p.linear(x, p.matrix(64, 32)), p.kv_group(group).layer(0)));
+        }
+        p.sample(p.full_linear(p.gather_rows(x), p.matrix(100, 32)));
+        p.finish().unwrap()
+    }
+
+    #[test]
+    fn each_layer_counts_only_the_keys_that_it_sees() {
+        let cost = ProgramCost::new(&[model(&[Some(4), Some(4), None])]);
+        let totals = cost.totals(Steps::one(Work::sequence(5, 3, 1, cost.window())));
+        assert_eq!(totals.weight_bytes, 2.0 * (3.0 * 64.0 + 100.0) * 32.0);
+        assert_eq!(totals.matmul_operations, 2.0 * (3.0 * 3.0 * 64.0 + 100.0) * 32.0);
+        // Positions 5 to 7 see keys 2 to 7 through the window, and a token has 64 bytes in a layer.
+        assert_eq!(totals.cache_bytes, (2.0 * 6.0 + 8.0) * 64.0);
+        assert_eq!(totals.attention_operations, 4.0 * 32.0 * (2.0 * 3.0 * 4.0 + 6.0 + 7.0 + 8.0));
+    }
+
+    #[test]
+    fn a_sum_of_steps_costs_what_its_steps_do_and_reads_the_head_only_for_outputs() {
+        let cost = ProgramCost::new(&[model(&[Some(40), None])]);
+        let window = cost.window();
+        let prefill = [Work::sequence(0, 20, 0, window), Work::sequence(20, 10, 1, window)];
+        let steps: Vec<_> =
+            prefill.into_iter().chain((30..50).map(|at| Work::sequence(at, 1, 1, window))).collect();
+        let work = prefill[0] + prefill[1] + Work::decodes(30, 20, window);
+        let whole = cost.totals(Steps { work, count: 22.0 });
+        let parts: [fn(Totals) -> f64; 4] =
+            [|t| t.weight_bytes, |t| t.matmul_operations, |t| t.cache_bytes, |t| t.attention_operations];
+        for part in parts {
+            assert_eq!(
+                part(whole),
+                steps.iter().map(|&work| part(cost.totals(Steps::one(work)))).sum::<f64>()
+            );
+        }
+        assert_eq!(whole.weight_bytes, 2.0 * (22.0 * 2.0 * 64.0 + 21.0 * 100.0) * 32.0);
+    }
+
+    #[test]
+    fn packed_operands_count_as_stored_and_collectives_by_what_they_send() {
+        let p = ProgramBuilder::for_rank(DType::F16, Rank { index: 0, count: 2 });
+        let mut group = KvGroup::new(1, 4, 2, Rope::new(vec![1.0; 4]));
+        (group.window, group.format) = (Some(4), KvFormat::Int8);
+        let input = p.gather_columns(p.input(Rows::Tokens, 50, Precision::Model), vec![0; 40]);
+        let qkv = p.linear(input, p.encoded(64, 40, Encoding::Integer(Packing { bits: 4, group: 32 })));
+        let attended = p.attention(p.rope_and_cache(qkv, p.kv_group(group).layer(0)));
+        let _ = p.all_gather(p.all_reduce(p.full_linear(attended, p.matrix(10, 32))), 19);
+        let (program, work) = (p.finish().unwrap(), Work::sequence(5, 3, 0, Some(4)));
+        let bytes: Vec<_> =
+            program.ops().iter().map(|op| op.cost(&program, &work).bytes() as usize).collect();
+
+        assert_eq!(bytes[0], 4 * 40 + 2 * 2 * 3 * 40);
+        // Each row has 20 bytes of codes, and two groups with a scale and half a byte of zero.
+        assert_eq!(bytes[1], 64 * (20 + 5) + 2 * 3 * (40 + 64));
+        // A token has four heads of eight codes and a scale.
+        assert_eq!(bytes[2..4], [3 * (2 * 64 + 2 * 32 + 40), 6 * 40 + 2 * 2 * 3 * 32]);
+        assert_eq!(bytes[5..], [2 * 4 * 3 * 10, 4 * 3 * (10 + 19)]);
+        // Of two ranks, each sends half of its 16-bit terms, half of the sums, and then its f32 columns.
+        assert_eq!(ProgramCost::new(&[program]).totals(Steps::one(work)).link_bytes, 30.0 * (2.0 + 4.0));
+    }
+}
