@@ -5,8 +5,8 @@ use std::cell::RefCell;
 use crate::ops::{Check, Pending, require};
 use crate::program::ValueInfo;
 use crate::{
-    BufferId, DType, Encoding, Error, ErrorKind, KvGroup, KvGroupId, Op, OrderId, Precision, Program, Rank,
-    Result, Rows, Shape, Value, Weight, WeightId, WeightKind, cache, liveness,
+    BufferId, DType, Encoding, Error, ErrorKind, KvGroup, KvGroupId, KvLayer, Op, OrderId, Precision,
+    Program, Rank, Result, Rows, Shape, Value, Weight, WeightId, WeightKind, cache, liveness,
 };
 
 /// The f32 residual stream, which is changed in place. Changes to it wait for its next reader, which does
@@ -128,6 +128,18 @@ impl ProgramBuilder {
         let groups = &mut self.program.borrow_mut().kv_groups;
         groups.push(group);
         KvGroupId(groups.len() - 1)
+    }
+
+    /// Declares one attention layer's keys and values. It joins the group that has its shape, or starts one.
+    /// `shape.layers` is not read.
+    pub fn kv_layer(&self, shape: KvGroup) -> KvLayer {
+        for (index, group) in self.program.borrow_mut().kv_groups.iter_mut().enumerate() {
+            if *group == (KvGroup { layers: group.layers, ..shape.clone() }) {
+                group.layers += 1;
+                return KvGroupId(index).layer(group.layers - 1);
+            }
+        }
+        self.kv_group(KvGroup { layers: 1, ..shape }).layer(0)
     }
 
     /// A value that the caller [writes](crate::Probe::write) before each step, to run an op by itself.

@@ -30,10 +30,7 @@ mod scheduler;
 pub mod text;
 mod update;
 
-pub use checkpoint::{
-    Checkpoint, CheckpointOptions, GenerationDefaults, GenerationSource, LoadFormat, ModelConfig,
-    Quantization,
-};
+pub use checkpoint::{CheckpointOptions, GenerationDefaults, GenerationSource, LoadFormat, Quantization};
 pub use cost::{Cost, CostModel};
 pub use engine::{
     Engine, EngineInfo, EngineOptions, Generation, Histogram, Hold, Kernels, Latencies, Sizing, Stats, Trace,
@@ -42,6 +39,7 @@ pub use engine::{
 pub use everyarch_backend_api::{
     Backend, Bytes, DType, DeviceInfo, Error, ErrorKind, Form, KernelUse, KvFormat, Result, TokenId, Work,
 };
+pub use model::{Checkpoint, ModelConfig};
 pub use request::{Request, RequestError};
 pub use scheduler::Simulation;
 pub use update::{FinishReason, Logprobs, Update};

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::json::JsonFile;
 use super::source::GENERATION_CONFIG;
-use super::{CheckpointOptions, MAX_POSITIONS};
+use super::{CheckpointOptions, MAX_POSITIONS, TEXT_CONFIG};
 use crate::Request;
 
 const OVERRIDES: &str = "--override-generation-config";
@@ -87,7 +87,7 @@ impl GenerationDefaults {
     }
 
     /// Reads the folder's file, or `config` if there is none, as transformers does, and applies `options`.
-    pub(super) fn read(
+    pub(crate) fn read(
         folder: &Path,
         config: &JsonFile,
         vocabulary: usize,
@@ -99,7 +99,9 @@ impl GenerationDefaults {
 
         let mut this = Self::default();
         this.take_end_tokens(own, vocabulary)?;
-        this.take_end_tokens(config, vocabulary)?;
+        for config in [config].into_iter().chain(&config.object(TEXT_CONFIG)?) {
+            this.take_end_tokens(config, vocabulary)?;
+        }
         match &options.generation_source {
             GenerationSource::Model => this.take_settings(own)?,
             GenerationSource::Neutral => {}
@@ -133,7 +135,7 @@ impl GenerationDefaults {
         Ok(())
     }
 
-    pub(super) fn add_end_tokens(&mut self, ids: impl IntoIterator<Item = TokenId>, vocabulary: usize) {
+    pub(crate) fn add_end_tokens(&mut self, ids: impl IntoIterator<Item = TokenId>, vocabulary: usize) {
         self.end_tokens.extend(ids.into_iter().filter(|&id| (id as usize) < vocabulary));
         self.end_tokens.sort_unstable();
         self.end_tokens.dedup();

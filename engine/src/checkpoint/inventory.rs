@@ -1,23 +1,33 @@
-//! Which modules of a checkpoint are packed, and how: from its tensors, or supposed from its config.
+//! Which modules of a checkpoint are packed, and how: from its tensors, or as its config leads one to expect.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use everyarch_backend_api::{Error, ErrorKind, Result};
 
+use super::names::{self, EMBEDDING, HEAD};
 use super::packed::PackedMatrix;
 use super::quantization::PackedFormat;
 use super::shards::StoredTensor;
 use super::tensor::Tensor;
-use crate::model::{EMBEDDING, Grouping, HEAD, Inventory, Model, Part, Role};
+use super::{Grouping, Part, Role};
 
-/// What a config leads one to expect. It sizes a model before its download, and shapes dummy weights.
-pub(super) struct Supposed<'a> {
-    pub(super) format: Option<&'a PackedFormat>,
-    pub(super) tied: bool,
+/// What a program depends on that only the tensors can tell.
+pub(crate) trait Inventory {
+    /// How a module's matrix of this shape is packed, or `None` if it is dense.
+    fn grouping(&self, module: &str, shape: [usize; 2]) -> Result<Option<Grouping>>;
+
+    /// The modules that hold the embedding table and the output matrix. They are the same if tied.
+    fn tables(&self) -> [&'static str; 2];
 }
 
-impl Inventory for Supposed<'_> {
+/// What a config leads one to expect. It sizes a model before its download, and shapes dummy weights.
+pub(crate) struct Expected<'a> {
+    pub(crate) format: Option<&'a PackedFormat>,
+    pub(crate) tied: bool,
+}
+
+impl Inventory for Expected<'_> {
     fn grouping(&self, module: &str, [_, columns]: [usize; 2]) -> Result<Option<Grouping>> {
         let is_table = module == EMBEDDING || module == HEAD;
         let format = self.format.filter(|format| !is_table || (module == HEAD && format.packs_head));
@@ -64,9 +74,9 @@ impl Stored {
     pub(super) fn new(
         checkpoint: &str,
         tensors: BTreeMap<String, StoredTensor>,
-        Supposed { format, tied }: Supposed<'_>,
+        Expected { format, tied }: Expected<'_>,
     ) -> Result<Self> {
-        let mut dense = decoder_tensors(tensors);
+        let mut dense = names::language_model(tensors);
         let modules: Vec<String> =
             dense.keys().filter_map(|name| Some(name.strip_suffix(".qweight")?.into())).collect();
         let mut packed = BTreeMap::new();
@@ -101,7 +111,7 @@ impl Stored {
         if let (Role::Matrix, Some(matrix)) = (part.role, self.packed.get(&part.module)) {
             return matrix.require_shape(part.shape).map(|()| Found::Packed(matrix.clone()));
         }
-        let name = tensor_name(part);
+        let name = part.tensor();
         let tensor = self.dense.get(&name).ok_or_else(|| {
             Error::new(ErrorKind::Weights, format!("{} has no tensor {name}", self.checkpoint))
                 .help("check that every shard is there, and that config.json belongs to these weights")
@@ -110,56 +120,37 @@ impl Stored {
         Ok(Found::Dense(tensor.clone()))
     }
 
-    /// Refuses a tensor that no rank reads, unless leaving it out changes nothing.
-    pub(super) fn require_all_used(&self, shards: &[Model]) -> Result<()> {
-        let parts = || shards.iter().flat_map(|shard| &shard.recipes).flat_map(|recipe| &recipe.parts);
-        let is_packed = |part: &&Part| part.role == Role::Matrix && self.packed.contains_key(&part.module);
-        let modules: BTreeSet<_> = parts().filter(is_packed).map(|part| &part.module).collect();
-        let names: BTreeSet<_> = parts().filter(|part| !is_packed(part)).map(tensor_name).collect();
-
-        let packed = self.packed.iter().filter(|(module, _)| !modules.contains(module));
+    /// Like transformers, skips the tensors that are not among `parts`. But it refuses one that belongs to a
+    /// module in use, such as a bias, an adapter or a scale, since that module's results would be wrong.
+    pub(super) fn check_unused<'a>(&self, parts: impl Iterator<Item = &'a Part>) -> Result<()> {
+        /// These say how another engine would round activations or its cache.
+        const HARMLESS: [&str; 4] = [".input_scale", ".output_scale", ".k_scale", ".v_scale"];
+        let (modules, names): (BTreeSet<_>, BTreeSet<_>) =
+            parts.map(|part| (part.module.as_str(), part.tensor())).collect();
+        let packed = self.packed.iter().filter(|(module, _)| !modules.contains(module.as_str()));
         // Old conversions saved RoPE's frequencies, which follow from the config.
         let dense =
             self.dense.iter().filter(|(name, _)| !names.contains(*name) && !name.contains(".rotary_emb."));
-        for tensor in packed.map(|(_, matrix)| &matrix.codes).chain(dense.map(|(_, tensor)| tensor)) {
+        let mut skipped = Vec::new();
+        for (name, tensor) in packed.map(|(module, matrix)| (module, &matrix.codes)).chain(dense) {
+            let is_in_use = name.match_indices('.').any(|(dot, _)| modules.contains(&name[..dot]));
+            if !is_in_use || HARMLESS.iter().any(|end| name.ends_with(end)) {
+                skipped.push(&tensor.name);
             // AutoGPTQ gives every module a bias, of zeros if it had none.
-            if !tensor.is_zero()? {
+            } else if !tensor.is_zero()? {
                 return Err(tensor
-                    .error(ErrorKind::Unsupported, "has no place in the model that config.json describes")
+                    .error(ErrorKind::Unsupported, "would change the answers, but config.json does not describe it")
                     .help("use the config.json that belongs to these weights, or remove the tensor if it is unused"));
             }
         }
+        if let Some(name) = skipped.first() {
+            tracing::warn!(
+                "skipping {} tensors that the model does not use, such as {name:?}",
+                skipped.len()
+            );
+        }
         Ok(())
     }
-}
-
-/// The tensors of the decoder and its head, under the names that they have in a model with a head.
-fn decoder_tensors(tensors: BTreeMap<String, StoredTensor>) -> BTreeMap<String, Tensor> {
-    let is_bare = !tensors.keys().any(|name| name.starts_with("model."));
-    let (mut own, mut others) = (BTreeMap::new(), Vec::new());
-    for (name, stored) in tensors {
-        let key = match name.split('.').next() {
-            Some("model" | HEAD) => name.clone(),
-            Some("embed_tokens" | "layers" | "norm") if is_bare => format!("model.{name}"),
-            _ => {
-                others.push(name);
-                continue;
-            }
-        };
-        own.insert(key, Tensor { name, stored });
-    }
-    // A value head or a draft head changes no logit.
-    if let Some(name) = others.first() {
-        tracing::warn!(
-            "{} tensors, such as {name:?}, are no part of the language model, and are not read",
-            others.len()
-        );
-    }
-    own
-}
-
-fn tensor_name(part: &Part) -> String {
-    format!("{}.{}", part.module, if part.role == Role::Bias { "bias" } else { "weight" })
 }
 
 impl Inventory for Stored {

@@ -45,7 +45,7 @@ pub(crate) fn parse_object(text: &str) -> serde_json::Result<Map<String, Value>>
 }
 
 /// A file's top-level object, or one inside it.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct JsonFile {
     path: String,
     /// The keys that lead to this object, each followed by a dot.
@@ -76,6 +76,30 @@ impl JsonFile {
         &mut self.fields
     }
 
+    /// Gives the keys that are left out their `defaults`. A `null` stays, except in place of an object.
+    pub(crate) fn fill(&mut self, defaults: &Value) {
+        for (key, default) in defaults.as_object().into_iter().flatten() {
+            if self.fields.get(key).is_none_or(|own| own.is_null() && default.is_object()) {
+                self.fields.insert(key.clone(), default.clone());
+            }
+        }
+    }
+
+    /// This object, with the keys that it leaves out taken from `other`.
+    pub(crate) fn or(mut self, other: Self) -> Self {
+        self.fill(&Value::Object(other.fields));
+        self
+    }
+
+    pub(crate) fn keys(&self) -> impl Iterator<Item = &str> {
+        self.fields.keys().map(String::as_str)
+    }
+
+    /// Whether a key is `true`.
+    pub(crate) fn flag(&self, key: &str) -> Result<bool> {
+        Ok(self.get(key)? == Some(true))
+    }
+
     /// A key's value. `null` means unset.
     pub(crate) fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let Some(value) = self.fields.get(key) else { return Ok(None) };
@@ -84,16 +108,16 @@ impl JsonFile {
     }
 
     /// A key's value, which must be there.
-    pub(super) fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+    pub(crate) fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
         self.get(key)?.ok_or_else(|| self.missing(key))
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.fields.is_empty()
     }
 
     /// Whether a key has a value other than `null`.
-    pub(super) fn has(&self, key: &str) -> bool {
+    pub(crate) fn has(&self, key: &str) -> bool {
         self.fields.get(key).is_some_and(|value| !value.is_null())
     }
 
@@ -112,12 +136,16 @@ impl JsonFile {
         }
     }
 
-    pub(super) fn positive(&self, key: &str, default: Option<f32>) -> Result<f32> {
+    pub(crate) fn positive(&self, key: &str, default: Option<f32>) -> Result<f32> {
         match self.get::<f32>(key) {
             Ok(Some(value)) if value.is_normal() && value > 0.0 => Ok(value),
             Ok(None) => default.ok_or_else(|| self.missing(key)),
             _ => Err(self.invalid(key, "a positive number")),
         }
+    }
+
+    pub(crate) fn positive_if_set(&self, key: &str) -> Result<Option<f32>> {
+        self.has(key).then(|| self.positive(key, None)).transpose()
     }
 
     /// Refuses the first of `keys` that is switched on: anything but `null`, `false`, 0 or an empty value.
@@ -134,7 +162,7 @@ impl JsonFile {
     }
 
     /// The object under a key.
-    pub(super) fn object(&self, key: &str) -> Result<Option<Self>> {
+    pub(crate) fn object(&self, key: &str) -> Result<Option<Self>> {
         let inner =
             |fields| Self { path: self.path.clone(), prefix: format!("{}{key}.", self.prefix), fields };
         Ok(self.get(key)?.map(inner))
@@ -154,7 +182,7 @@ impl JsonFile {
         self.error(ErrorKind::Unsupported, format_args!("{}, which is not supported", self.quote(key)))
     }
 
-    pub(super) fn error(&self, kind: ErrorKind, what: impl Display) -> Error {
+    pub(crate) fn error(&self, kind: ErrorKind, what: impl Display) -> Error {
         Error::new(kind, format!("{}: {what}", self.path))
     }
 

@@ -12,9 +12,9 @@
 use everyarch_backend_api::{DType, Error, ErrorKind, Result};
 use safetensors::Dtype;
 
+use super::Grouping;
 use super::quantization::{Method, PackedFormat};
 use super::tensor::Tensor;
-use crate::model::Grouping;
 
 const DAMAGED: &str = "download the model again, and check that its quantisation settings belong to it";
 /// No config has wider matrices, and a file's shapes size what is allocated here.

@@ -62,7 +62,7 @@ pub(super) enum Method {
 /// A quantised checkpoint's settings. The tensors have the last word: a module may be dense, or have
 /// other bits or groups.
 #[derive(Clone, Debug)]
-pub(super) struct PackedFormat {
+pub(crate) struct PackedFormat {
     pub(super) method: Method,
     pub(super) bits: usize,
     /// Columns in a group, unless a row is one group.
@@ -74,7 +74,7 @@ pub(super) struct PackedFormat {
 
 impl PackedFormat {
     /// From `config.json`, and for what that leaves out from the quantiser's own file in `folder`.
-    pub(super) fn read(config: &JsonFile, folder: &Path) -> Result<Option<Self>> {
+    pub(crate) fn read(config: &JsonFile, folder: &Path) -> Result<Option<Self>> {
         let mut places = Places(config.object("quantization_config")?.into_iter().collect());
         for path in [QUANTIZE_CONFIG, AWQ_CONFIG].map(|name| folder.join(name)) {
             if path.exists() {
@@ -108,7 +108,7 @@ impl PackedFormat {
         Ok(Some(Self { method, bits, group, act_order, packs_head: places.get(&["lm_head"])? == Some(true) }))
     }
 
-    pub(super) fn quantization(&self) -> Quantization {
+    pub(crate) fn quantization(&self) -> Quantization {
         if self.method == Method::Awq { Quantization::Awq } else { Quantization::Gptq }
     }
 }

@@ -117,7 +117,7 @@ impl Source {
 }
 
 /// The folder that holds the files of the tokenizer `name`, which need not have a model beside it.
-pub(super) fn tokenizer_folder(name: &str, options: &CheckpointOptions) -> Result<PathBuf> {
+pub(crate) fn tokenizer_folder(name: &str, options: &CheckpointOptions) -> Result<PathBuf> {
     if Path::new(name).is_dir() {
         return Ok(name.into());
     }

@@ -1,14 +1,14 @@
 //! Divides a device's memory among the weights, the working buffers and the KV pool.
 
 use everyarch_backend_api::{
-    BLOCK_TOKENS, Backend, Bytes, DType, DeviceClass, Error, ErrorKind, Footprint, KvFormat, Limits, Result,
+    BLOCK_TOKENS, Backend, Bytes, DeviceClass, Error, ErrorKind, Footprint, KvFormat, Limits, Result,
     Settings,
 };
 
 use super::EngineOptions;
 use super::budget::Budget;
 use crate::checkpoint::MAX_POSITIONS;
-use crate::model::{Layout, Model};
+use crate::model::{Model, Placement};
 use crate::{Checkpoint, Quantization};
 
 /// Outputs that a step has at least, so that scoring a prompt moves at a useful pace.
@@ -38,7 +38,7 @@ pub(super) struct MemoryPlan {
 pub(super) struct Planner<'a> {
     pub(super) backend: &'a dyn Backend,
     pub(super) checkpoint: &'a Checkpoint,
-    pub(super) layout: Layout,
+    pub(super) placement: Placement,
     pub(super) settings: Settings,
     pub(super) options: &'a EngineOptions,
 }
@@ -49,17 +49,16 @@ impl<'a> Planner<'a> {
         checkpoint: &'a Checkpoint,
         options: &'a EngineOptions,
     ) -> Result<Self> {
-        let layout =
-            checkpoint.layout(checkpoint.dtype(options.dtype, backend)?, backend.ranks(), options)?;
+        let placement =
+            checkpoint.placement(checkpoint.dtype(options.dtype, backend)?, backend.ranks(), options)?;
         let mut settings = Settings::default();
         settings.batch_invariant = options.batch_invariant;
         settings.graphs = options.graphs;
         settings.form = options.form;
         settings.custom_all_reduce = options.custom_all_reduce;
         // A model that was published in f16 fits its range, and needs its small values more.
-        settings.headroom =
-            !(backend.info().capabilities.flushes_f16 && checkpoint.config().dtype == Some(DType::F16));
-        Ok(Self { backend, checkpoint, layout, settings, options })
+        settings.headroom = !(backend.info().capabilities.flushes_f16 && checkpoint.config().fits_f16);
+        Ok(Self { backend, checkpoint, placement, settings, options })
     }
 
     /// What the smallest step takes.
@@ -75,7 +74,7 @@ impl<'a> Planner<'a> {
         let least = self.least(shards)?;
         let blocks_beside = |taken: Bytes| budget.blocks(taken, least.block);
         if blocks_beside(least.weights + least.scratch) == 0 {
-            return Err(budget.too_small(&least, &self.smaller_layouts(&budget)));
+            return Err(budget.too_small(&least, &self.smaller_placements(&budget)));
         }
 
         let usual_tokens = backend.info().capabilities.step_tokens;
@@ -156,9 +155,9 @@ impl<'a> Planner<'a> {
     }
 
     /// The flags with which the model would fit, and the size of its weights under each.
-    fn smaller_layouts(&self, budget: &Budget<'_>) -> Vec<String> {
-        let fitting_weights = |layout| {
-            let least = self.least(&self.checkpoint.supposed_shards(layout).ok()?).ok()?;
+    fn smaller_placements(&self, budget: &Budget<'_>) -> Vec<String> {
+        let fitting_weights = |placement| {
+            let least = self.least(&self.checkpoint.expected_shards(placement).ok()?).ok()?;
             (budget.blocks(least.weights + least.scratch, least.block) > 0).then_some(least.weights)
         };
         let mut ways_out = Vec::new();
@@ -167,15 +166,17 @@ impl<'a> Planner<'a> {
         if capabilities.tensor_parallel && capabilities.class != DeviceClass::Cpu {
             let counts = self.checkpoint.config().rank_counts();
             ways_out.extend(
-                counts.filter(|&ranks| ranks > self.layout.ranks && ranks <= MAX_CARDS).find_map(|ranks| {
-                    let weights = fitting_weights(Layout { ranks, ..self.layout })?;
-                    Some(format!("{ranks} cards with -tp {ranks} ({weights} on each)"))
-                }),
+                counts.filter(|&ranks| ranks > self.placement.ranks && ranks <= MAX_CARDS).find_map(
+                    |ranks| {
+                        let weights = fitting_weights(Placement { ranks, ..self.placement })?;
+                        Some(format!("{ranks} cards with -tp {ranks} ({weights} on each)"))
+                    },
+                ),
             );
         }
         if self.checkpoint.quantization().is_none() {
             ways_out.extend([Quantization::Int8, Quantization::Int4].into_iter().filter_map(|mode| {
-                let weights = fitting_weights(Layout { rounding: mode.rounding(), ..self.layout })?;
+                let weights = fitting_weights(Placement { rounding: mode.rounding(), ..self.placement })?;
                 Some(format!("--quantization {mode} ({weights})"))
             }));
         }

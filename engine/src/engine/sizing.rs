@@ -24,13 +24,13 @@ impl Sizing {
     /// Fails where [`Engine::start`](super::Engine::start) would for any reason but memory.
     pub fn new(backend: &dyn Backend, checkpoint: &Checkpoint, options: &EngineOptions) -> Result<Self> {
         let planner = Planner::new(backend, checkpoint, options)?;
-        let shards = checkpoint.supposed_shards(planner.layout)?;
+        let shards = checkpoint.expected_shards(planner.placement)?;
         let (footprint, limits) = match planner.plan(&shards) {
             Ok(plan) => (plan.footprint, Ok(plan.limits)),
             Err(error) if error.kind == ErrorKind::OutOfMemory => (planner.least(&shards)?, Err(error)),
             Err(error) => return Err(error),
         };
-        let quantization = checkpoint.describe(planner.layout, &shards[0].program);
+        let quantization = checkpoint.describe(planner.placement, &shards[0].program);
         Ok(Self {
             programs: shards.into_iter().map(|shard| shard.program).collect(),
             quantization,

@@ -31,14 +31,14 @@ impl Engine {
         options: &EngineOptions,
     ) -> Result<Self> {
         let planner = Planner::new(backend.as_ref(), checkpoint, options)?;
-        let Planner { layout, settings, .. } = planner;
+        let Planner { placement, settings, .. } = planner;
 
         // Planned before the weights are fetched, so that a model that cannot fit costs no download,
         // and again after, because only the tensors tell exactly how they are packed.
-        let (mut models, mut readers) = (checkpoint.supposed_shards(layout)?, Vec::new());
+        let (mut models, mut readers) = (checkpoint.expected_shards(placement)?, Vec::new());
         let mut plan = planner.plan(&models)?;
         if checkpoint.load_format() != LoadFormat::Dummy {
-            (models, readers) = checkpoint.stored_shards(layout)?;
+            (models, readers) = checkpoint.stored_shards(placement)?;
             plan = planner.plan(&models)?;
         }
         if let Some(shortfall) = &plan.shortfall {
@@ -60,11 +60,11 @@ impl Engine {
         let MemoryPlan { limits, footprint, .. } = plan;
         let info = EngineInfo {
             device: backend.info().clone(),
-            ranks: layout.ranks,
+            ranks: placement.ranks,
             collectives: runner.collectives(),
-            dtype: layout.dtype,
-            quantization: checkpoint.describe(layout, &models[0].program),
-            kv_format: layout.kv_format,
+            dtype: placement.dtype,
+            quantization: checkpoint.describe(placement, &models[0].program),
+            kv_format: placement.kv_format,
             form: runner.form(),
             vocabulary,
             max_model_len: limits.context,

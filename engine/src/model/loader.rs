@@ -1,31 +1,45 @@
 //! Declares a rank's weights by the names of their modules in transformers.
 
+use std::cell::{Cell, RefCell};
 use std::ops::Range;
 
 use everyarch_backend_api::ops::Epilogue;
 use everyarch_backend_api::{
-    Activation, Encoding, GROUP_ALIGNMENT, NO_COLUMN, Packing, Precision, ProgramBuilder, Result, Value,
-    WeightId,
+    Activation, Encoding, ErrorKind, GROUP_ALIGNMENT, KvFormat, NO_COLUMN, Packing, Precision,
+    ProgramBuilder, Rank, Result, Value, WeightId,
 };
 
+use super::config::Config;
 use super::split::Split;
-use super::{Grouping, Inventory, Part, Picks, Recipe, Role};
+use super::{Model, Placement};
+use crate::checkpoint::{Grouping, Inventory, Part, Picks, Recipe, Role};
 
-impl Part {
-    pub(super) fn matrix(module: impl Into<String>, shape: [usize; 2], rows: Picks) -> Self {
-        Self { module: module.into(), role: Role::Matrix, shape, rows }
-    }
-}
+/// Planning a quantised model takes time for each input of each matrix. This is three times as many as
+/// Llama 3.1 405B has.
+const MAX_INPUTS: usize = 1 << 26;
+
+/// [`ProgramBuilder::gain`] or [`ProgramBuilder::bias`].
+type Declare = fn(&ProgramBuilder, usize) -> WeightId;
 
 /// A matrix, with all that multiplying by it takes.
 pub(super) struct Projection {
     weight: WeightId,
-    epilogue: Epilogue,
+    pub(super) epilogue: Epilogue,
     /// The order in which the matrix takes its input's columns, unless it is their own.
     order: Option<Vec<u32>>,
 }
 
 impl Projection {
+    pub(super) fn times(mut self, scale: f32) -> Self {
+        self.epilogue.scale = scale;
+        self
+    }
+
+    pub(super) fn activated(mut self, activation: Activation) -> Self {
+        self.epilogue.activation = activation;
+        self
+    }
+
     pub(super) fn apply(self, p: &ProgramBuilder, input: Value, precision: Precision) -> Value {
         let input = match self.order {
             Some(order) => p.gather_columns(input, order),
@@ -41,121 +55,155 @@ impl From<WeightId> for Projection {
     }
 }
 
-pub(super) struct Loader<'a> {
-    builder: &'a ProgramBuilder,
-    inventory: &'a dyn Inventory,
+/// One rank's program as it is being built, and the recipes of its weights.
+pub(crate) struct Loader<'a> {
+    pub(super) program: ProgramBuilder,
+    pub(super) config: &'a Config,
+    pub(super) split: Split,
+    pub(super) kv_format: KvFormat,
+    pub(super) inventory: &'a dyn Inventory,
+    /// See [`Model::context`].
+    pub(super) context: Cell<Option<usize>>,
     rounding: Option<Packing>,
-    recipes: Vec<Recipe>,
-    widened: Vec<String>,
+    inputs: Cell<usize>,
+    recipes: RefCell<Vec<Recipe>>,
+    widened: RefCell<Vec<String>>,
 }
 
 impl<'a> Loader<'a> {
     pub(super) fn new(
-        builder: &'a ProgramBuilder,
+        config: &'a Config,
         inventory: &'a dyn Inventory,
-        rounding: Option<Packing>,
+        placement: Placement,
+        index: usize,
     ) -> Self {
-        Self { builder, inventory, rounding, recipes: Vec::new(), widened: Vec::new() }
+        let Placement { dtype, ranks, rounding, kv_format } = placement;
+        let rank = Rank { index, count: ranks };
+        let (program, split) = (ProgramBuilder::for_rank(dtype, rank), Split(rank));
+        let (context, inputs, recipes, widened) = Default::default();
+        Self { program, config, split, kv_format, inventory, context, rounding, inputs, recipes, widened }
     }
 
-    /// [`Model::recipes`](super::Model::recipes) and [`Model::widened`](super::Model::widened).
-    pub(super) fn finish(self) -> (Vec<Recipe>, Vec<String>) {
-        (self.recipes, self.widened)
+    pub(super) fn finish(self) -> Result<Model> {
+        let (recipes, widened, context) = (self.recipes.take(), self.widened.take(), self.context.get());
+        Ok(Model { program: self.program.finish()?, recipes, widened, context })
     }
 
-    pub(super) fn tables(&self) -> [&'static str; 2] {
-        self.inventory.tables()
+    /// Some of a norm's `width` gains, each plus `offset`.
+    pub(super) fn gain(&self, module: String, width: usize, rows: Picks, offset: f32) -> WeightId {
+        let part = Part { module, role: Role::Gain, shape: [width, 1], rows };
+        self.vector(ProgramBuilder::gain, vec![part], offset)
     }
 
-    pub(super) fn gain(&mut self, module: &str, width: usize) -> WeightId {
-        let part =
-            Part { module: module.into(), role: Role::Gain, shape: [width, 1], rows: Picks::Run(0..width) };
-        self.recipes.push(Recipe { parts: vec![part], columns: Picks::Run(0..1) });
-        self.builder.gain(width)
+    /// Some elements of a tensor that is no module's weight or bias. `declare` says what they are for.
+    pub(super) fn parameter(
+        &self,
+        declare: Declare,
+        name: String,
+        width: usize,
+        rows: Range<usize>,
+    ) -> WeightId {
+        let part = Part { module: name, role: Role::Parameter, shape: [width, 1], rows: Picks::Run(rows) };
+        self.vector(declare, vec![part], 0.0)
     }
 
-    /// An embedding table, which is never kept packed.
-    pub(super) fn table(&mut self, module: &str, shape: [usize; 2], columns: Picks) -> WeightId {
-        self.matrix(vec![Part::matrix(module, shape, Picks::Run(0..shape[0]))], columns, None)
+    /// The rank's columns of an embedding table, which is never kept packed.
+    pub(super) fn table(&self, module: &str, shape: [usize; 2]) -> WeightId {
+        self.matrix(
+            vec![Part::matrix(module, shape, Picks::Run(0..shape[0]))],
+            self.split.padded(shape[1]),
+            None,
+        )
     }
 
-    /// The output matrix. It is not rounded at load, because every logit would feel its errors.
-    pub(super) fn head(&mut self, part: Part) -> Result<Projection> {
-        let columns = 0..part.shape[1];
-        self.stack(vec![part], columns, None)
+    /// The rank's rows of the output matrix. It is not rounded at load, because every logit would feel its
+    /// errors.
+    pub(super) fn head(&self, module: &str, shape: [usize; 2]) -> Result<Projection> {
+        self.stack(vec![Part::matrix(module, shape, self.split.padded(shape[0]))], 0..shape[1], None)
+    }
+
+    /// A matrix of which every rank has the whole.
+    pub(super) fn whole(&self, module: String, shape: [usize; 2]) -> Result<Projection> {
+        self.projection(vec![Part::matrix(module, shape, Picks::Run(0..shape[0]))], 0..shape[1], false)
     }
 
     /// Several modules' matrices as one, so that one product serves them all. Its input is `columns`.
     pub(super) fn projection(
-        &mut self,
+        &self,
         parts: Vec<Part>,
         columns: Range<usize>,
         bias: bool,
     ) -> Result<Projection> {
-        let of_bias = |part: &Part| Part {
-            module: part.module.clone(),
-            role: Role::Bias,
-            shape: [part.shape[0], 1],
-            rows: part.rows.clone(),
-        };
-        let biases: Vec<_> = parts.iter().map(of_bias).collect();
-        let mut projection = self.stack(parts, columns, self.rounding)?;
-        if bias {
-            projection.epilogue.bias = Some(self.builder.bias(rows_of(&biases)));
-            self.recipes.push(Recipe { parts: biases, columns: Picks::Run(0..1) });
-        }
+        let mut projection = self.stack(parts.clone(), columns, self.rounding)?;
+        projection.epilogue.bias = bias.then(|| self.bias(parts));
         Ok(projection)
     }
 
-    /// A rank's part of a gated MLP: gate and up stacked, and down.
+    /// A rank's part of a gated MLP: gate and up stacked, and down. `gate_up` gives the parts that hold some
+    /// rows of both.
     ///
     /// The order of the inner dimension is free, so gate and up make their rows in the order that down
     /// wants, and each rank gets whole groups of it.
     pub(super) fn mlp(
-        &mut self,
-        [gate, up, down]: [String; 3],
-        [hidden, width]: [usize; 2],
-        split: Split,
+        &self,
+        gate_up: impl FnOnce(&Picks) -> [Part; 2],
+        down: Part,
+        bias: bool,
     ) -> Result<[Projection; 2]> {
-        let grouping = self.inventory.grouping(&down, [hidden, width])?;
+        let [hidden, width] = down.shape;
+        let grouping = self.grouping(&down)?;
         let (all, stride) = match &grouping {
             Some(grouping) => grouping.sorted(),
             None => (Picks::Run(0..width), self.rounding.map_or(GROUP_ALIGNMENT, |packing| packing.group)),
         };
-        let (inner, packing) = arrange(grouping, all.slice(split.aligned(width, stride)), self.rounding);
-        let parts = [gate, up].map(|module| Part::matrix(module, [width, hidden], inner.clone()));
-        let gate_up = self.stack(parts.into(), 0..hidden, self.rounding)?;
-        let down =
-            self.matrix(vec![Part::matrix(down, [hidden, width], Picks::Run(0..hidden))], inner, packing);
-        Ok([Projection { epilogue: Epilogue::gated(Activation::Silu), ..gate_up }, down.into()])
+        let (inner, packing) = arrange(grouping, all.slice(self.split.aligned(width, stride)), self.rounding);
+        let gate_up = self.projection(gate_up(&inner).into(), 0..hidden, bias)?;
+        let mut projection = Projection::from(self.matrix(vec![down.clone()], inner, packing));
+        projection.epilogue.bias = (bias && self.split.adds_bias()).then(|| self.bias(vec![down]));
+        Ok([gate_up, projection])
     }
 
-    fn stack(
-        &mut self,
-        parts: Vec<Part>,
-        input: Range<usize>,
-        rounding: Option<Packing>,
-    ) -> Result<Projection> {
-        let groupings = parts.iter().map(|part| self.inventory.grouping(&part.module, part.shape));
-        let mut groupings = groupings.collect::<Result<Vec<_>>>()?;
+    fn bias(&self, matrices: Vec<Part>) -> WeightId {
+        let of_bias = |part: Part| Part { role: Role::Bias, shape: [part.shape[0], 1], ..part };
+        self.vector(ProgramBuilder::bias, matrices.into_iter().map(of_bias).collect(), 0.0)
+    }
+
+    fn vector(&self, declare: Declare, parts: Vec<Part>, offset: f32) -> WeightId {
+        let id = declare(&self.program, rows_of(&parts));
+        self.recipes.borrow_mut().push(Recipe { parts, columns: Picks::Run(0..1), offset });
+        id
+    }
+
+    fn grouping(&self, part: &Part) -> Result<Option<Grouping>> {
+        self.inputs.set(self.inputs.get() + part.shape[1]);
+        if self.inputs.get() > MAX_INPUTS {
+            let message = format!("the model's matrices have more than {MAX_INPUTS} inputs in all");
+            return Err(self
+                .config
+                .error(ErrorKind::Unsupported, message)
+                .help("check the sizes in this file"));
+        }
+        self.inventory.grouping(&part.module, part.shape)
+    }
+
+    fn stack(&self, parts: Vec<Part>, input: Range<usize>, rounding: Option<Packing>) -> Result<Projection> {
+        let mut groupings = parts.iter().map(|part| self.grouping(part)).collect::<Result<Vec<_>>>()?;
         groupings.dedup();
         let is_packed = groupings.iter().any(Option::is_some);
         let shared = groupings.pop().flatten().filter(|_| groupings.is_empty());
         let (columns, packing) = arrange(shared, Picks::Run(input.clone()), rounding);
         if is_packed && packing.is_none() {
-            self.widened.push(parts[0].module.clone());
+            self.widened.borrow_mut().push(parts[0].module.clone());
         }
         let place = |column: Option<usize>| column.map_or(NO_COLUMN, |column| (column - input.start) as u32);
         let order = matches!(columns, Picks::List(_)).then(|| columns.iter().map(place).collect());
         Ok(Projection { weight: self.matrix(parts, columns, packing), epilogue: Epilogue::NONE, order })
     }
 
-    fn matrix(&mut self, parts: Vec<Part>, columns: Picks, packing: Option<Packing>) -> WeightId {
-        let id = match packing {
-            Some(packing) => self.builder.encoded(rows_of(&parts), columns.len(), Encoding::Integer(packing)),
-            None => self.builder.matrix(rows_of(&parts), columns.len()),
-        };
-        self.recipes.push(Recipe { parts, columns });
+    fn matrix(&self, parts: Vec<Part>, columns: Picks, packing: Option<Packing>) -> WeightId {
+        let encoding = packing.map_or(Encoding::Dense, Encoding::Integer);
+        let id = self.program.encoded(rows_of(&parts), columns.len(), encoding);
+        self.recipes.borrow_mut().push(Recipe { parts, columns, offset: 0.0 });
         id
     }
 }

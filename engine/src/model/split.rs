@@ -1,19 +1,22 @@
 //! Which part of each dimension a rank holds under tensor parallelism.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
-use everyarch_backend_api::{Error, ErrorKind, NO_COLUMN, Rank, Result};
+use everyarch_backend_api::{Error, ErrorKind, KvGroup, NO_COLUMN, Rank, Result};
 
-use super::Picks;
 use crate::ModelConfig;
+use crate::checkpoint::Picks;
 
 impl ModelConfig {
     /// The numbers of ranks that the model can be split over, from 1 up. Each rank needs as many query heads
     /// as the others, and those must read whole KV heads or share one.
-    pub(crate) fn rank_counts(&self) -> impl Iterator<Item = usize> + use<> {
-        let (heads, kv_heads) = (self.num_attention_heads, self.num_key_value_heads);
-        (1..=heads.min(self.intermediate_size)).filter(move |&ranks| {
-            heads.is_multiple_of(ranks) && (kv_heads.is_multiple_of(ranks) || ranks.is_multiple_of(kv_heads))
+    pub(crate) fn rank_counts(&self) -> impl Iterator<Item = usize> {
+        (1..=self.num_attention_heads.min(self.intermediate_size)).filter(|&ranks| {
+            self.kv_groups.iter().all(|&KvGroup { heads, kv_heads, .. }| {
+                heads.is_multiple_of(ranks)
+                    && (kv_heads.is_multiple_of(ranks) || ranks.is_multiple_of(kv_heads))
+            })
         })
     }
 
@@ -22,7 +25,9 @@ impl ModelConfig {
         if self.rank_counts().any(|count| count == ranks) {
             return Ok(());
         }
-        let (heads, kv_heads) = (self.num_attention_heads, self.num_key_value_heads);
+        let kv_heads: BTreeSet<_> = self.kv_groups.iter().map(|group| group.kv_heads).collect();
+        let (heads, kv_heads) =
+            (self.num_attention_heads, Vec::from_iter(kv_heads.iter().map(usize::to_string)).join(" or "));
         let what = match ranks > self.intermediate_size {
             true => format!("MLP of width {}", self.intermediate_size),
             false => format!("{heads} attention heads and {kv_heads} KV heads"),
@@ -42,6 +47,11 @@ impl Split {
     pub(super) fn heads(self, count: usize) -> Range<usize> {
         let first = self.0.index * count / self.0.count;
         first..first + (count / self.0.count).max(1)
+    }
+
+    /// Whether it adds the bias of a product that is summed over the ranks, as only one may.
+    pub(super) fn adds_bias(self) -> bool {
+        self.0.index == 0
     }
 
     /// Its part of `width`, cut at multiples of `unit` if there are enough of those. Parts may differ.

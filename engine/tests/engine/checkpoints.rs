@@ -111,16 +111,50 @@ fn tables_that_differ_are_both_used_although_the_config_ties_them() {
 }
 
 #[test]
-fn a_tensor_with_no_place_is_refused_unless_it_changes_nothing() {
-    let (folder, mut tensors) = (Folder::new(json!({})), tensors());
-    let bias = "model.layers.0.self_attn.k_proj.bias";
-    tensors.insert("model.layers.0.self_attn.rotary_emb.inv_freq".into(), (vec![2], vec![1.0, 0.01]));
-    tensors.insert(bias.into(), (vec![4], vec![0.0, -0.0, 0.0, 0.0]));
-    folder.save(FILE, &tensors, DType::F16);
-    assert!(folder.load().unwrap() == expected());
-    tensors.insert(bias.into(), (vec![4], vec![0.0, 0.0, 0.0, 2.0]));
-    folder.save(FILE, &tensors, DType::F16);
-    assert_says(folder.load().unwrap_err(), &[bias, "has no place in the model"]);
+fn a_language_model_is_found_beside_its_towers_under_each_published_prefix() {
+    for (decoder, head, tower) in [
+        ("model.language_model.", "lm_head.", "model.vision_tower"),
+        ("language_model.model.", "language_model.lm_head.", "vision_tower"),
+        ("language_model.", "lm_head.", "audio_tower"),
+    ] {
+        let rename = |name: String| name.replace("model.", decoder).replace("lm_head.", head);
+        let mut all: Tensors = tensors().into_iter().map(|(name, tensor)| (rename(name), tensor)).collect();
+        // A tower is never looked into, however it is quantised.
+        all.insert(format!("{tower}.layers.0.q_proj.qweight"), (vec![1], vec![1.0]));
+        let folder = Folder::new(json!({}));
+        folder.save(FILE, &all, DType::BF16);
+        let (weights, log) = logged(|| folder.load().unwrap());
+        assert!(weights == expected(), "{decoder}");
+        let lines: Vec<_> = log.lines().filter(|line| line.contains("skipping")).collect();
+        assert!(matches!(lines[..], [line] if line.ends_with(tower.trim_start_matches("model."))), "{log}");
+    }
+}
+
+/// What `work` gives, and what it logs on this thread.
+fn logged<T>(work: impl FnOnce() -> T) -> (T, String) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let subscriber = tracing_subscriber::fmt().with_writer(file.reopen().unwrap()).finish();
+    (tracing::subscriber::with_default(subscriber, work), fs::read_to_string(file.path()).unwrap())
+}
+
+#[test]
+fn an_unused_tensor_is_skipped_unless_it_would_change_a_module_in_use() {
+    let (folder, mut harmless) = (Folder::new(json!({})), tensors());
+    let module = "model.layers.0.self_attn.k_proj";
+    harmless.insert("model.layers.0.self_attn.rotary_emb.inv_freq".into(), (vec![2], vec![1.0, 0.01]));
+    harmless.insert(format!("{module}.bias"), (vec![4], vec![0.0, -0.0, 0.0, 0.0]));
+    for name in [&format!("{module}.k_scale"), "model.layers.1.input_layernorm.weight", "model.mtp.weight"] {
+        harmless.insert(name.into(), (vec![1], vec![2.0]));
+    }
+    folder.save(FILE, &harmless, DType::F16);
+    let (weights, log) = logged(|| folder.load().unwrap());
+    assert!(weights == expected() && log.contains("skipping 3 tensors that the model does not use"), "{log}");
+    for end in ["bias", "weight_scale", "weight.absmax", "lora_A.weight"] {
+        let (name, mut all) = (format!("{module}.{end}"), harmless.clone());
+        all.insert(name.clone(), (vec![4], vec![0.0, 0.0, 0.0, 2.0]));
+        folder.save(FILE, &all, DType::F16);
+        assert_says(folder.load().unwrap_err(), &[&name, "would change the answers"]);
+    }
 }
 
 #[test]

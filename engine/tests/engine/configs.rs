@@ -31,12 +31,12 @@ fn what_is_not_implemented_or_makes_no_sense_is_refused_by_name() {
         (json!({ "layer_types": ["sliding_attention"] }), "while the sliding window is off"),
         (json!({ "layer_types": [] }), "a list of 1"),
         (json!({ "rope_parameters": { "full_attention": { "rope_theta": 1 } } }), "full_attention is"),
-        (json!({ "hidden_act": "gelu" }), r#"hidden_act is "gelu""#),
+        (json!({ "hidden_act": "xielu" }), r#"hidden_act is "xielu""#),
         (
             json!({ "architectures": ["MistralForCausalLM"], "attention_bias": true }),
             "attention_bias is true",
         ),
-        (json!({ "mlp_bias": true }), "mlp_bias is true"),
+        (json!({ "architectures": ["Qwen2ForCausalLM"], "mlp_bias": true }), "mlp_bias is true"),
         (json!({ "sliding_window": 16 }), "sliding_window is 16"),
         (json!({ "torch_dtype": "float8_e4m3fn" }), "torch_dtype"),
         (json!({ "rope_scaling": { "type": "su", "factor": 2 } }), r#"rope_scaling.type is "su""#),
@@ -124,12 +124,16 @@ fn yarn_stretches_the_context_that_the_model_was_trained_for() {
 }
 
 #[test]
-fn the_context_ends_where_rope_would_change_with_the_length() {
+fn dynamic_rope_and_longrope_have_the_context_that_the_config_gives() {
     let longrope = |long| json!({ "type": "longrope", "short_factor": [1, 2], "long_factor": long, "original_max_position_embeddings": 16 });
-    for (scaling, context) in
-        [(json!({ "type": "dynamic", "factor": 2 }), 64), (longrope([1, 4]), 16), (longrope([1, 2]), 64)]
-    {
-        assert_eq!(open(json!({ "rope_scaling": scaling })).unwrap().config().context, context);
+    for (scaling, short_context) in [
+        (json!({ "type": "dynamic", "factor": 2 }), None),
+        (longrope([1, 4]), Some(16)),
+        (longrope([1, 2]), None),
+    ] {
+        let changes = json!({ "rope_scaling": scaling });
+        assert_eq!(open(changes.clone()).unwrap().config().context, 64);
+        assert_eq!(program(changes).short_context(), short_context);
     }
 }
 
@@ -151,6 +155,78 @@ fn sizes_that_are_left_out_are_those_of_transformers_config_class() {
             [4096, 32, 32]
         );
     }
+}
+
+fn nested(model_type: &str, text: Value, overrides: Value) -> Result<Checkpoint> {
+    let mut options = CheckpointOptions::default();
+    options.config_overrides = overrides.as_object().cloned().unwrap_or_default();
+    let config = json!({ "model_type": model_type, "eos_token_id": 106, "text_config": text });
+    Checkpoint::from_config("config.json", &config, &options)
+}
+
+#[test]
+fn a_text_config_takes_its_own_familys_defaults_and_adds_its_end_tokens() {
+    let text = json!({ "eos_token_id": 1, "rope_scaling": { "rope_type": "linear", "factor": 8 } });
+    let gemma = nested("gemma3", text, Value::Null).unwrap();
+    let config = gemma.config();
+    assert_eq!([config.vocab_size, config.head_dim, config.context], [262_208, 256, 131_072]);
+    assert_eq!((config.tie_word_embeddings, &gemma.generation().end_tokens[..]), (true, &[1, 106][..]));
+    for (model_type, layers) in [(Value::Null, 32), (json!("mistral"), 32), (json!("ministral3"), 34)] {
+        let mistral = nested("mistral3", json!({ "model_type": model_type }), Value::Null).unwrap();
+        assert_eq!(mistral.config().num_hidden_layers, layers);
+    }
+}
+
+#[test]
+fn overrides_reach_a_text_config_from_either_level_and_keep_what_they_do_not_name() {
+    let text = |theta| {
+        let full = json!({ "rope_type": "proportional", "partial_rotary_factor": 0.5, "rope_theta": theta });
+        json!({ "num_hidden_layers": 2, "rope_parameters": { "full_attention": full } })
+    };
+    let expected = nested("gemma4", text(7e5), Value::Null).unwrap();
+    assert_ne!(nested("gemma4", text(1e6), Value::Null).unwrap().config(), expected.config());
+    for overrides in [json!({ "rope_theta": 7e5 }), json!({ "text_config": { "rope_theta": 7e5 } })] {
+        assert_eq!(nested("gemma4", text(1e6), overrides).unwrap().config(), expected.config());
+    }
+}
+
+#[test]
+fn a_text_config_that_cannot_run_is_refused_by_name() {
+    let cases = [
+        ("gemma4", json!({ "enable_moe_block": true }), "text_config.enable_moe_block is true"),
+        ("gemma4", json!({ "use_bidirectional_attention": "all" }), "use_bidirectional_attention is"),
+        (
+            "gemma4",
+            json!({ "num_kv_shared_layers": 26 }),
+            "layer 5 shares its KV cache, but no earlier layer",
+        ),
+        ("gemma4", json!({ "global_head_dim": 33 }), "the head size is 33"),
+        (
+            "gemma4",
+            json!({ "attention_k_eq_v": true, "num_global_key_value_heads": 3 }),
+            "a divisor of the 8",
+        ),
+        ("gemma4", json!({ "per_layer_config": { "05": { "skip": ["mlp"] } } }), "per_layer_config.05.skip"),
+        ("gemma4", json!({ "vocab_size_per_layer_input": 9 }), "the same as vocab_size"),
+        ("gemma3", json!({ "attn_logit_softcapping": 50 }), "attn_logit_softcapping is 50"),
+        ("gemma3", json!({ "sliding_window": null }), "text_config.sliding_window is missing"),
+        ("gemma3", json!({ "rope_parameters": { "rope_theta": 5 } }), "an object for full_attention"),
+        ("gemma3", Value::Null, "text_config is missing"),
+        ("mistral3", json!({ "model_type": "mistral4" }), r#"text_config.model_type is "mistral4""#),
+    ];
+    for (model_type, text, fault) in cases {
+        assert_says(nested(model_type, text, Value::Null).unwrap_err(), &["config.json", fault]);
+    }
+}
+
+#[test]
+fn ranks_must_suit_the_kv_heads_of_every_type_of_layer() {
+    let text = json!({
+        "num_attention_heads": 12, "num_key_value_heads": 6, "attention_k_eq_v": true,
+        "num_global_key_value_heads": 4,
+    });
+    let error = nested("gemma4", text, Value::Null).unwrap().config().check_ranks(3).unwrap_err();
+    assert_says(error, &["12 attention heads and 4 or 6 KV heads", "one of 1, 2, 12"]);
 }
 
 #[test]

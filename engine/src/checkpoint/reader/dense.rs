@@ -6,8 +6,8 @@ use rayon::prelude::*;
 use super::blocks::Blocks;
 use super::convert::{convert, overflow};
 use super::{rounding, rows_of};
+use crate::checkpoint::Picks;
 use crate::checkpoint::tensor::{READ_BYTES, Tensor};
-use crate::model::Picks;
 
 pub(super) struct DensePart {
     tensor: Tensor,

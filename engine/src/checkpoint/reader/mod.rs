@@ -12,14 +12,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use everyarch_backend_api::{
-    DType, Encoding, Error, ErrorKind, QuantisedRows, Result, Weight, WeightId, WeightKind, WeightReader,
+    DType, Encoding, Error, ErrorKind, Program, QuantisedRows, Result, Weight, WeightId, WeightKind,
+    WeightReader,
 };
 
 use self::blocks::Blocks;
 use self::dense::DensePart;
 use self::packed::PackedPart;
+use super::Recipe;
 use super::inventory::{Found, Stored};
-use crate::model::{Model, Recipe};
 
 /// One rank's weights, each found in the checkpoint with the right shape.
 pub(crate) struct StoredWeights {
@@ -33,6 +34,8 @@ pub(crate) struct StoredWeights {
 struct Stack {
     weight: Weight,
     parts: Vec<(Range<usize>, Part)>,
+    /// As in its [`Recipe`].
+    offset: f32,
 }
 
 enum Part {
@@ -41,16 +44,16 @@ enum Part {
 }
 
 impl StoredWeights {
-    /// A reader for each of `shards`.
-    pub(super) fn of(stored: &Stored, shards: &[Model]) -> Result<Vec<Self>> {
+    /// A reader for each rank, from its program and the recipes of its weights.
+    pub(crate) fn of(stored: &Stored, shards: &[(&Program, &[Recipe])]) -> Result<Vec<Self>> {
         let blocks = Arc::new(Blocks::new(shards.len()));
-        let reader = |Model { program, recipes, .. }: &Model| {
+        let reader = |&(program, recipes): &(&Program, &[Recipe])| {
             let stack = |((_, weight), recipe)| Stack::new(stored, weight, recipe, shards.len());
             let weights = program.weights().zip(recipes).map(stack).collect::<Result<_>>()?;
             Ok(Self { dtype: program.dtype(), blocks: blocks.clone(), weights })
         };
         let readers = shards.iter().map(reader).collect::<Result<_>>()?;
-        stored.require_all_used(shards)?;
+        stored.check_unused(shards.iter().flat_map(|shard| shard.1).flat_map(|recipe| &recipe.parts))?;
         Ok(readers)
     }
 }
@@ -67,7 +70,7 @@ impl Stack {
             parts.push((first..first + wanted.rows.len(), part));
             first += wanted.rows.len();
         }
-        Ok(Self { weight, parts })
+        Ok(Self { weight, parts, offset: recipe.offset })
     }
 
     /// Each part that has some of `rows`, the first of its own that is wanted, and where in `rows` they go.
@@ -89,9 +92,8 @@ fn rows_of<'a>(all: &'a mut QuantisedRows<'_>, count: usize, rows: Range<usize>)
     }
 }
 
-impl WeightReader for StoredWeights {
-    fn read(&self, weight: WeightId, rows: Range<usize>, dtype: DType, out: &mut [u8]) -> Result<()> {
-        let stack = &self.weights[weight.index()];
+impl StoredWeights {
+    fn read_stack(&self, stack: &Stack, rows: Range<usize>, dtype: DType, out: &mut [u8]) -> Result<()> {
         let (rows, row_bytes) = match stack.weight.kind {
             // To its recipe, a vector's one row is a column.
             WeightKind::Gain | WeightKind::Bias => (0..out.len() / dtype.size(), dtype.size()),
@@ -104,6 +106,21 @@ impl WeightReader for StoredWeights {
                 Part::Packed(part) => part.read(&self.blocks, first, dtype, out),
             }
         })
+    }
+}
+
+impl WeightReader for StoredWeights {
+    fn read(&self, weight: WeightId, rows: Range<usize>, dtype: DType, out: &mut [u8]) -> Result<()> {
+        let stack = &self.weights[weight.index()];
+        if stack.offset == 0.0 {
+            return self.read_stack(stack, rows, dtype, out);
+        }
+        // In f32, as transformers adds it: 16 bits would lose a small gain beside the one.
+        let mut values = vec![0f32; out.len() / dtype.size()];
+        self.read_stack(stack, rows, DType::F32, bytemuck::cast_slice_mut(&mut values))?;
+        values.iter_mut().for_each(|value| *value += stack.offset);
+        dtype.encode(&values, out);
+        Ok(())
     }
 
     fn read_quantised(&self, weight: WeightId, rows: Range<usize>, mut out: QuantisedRows<'_>) -> Result<()> {

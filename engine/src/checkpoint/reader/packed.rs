@@ -9,8 +9,8 @@ use super::blocks::Blocks;
 use super::convert::{convert, overflow};
 use super::rows_of;
 use super::slab::{Slab, TILE};
+use crate::checkpoint::Picks;
 use crate::checkpoint::packed::PackedMatrix;
-use crate::model::Picks;
 
 /// The most that one matrix has unpacked at a time, over all ranks. A 72B model's largest fits, and one
 /// that does not is read once for each slab.
@@ -125,8 +125,7 @@ mod tests {
 
     use super::*;
     use crate::checkpoint::inventory::Found;
-    use crate::checkpoint::{Checkpoint, CheckpointOptions, LoadFormat, Stored, shards};
-    use crate::model::{Part, Role};
+    use crate::checkpoint::{CheckpointOptions, Expected, ModelFiles, PackedFormat, Part};
 
     /// A little more than one block of codes.
     const SHAPE: [usize; 2] = [1000, 8448];
@@ -138,10 +137,7 @@ mod tests {
     /// An 8-bit matrix of one group, in which a row's scale is its number and its zero is 3.
     fn matrix() -> Arc<PackedMatrix> {
         let (folder, [rows, columns]) = (tempfile::tempdir().unwrap(), SHAPE);
-        let config = serde_json::json!({
-            "model_type": "llama", "vocab_size": 2, "hidden_size": 2, "intermediate_size": 2,
-            "num_hidden_layers": 1, "num_attention_heads": 1, "quantization_config": { "bits": 8, "group_size": -1 },
-        });
+        let config = serde_json::json!({ "quantization_config": { "bits": 8, "group_size": -1 } });
         let codes: Vec<_> =
             (0..rows * columns).map(|at| code(at / 4 % rows, at / 4 / rows * 4 + at % 4)).collect();
         let (zeros, scales) = (vec![2; rows], Vec::from_iter((0..rows).map(|row| row as f32)));
@@ -155,12 +151,10 @@ mod tests {
         ];
         std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
         safetensors::serialize_to_file(tensors, None, &folder.path().join("model.safetensors")).unwrap();
-        let checkpoint =
-            Checkpoint::open(folder.path().to_str().unwrap(), &CheckpointOptions::default()).unwrap();
-        let tensors = shards::open(&checkpoint.source, LoadFormat::Auto, None).unwrap();
-        let part =
-            Part { module: "model.m".into(), role: Role::Matrix, shape: SHAPE, rows: Picks::Run(0..rows) };
-        match Stored::new("", tensors, checkpoint.supposed()).unwrap().find(&part).unwrap() {
+        let files = ModelFiles::open(folder.path().to_str().unwrap(), &CheckpointOptions::default()).unwrap();
+        let format = PackedFormat::read(&files.config, files.folder()).unwrap();
+        let stored = files.tensors(Expected { format: format.as_ref(), tied: false }).unwrap();
+        match stored.find(&Part::matrix("model.m", SHAPE, Picks::Run(0..rows))).unwrap() {
             Found::Packed(matrix) => matrix,
             Found::Dense(_) => unreachable!(),
         }

@@ -8,9 +8,9 @@ use everyarch_backend_api::{DType, Result};
 
 use super::blocks::Blocks;
 use super::convert::convert;
+use crate::checkpoint::Picks;
 use crate::checkpoint::packed::{PackedMatrix, damaged};
 use crate::checkpoint::quantization::Method;
-use crate::model::Picks;
 
 /// Rows whose codes in one column are kept together: a cache line, for both writing and reading.
 pub(super) const TILE: usize = 64;

@@ -1,23 +1,31 @@
-//! Mistral: Llama with a sliding window, which later versions set to `null`.
+//! Mistral, and the text of Mistral Small 3: Llama with a sliding window, which later versions set to `null`.
 
-use everyarch_backend_api::Result;
+use crate::model::blocks::*;
 
-use super::{Attention, Family, windows};
-use crate::checkpoint::JsonFile;
+pub(super) const FAMILY: Family = Family::new("MistralForCausalLM", "mistral", defaults, build)
+    .nested_in("Mistral3ForConditionalGeneration", "mistral3");
 
-pub(super) const FAMILY: Family = Family {
-    architecture: "MistralForCausalLM",
-    model_type: "mistral",
-    vocabulary: 32_000,
-    intermediate_size: 14_336,
-    kv_heads: Some(8),
-    positions: 131_072,
-    head_dim: None,
-    attention,
-};
+fn defaults() -> Json {
+    json!({
+        "intermediate_size": 14_336, "num_key_value_heads": 8, "max_position_embeddings": 131_072,
+        "sliding_window": 4096,
+    })
+}
 
-fn attention(config: &JsonFile, layers: usize) -> Result<Attention> {
-    config.refuse_set(&["attention_bias"], "use a Mistral model without it")?;
-    let windows = windows::by_layer(config, layers, windows::size(config)?, 0)?;
-    Ok(Attention { qkv_bias: false, out_bias: false, head_norms: false, windows })
+fn build(config: &Config, load: &Loader<'_>) -> Result<()> {
+    build_with(config, load, RopeOptions::default(), false)
+}
+
+pub(super) fn build_with(config: &Config, load: &Loader<'_>, rope: RopeOptions, fused: bool) -> Result<()> {
+    config.refuse_set(&["attention_bias"], "use a model of this family without it")?;
+    let (rope, window) = (config.rope_with(rope)?, config.window()?);
+    let windows = config.windows(window, |_| window.is_some())?;
+    let attention = Attention { rope: Some(&rope), fused, ..Attention::new(config)? };
+    let mlp = Mlp { fused, ..Mlp::new(config, "hidden_act")? };
+
+    let decoder = Decoder::embed(load, Style::default());
+    for (layer, window) in decoder.layers().zip(windows) {
+        layer.pre_norm(Attention { window, ..attention }, mlp)?;
+    }
+    decoder.head()
 }

@@ -1,27 +1,16 @@
 //! Qwen3's dense models: a norm on each query and key head.
 
-use everyarch_backend_api::Result;
+use super::qwen2;
+use crate::model::blocks::*;
 
-use super::{Attention, Family, windows};
-use crate::checkpoint::JsonFile;
+pub(super) const FAMILY: Family = Family::new("Qwen3ForCausalLM", "qwen3", defaults, build);
 
-pub(super) const FAMILY: Family = Family {
-    architecture: "Qwen3ForCausalLM",
-    model_type: "qwen3",
-    vocabulary: 151_936,
-    intermediate_size: 22_016,
-    kv_heads: Some(32),
-    positions: 32_768,
-    head_dim: Some(128),
-    attention,
-};
+fn defaults() -> Json {
+    let mut defaults = qwen2::defaults();
+    defaults["head_dim"] = json!(128);
+    defaults
+}
 
-fn attention(config: &JsonFile, layers: usize) -> Result<Attention> {
-    let bias = config.get("attention_bias")?.unwrap_or(false);
-    Ok(Attention {
-        qkv_bias: bias,
-        out_bias: bias,
-        head_norms: true,
-        windows: windows::switched(config, layers)?,
-    })
+fn build(config: &Config, load: &Loader<'_>) -> Result<()> {
+    qwen2::build_with(config, load, Attention { qk_norm: Some(QkNorm::PerHead), ..Attention::new(config)? })
 }

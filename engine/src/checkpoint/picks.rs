@@ -48,6 +48,11 @@ impl Picks {
         }
     }
 
+    /// The same picks from a tensor that has `before` other rows or columns first.
+    pub(crate) fn after(&self, before: usize) -> Self {
+        Self::listed(self.iter().map(|pick| pick.map_or(NO_COLUMN, |pick| (before + pick) as u32)).collect())
+    }
+
     /// The stretches of neighbours, without the padding: where each is among the picks, and in the tensor.
     pub(crate) fn runs(&self) -> Vec<(usize, Range<usize>)> {
         if let Self::Run(run) = self {

@@ -37,7 +37,7 @@ impl Grouping {
     }
 
     /// Every column, group by group, and a stride at which that list is best cut.
-    pub(super) fn sorted(&self) -> (Picks, usize) {
+    pub(crate) fn sorted(&self) -> (Picks, usize) {
         /// Larger groups are cut too, since ranks would otherwise get very unequal shares.
         const LARGEST_STRIDE: usize = 128;
         let members = self.members(&Picks::Run(0..self.ids.len()));
@@ -47,7 +47,7 @@ impl Grouping {
 
     /// An order of `columns` in which each group of the packing lies within one of the file's. It is
     /// `None` if that needs so much padding that 16-bit weights are smaller.
-    pub(super) fn arrange(&self, columns: &Picks) -> Option<(Picks, Packing)> {
+    pub(crate) fn arrange(&self, columns: &Picks) -> Option<(Picks, Packing)> {
         let mut members = self.members(columns);
         // A packing's last group may be short, so the last run's length is free.
         let (last, others) = members.split_last_mut()?;

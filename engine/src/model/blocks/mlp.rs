@@ -1,0 +1,47 @@
+//! The gated MLP. A rank holds some of its width.
+
+use everyarch_backend_api::{Activation, Precision, Result, Value};
+
+use super::{Config, Layer};
+use crate::checkpoint::{Part, Picks};
+
+/// `down_proj(activation(gate_proj(x)) * up_proj(x))`, under `mlp`.
+#[derive(Clone, Copy)]
+pub(crate) struct Mlp {
+    pub(crate) width: usize,
+    pub(crate) activation: Activation,
+    /// All three matrices have one.
+    pub(crate) bias: bool,
+    /// Gate and up are one tensor, `gate_up_proj`.
+    pub(crate) fused: bool,
+}
+
+impl Mlp {
+    /// Llama's, with the activation that the config has under `key`.
+    pub(crate) fn new(config: &Config, key: &str) -> Result<Self> {
+        // A config has `mlp_bias` switched on only if its family's defaults name it.
+        let (activation, bias) = (config.activation(key)?, config.flag("mlp_bias")?);
+        Ok(Self { width: config.shape.intermediate_size, activation, bias, fused: false })
+    }
+}
+
+impl Layer<'_> {
+    pub(crate) fn mlp(&self, Mlp { width, activation, bias, fused }: Mlp, input: Value) -> Result<Value> {
+        let (p, hidden) = (&self.load.program, self.load.config.shape.hidden_size);
+        let part = |module, shape, rows| Part::matrix(self.name(module), shape, rows);
+        let gate_up = |rows: &Picks| match fused {
+            true => {
+                [0, width].map(|before| part("mlp.gate_up_proj", [2 * width, hidden], rows.after(before)))
+            }
+            false => {
+                ["mlp.gate_proj", "mlp.up_proj"].map(|module| part(module, [width, hidden], rows.clone()))
+            }
+        };
+        let down = part("mlp.down_proj", [hidden, width], Picks::Run(0..hidden));
+        let [mut gate_up, down] = self.load.mlp(gate_up, down, bias)?;
+        gate_up.epilogue.gated = true;
+
+        let gated = gate_up.activated(activation).apply(p, input, Precision::Wide);
+        Ok(p.all_reduce(down.times(self.decoder.style.residual_scale).apply(p, gated, Precision::Full)))
+    }
+}

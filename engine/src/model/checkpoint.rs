@@ -1,0 +1,183 @@
+//! A model's files, together with the family that can run them.
+
+use std::path::{Path, PathBuf};
+
+use everyarch_backend_api::{Backend, DType, Encoding, Error, ErrorKind, Program, Result, TokenId};
+use serde_json::Value;
+
+use super::config::Config;
+use super::{Model, ModelConfig, Placement};
+use crate::checkpoint::{self, Expected, ModelFiles, PackedFormat, StoredWeights};
+use crate::text::Tokenizer;
+use crate::{CheckpointOptions, EngineOptions, GenerationDefaults, LoadFormat, Quantization};
+
+/// A model whose config has been read and can be run. Its weights are fetched and read by
+/// [`Engine::start`](crate::Engine::start).
+#[derive(Debug)]
+pub struct Checkpoint {
+    files: ModelFiles,
+    config: Config,
+    packed: Option<PackedFormat>,
+    generation: GenerationDefaults,
+}
+
+impl Checkpoint {
+    /// Opens a folder, or else a hub name such as `HuggingFaceTB/SmolLM2-360M-Instruct`. It blocks
+    /// while it downloads the small files of a model that is not cached.
+    pub fn open(model: &str, options: &CheckpointOptions) -> Result<Self> {
+        let mut this = Self::new(ModelFiles::open(model, options)?, options)?;
+        // The engine runs without a tokenizer. Whoever opens a damaged one is told what is wrong with it.
+        if let Ok(Some(token)) = Tokenizer::end_token_in(this.folder()) {
+            this.end_replies_at(token);
+        }
+        Ok(this)
+    }
+
+    /// Opens a model for its shape alone, with [`LoadFormat::Dummy`]. Besides a folder, `model` may be a
+    /// config file of any name, or a hub name, of which no tokenizer is fetched.
+    pub fn open_config(model: &str, options: &CheckpointOptions) -> Result<Self> {
+        Self::new(ModelFiles::open_config(model, options)?, options)
+    }
+
+    /// A model with no files, and [`LoadFormat::Dummy`]. `config` is what its `config.json` would hold.
+    pub fn from_config(name: &str, config: &Value, options: &CheckpointOptions) -> Result<Self> {
+        Self::new(ModelFiles::from_config(name, config, options), options)
+    }
+
+    fn new(files: ModelFiles, options: &CheckpointOptions) -> Result<Self> {
+        // First, so that a model that cannot be run costs no other download.
+        let config = Config::read(&files.config)?;
+        files.fetch_small_files()?;
+        let (folder, vocabulary) = (files.folder(), config.shape.vocab_size);
+        let packed = PackedFormat::read(&files.config, folder)?;
+        let generation = GenerationDefaults::read(folder, &files.config, vocabulary, options)?;
+        Ok(Self { files, config, packed, generation })
+    }
+
+    /// The local folder of a tokenizer that is kept apart from its model: `name` itself, or else the hub
+    /// cache's folder for that name, into which only the tokenizer's files are fetched.
+    pub fn tokenizer_folder(name: &str, options: &CheckpointOptions) -> Result<PathBuf> {
+        checkpoint::tokenizer_folder(name, options)
+    }
+
+    /// The name or path, as it was given.
+    pub fn name(&self) -> &str {
+        &self.files.name
+    }
+
+    /// The local folder that holds `config.json`, and whichever of `tokenizer.json`,
+    /// `tokenizer_config.json`, `special_tokens_map.json` and `chat_template.jinja` the model has.
+    pub fn folder(&self) -> &Path {
+        self.files.folder()
+    }
+
+    /// Where the weights come from.
+    pub fn load_format(&self) -> LoadFormat {
+        self.files.load_format
+    }
+
+    /// The model's shape.
+    pub fn config(&self) -> &ModelConfig {
+        &self.config.shape
+    }
+
+    /// The model's end tokens and default sampling settings.
+    pub fn generation(&self) -> &GenerationDefaults {
+        &self.generation
+    }
+
+    /// Adds to the model's end tokens, for a tokenizer that is kept apart from it.
+    pub fn end_replies_at(&mut self, token: TokenId) {
+        self.generation.add_end_tokens([token], self.config.shape.vocab_size);
+    }
+
+    /// The format to run in on `backend`: `wanted`, or an error if the device lacks it. By default it
+    /// is the checkpoint's own 16-bit format if the device has that in full, and else the other one.
+    /// An f32 checkpoint runs in bf16 if it can.
+    pub fn dtype(&self, wanted: Option<DType>, backend: &dyn Backend) -> Result<DType> {
+        let device = backend.info();
+        let choices = match (wanted, self.config.shape.dtype) {
+            (Some(wanted), _) => vec![wanted],
+            (None, Some(DType::F16)) if !device.capabilities.flushes_f16 => {
+                vec![DType::F16, DType::BF16, DType::F32]
+            }
+            (None, _) => vec![DType::BF16, DType::F16, DType::F32],
+        };
+        choices.iter().copied().find(|dtype| device.dtypes.contains(dtype)).ok_or_else(|| {
+            let offered: Vec<_> = device.dtypes.iter().map(|dtype| format!("--dtype {dtype}")).collect();
+            Error::new(ErrorKind::Unsupported, format!("{} cannot run {}", device.name, choices[0]))
+                .help(format!("leave --dtype out, or use {}", offered.join(" or ")))
+        })
+    }
+
+    /// The programs that an engine with these options would give `ranks` devices, for callers that drive
+    /// a backend themselves. They follow from the config alone, as for [`LoadFormat::Dummy`].
+    pub fn programs(&self, dtype: DType, ranks: usize, options: &EngineOptions) -> Result<Vec<Program>> {
+        let shards = self.expected_shards(self.placement(dtype, ranks, options)?)?;
+        Ok(shards.into_iter().map(|shard| shard.program).collect())
+    }
+
+    /// [`Gptq`](Quantization::Gptq) or [`Awq`](Quantization::Awq), if the checkpoint is quantised.
+    pub fn quantization(&self) -> Option<Quantization> {
+        self.packed.as_ref().map(PackedFormat::quantization)
+    }
+
+    /// In words, how `program`'s matrices are quantised. A settings file alone does not make them so.
+    pub(crate) fn describe(&self, placement: Placement, program: &Program) -> Option<String> {
+        program.weights().find(|(_, weight)| matches!(weight.encoding(), Some(Encoding::Integer(_))))?;
+        let rounded = placement.rounding.map(|packing| format!("int{} g{}", packing.bits, packing.group));
+        rounded.or_else(|| self.packed.as_ref().map(PackedFormat::to_string))
+    }
+
+    pub(crate) fn placement(&self, dtype: DType, ranks: usize, options: &EngineOptions) -> Result<Placement> {
+        let rounding = options.quantization.and_then(Quantization::rounding);
+        if let Some(wanted) = options.quantization {
+            let refuse = |is: &dyn std::fmt::Display| {
+                Error::new(
+                    ErrorKind::Invalid,
+                    format!("--quantization is {wanted}, but {} is {is}", self.files.name),
+                )
+            };
+            match &self.packed {
+                Some(own) if own.quantization() != wanted => {
+                    return Err(
+                        refuse(own).help("leave --quantization out, and the checkpoint's own is used")
+                    );
+                }
+                None if rounding.is_none() => {
+                    return Err(refuse(&"not quantised").help(
+                        "leave --quantization out, or round it at load with --quantization int8 or int4",
+                    ));
+                }
+                _ => {}
+            }
+        }
+        Ok(Placement { dtype, ranks, rounding, kv_format: options.kv_format })
+    }
+
+    fn expected(&self) -> Expected<'_> {
+        Expected { format: self.packed.as_ref(), tied: self.config.shape.tie_word_embeddings }
+    }
+
+    /// Each rank's part of the model, as far as the config tells.
+    pub(crate) fn expected_shards(&self, placement: Placement) -> Result<Vec<Model>> {
+        super::build(&self.config, &self.expected(), placement)
+    }
+
+    /// Each rank's part of the model and its weights, after fetching their files and checking every shape.
+    pub(crate) fn stored_shards(&self, placement: Placement) -> Result<(Vec<Model>, Vec<StoredWeights>)> {
+        let stored = self.files.tensors(self.expected())?;
+        let shards = super::build(&self.config, &stored, placement)?;
+        if let Some(module) = shards[0].widened.first() {
+            tracing::warn!(
+                "{} matrices, such as {module}, are kept in {}, because their neighbours are packed \
+                 differently or the ranks cut their groups too finely",
+                shards[0].widened.len(),
+                placement.dtype
+            );
+        }
+        let recipes: Vec<_> = shards.iter().map(|shard| (&shard.program, &shard.recipes[..])).collect();
+        let weights = StoredWeights::of(&stored, &recipes)?;
+        Ok((shards, weights))
+    }
+}
