@@ -10,7 +10,7 @@ use tokio::runtime::Runtime;
 
 /// A prompt's length, and the length and number of its replies.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Shape {
+pub(crate) struct RequestShape {
     pub(crate) input: usize,
     pub(crate) output: usize,
     pub(crate) copies: usize,
@@ -54,7 +54,7 @@ impl<'a> Batcher<'a> {
         Ok(Self { engine, runtime, prompts: 0 })
     }
 
-    fn request(&mut self, shape: Shape) -> Request {
+    fn request(&mut self, shape: RequestShape) -> Request {
         self.prompts = self.prompts.wrapping_add(1);
         let token = |at| noise([1, self.prompts], at) % self.engine.info().vocabulary as u32;
         let mut request = Request::new((0..shape.input as u32).map(token).collect());
@@ -66,7 +66,7 @@ impl<'a> Batcher<'a> {
     }
 
     /// Blocks until every reply has ended. It must not be called from async code.
-    pub(crate) fn run(&mut self, batch: &[Shape]) -> Result<Vec<Timing>> {
+    pub(crate) fn run(&mut self, batch: &[RequestShape]) -> Result<Vec<Timing>> {
         let requests: Vec<_> =
             batch.iter().flat_map(|&shape| vec![self.request(shape); shape.copies]).collect();
         let outputs = batch.iter().flat_map(|shape| std::iter::repeat_n(shape.output, shape.copies));

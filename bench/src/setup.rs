@@ -4,14 +4,11 @@ use std::fmt;
 
 use everyarch_backend_api::{DType, DeviceInfo, Encoding, Form, KvFormat, Program};
 use everyarch_engine::EngineInfo;
+use everyarch_engine::cost::is_emulated;
 use serde::Serialize;
 
 /// The version of the JSON reports, which changes only when a field changes its meaning.
 pub(crate) const FORMAT_VERSION: u32 = 1;
-
-pub(crate) fn is_emulated(device: &DeviceInfo) -> bool {
-    device.name.to_lowercase().contains("emulated")
-}
 
 #[derive(Debug, Serialize)]
 pub(crate) struct Setup {
@@ -21,7 +18,7 @@ pub(crate) struct Setup {
     dtype: String,
     device: Device,
     #[serde(flatten)]
-    placement: Placement,
+    model_settings: ModelSettings,
     kernel_form: &'static str,
     warning: Option<&'static str>,
 }
@@ -34,16 +31,16 @@ struct Device {
     emulated: bool,
 }
 
-/// How the model is packed and split.
+/// How the model is quantised and split.
 #[derive(Debug, Serialize)]
-pub(crate) struct Placement {
+pub(crate) struct ModelSettings {
     quantization: Option<String>,
     kv_cache_dtype: &'static str,
     pub(crate) tensor_parallel_size: usize,
     collectives: Option<String>,
 }
 
-impl Placement {
+impl ModelSettings {
     pub(crate) fn new(
         quantization: Option<String>,
         cache: KvFormat,
@@ -82,7 +79,7 @@ impl Setup {
         device: &DeviceInfo,
         dtype: DType,
         form: Form,
-        placement: Placement,
+        model_settings: ModelSettings,
     ) -> Self {
         let DeviceInfo { backend, name, detail, .. } = device.clone();
         let emulated = is_emulated(device);
@@ -92,7 +89,7 @@ impl Setup {
             model: model.into(),
             dtype: dtype.to_string(),
             device: Device { backend, name, detail, emulated },
-            placement,
+            model_settings,
             kernel_form: if form == Form::Tuned { "tuned" } else { "plain" },
             warning: emulated.then_some("the device is emulated: these times are not any card's speed"),
         }
@@ -102,8 +99,8 @@ impl Setup {
 impl fmt::Display for Setup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { model, dtype, device: Device { backend, name, detail, .. }, kernel_form, .. } = self;
-        let Placement { tensor_parallel_size, collectives, .. } = &self.placement;
-        let formats = self.placement.formats();
+        let ModelSettings { tensor_parallel_size, collectives, .. } = &self.model_settings;
+        let formats = self.model_settings.formats();
         writeln!(f, "{model} in {dtype}{formats}, on {name} ({backend}, {detail}), {kernel_form} kernels")?;
         if let Some(collectives) = collectives {
             writeln!(f, "{tensor_parallel_size} ranks: {collectives}")?;
@@ -131,7 +128,7 @@ mod tests {
                 &device,
                 DType::F16,
                 Form::Tuned,
-                Placement::new(None, KvFormat::Model, 1, None),
+                ModelSettings::new(None, KvFormat::Model, 1, None),
             )
             .to_string()
         };

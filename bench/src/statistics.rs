@@ -1,6 +1,21 @@
-//! Summaries of repeated measurements.
+//! Summaries of repeated measurements, and how their figures are printed.
 
+use indicatif::HumanCount;
 use serde::Serialize;
+
+/// The nearest whole number, with commas between its thousands.
+pub(crate) fn grouped(value: f64) -> String {
+    HumanCount(value.round() as u64).to_string()
+}
+
+/// Three digits, or all of the whole part.
+pub(crate) fn figure(value: f64) -> String {
+    match value {
+        100.0.. => grouped(value),
+        10.0.. => format!("{value:.1}"),
+        _ => format!("{value:.2}"),
+    }
+}
 
 /// The mean and percentiles of some samples, in their own unit.
 #[derive(Clone, Copy, Debug, Serialize)]

@@ -20,7 +20,7 @@
 //! ```
 
 mod checkpoint;
-mod cost;
+pub mod cost;
 mod engine;
 mod model;
 #[cfg(test)]

@@ -20,7 +20,7 @@ const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
 pub(crate) struct EngineArgs {
-    /// A folder or a hub name; also --model [default: HuggingFaceTB/SmolLM2-360M-Instruct]
+    /// A local folder or a Hugging Face model id; also --model [default: HuggingFaceTB/SmolLM2-360M-Instruct]
     #[arg(value_name = "MODEL", conflicts_with_all = ["model", "model_path"], value_hint = ValueHint::DirPath)]
     #[arg(help_heading = None::<&str>)]
     positional_model: Option<String>,
@@ -37,7 +37,7 @@ pub(crate) struct EngineArgs {
     #[arg(long = "config", value_name = "FILE")]
     _config: Option<PathBuf>,
 
-    /// A branch, tag or commit on the hub
+    /// A branch, tag or commit on the Hugging Face Hub
     #[arg(long)]
     revision: Option<String>,
 
@@ -60,7 +60,7 @@ pub(crate) struct EngineArgs {
     )]
     dtype: Precision,
 
-    /// int8 or int4 rounds at load; gptq and awq are found without it
+    /// int8 or int4 quantizes the weights at load; gptq and awq checkpoints are detected
     #[arg(long, short = 'q', value_name = "METHOD", value_parser = quantization)]
     quantization: Option<Quantization>,
 
@@ -71,15 +71,15 @@ pub(crate) struct EngineArgs {
     #[arg(long, default_value_t, hide_default_value = true, help_heading = "Devices")]
     pub(crate) device: DeviceChoice,
 
-    /// How many devices to split the model over; also -tp
+    /// Tensor parallelism: how many devices to split the model over; also -tp
     #[arg(long, aliases = ["tp", "tp-size"], value_name = "COUNT", value_parser = ranks, help_heading = "Devices")]
     tensor_parallel_size: Option<usize>,
 
-    /// Keep sums over ranks out of our own kernel for peer memory
+    /// Do not use the custom all-reduce kernel over peer memory
     #[arg(long, help_heading = "Devices")]
     disable_custom_all_reduce: bool,
 
-    /// Launch kernels one by one, without captured graphs
+    /// Launch kernels one by one, without CUDA or HIP graphs
     #[arg(long, alias = "disable-cuda-graph", help_heading = "Devices")]
     enforce_eager: bool,
 
@@ -88,16 +88,16 @@ pub(crate) struct EngineArgs {
     #[arg(env = "EVERYARCH_STEP_TIMEOUT", hide_env = true)]
     step_timeout: Option<Duration>,
 
-    /// The most tokens in a prompt and its reply together, such as 32k
+    /// The context length, for prompt and output together, such as 32k
     #[arg(long, alias = "context-length", value_name = "TOKENS", value_parser = cap, help_heading = "Memory")]
     max_model_len: Option<Cap>,
 
-    /// The share of the device's memory to take [default: 0.9]
+    /// The fraction of the device's memory to use [default: 0.9]
     #[arg(long, aliases = ["mem-fraction-static", "device-memory-utilization"], value_name = "SHARE")]
     #[arg(value_parser = share, help_heading = "Memory")]
     gpu_memory_utilization: Option<f64>,
 
-    /// A cap on the KV cache
+    /// A cap on the KV cache's size
     #[arg(long, value_name = "TOKENS", value_parser = cap, help_heading = "Memory")]
     max_total_tokens: Option<Cap>,
 
@@ -106,15 +106,15 @@ pub(crate) struct EngineArgs {
     #[arg(value_parser = kv_format, help_heading = "Memory")]
     kv_cache_dtype: (KvFormat, Option<DType>),
 
-    /// Compute every prompt afresh
+    /// Turn prefix caching off
     #[arg(long, alias = "disable-radix-cache", help_heading = "Memory")]
     no_enable_prefix_caching: bool,
 
-    /// Reuse what earlier prompts computed, as by default
+    /// Turn prefix caching on, as by default
     #[arg(long = "enable-prefix-caching", overrides_with = "no_enable_prefix_caching", hide = true)]
     _enable_prefix_caching: bool,
 
-    /// The longest gap between a stream's tokens [default: 100, or two decode steps]
+    /// The inter-token latency that chunked prefill keeps to [default: 100, or two decode steps]
     #[arg(long, value_name = "MS", value_parser = milliseconds, help_heading = "Scheduling")]
     itl_target: Option<Duration>,
 
@@ -123,21 +123,21 @@ pub(crate) struct EngineArgs {
     #[arg(help_heading = "Scheduling")]
     max_num_seqs: Option<Cap>,
 
-    /// The most requests that wait; the rest get 429 [default: 32768]
+    /// The most requests that wait; the rest get HTTP 429 [default: 32768]
     #[arg(long, alias = "max-num-queued-reqs", value_name = "COUNT", value_parser = cap)]
     #[arg(help_heading = "Scheduling")]
     max_queued_requests: Option<Cap>,
 
-    /// A cap on the tokens in one step
+    /// A cap on the tokens in one step, and so on a prefill chunk
     #[arg(long, value_name = "TOKENS", value_parser = cap, help_heading = "Scheduling")]
     #[arg(aliases = ["max-num-batch-tokens", "max-prefill-tokens", "chunked-prefill-size"])]
     max_num_batched_tokens: Vec<Cap>,
 
-    /// Give a request the same bits whatever else is running
+    /// Batch-invariant mode: outputs do not depend on what else is running
     #[arg(long, alias = "enable-deterministic-inference", help_heading = "Scheduling")]
     deterministic: bool,
 
-    /// Where requests that bring no seed get theirs
+    /// The random seed for requests that set none
     #[arg(long, alias = "random-seed", help_heading = "Scheduling")]
     seed: Option<u64>,
 }

@@ -12,6 +12,7 @@ mod http;
 mod logging;
 mod plan;
 mod serve;
+mod status;
 mod text_args;
 
 use std::io::Write;
@@ -35,7 +36,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Serve a model over OpenAI's HTTP API
+    /// Serve a model over an OpenAI-compatible HTTP API
     #[command(
         after_help = "vLLM's and SGLang's spellings work too. A flag of theirs that is not needed gets a note."
     )]
@@ -44,13 +45,13 @@ enum Command {
     Chat(chat::Args),
     /// List the devices, and why any cannot be used
     Devices(devices::Args),
-    /// Check every kernel on this machine's device
+    /// Check every kernel against a reference on this machine's device
     Check(check::Args),
-    /// Say whether a model fits a card, and how fast it could be there
+    /// Estimate whether a model fits on some GPUs, and its latency and throughput there
     Plan(plan::Args),
-    /// Measure speed
+    /// Benchmark latency, throughput or kernels
     Bench(bench::Args),
-    /// Print a shell's script of completions
+    /// Print a shell completion script
     Completions { shell: clap_complete::Shell },
 }
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::ensure;
-use everyarch_bench::plan::{self, Card, Efficiencies, Hardware, Question};
+use everyarch_bench::plan::{self, Efficiencies, Hardware, Scenario};
 use everyarch_bench::workloads::{Lengths, Load, Workload};
 use everyarch_engine::Checkpoint;
 
@@ -19,27 +19,27 @@ const USUAL_PROMPTS: usize = 1000;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Hardware")]
 pub(crate) struct Args {
-    /// a100-80g, h100, l20, 2080ti, 2080ti-22g, t4, mi210 or cpu [default: the device here]
+    /// a100-80g, h100, l20, 2080ti, 2080ti-22g, t4, mi210 or cpu [default: this machine's device]
     #[arg(long, value_name = "NAME")]
     gpu: Option<String>,
 
-    /// What joins the cards, such as nvlink or pcie4 [default: the card's best]
+    /// The interconnect, such as nvlink or pcie4 [default: the card's best]
     #[arg(long, value_name = "NAME")]
     link: Option<String>,
 
-    /// A JSON file of more cards
+    /// A JSON file that describes more GPUs
     #[arg(long, value_name = "FILE")]
     cards: Option<PathBuf>,
 
-    /// The share of the bandwidth that kernels are assumed to reach [default: 0.8]
+    /// The fraction of peak memory bandwidth that kernels are assumed to reach [default: 0.8]
     #[arg(long, value_name = "SHARE", value_parser = share)]
     bandwidth_efficiency: Option<f64>,
 
-    /// The share of the matrix rate that products are assumed to reach [default: 0.65]
+    /// The fraction of peak FLOP/s that matmuls are assumed to reach [default: 0.65]
     #[arg(long, value_name = "SHARE", value_parser = share)]
     matrix_efficiency: Option<f64>,
 
-    /// A model, rig and load by name: l20, a100-pair, mi210, a100 or 2080ti
+    /// A preset of model, GPUs and load: l20, a100-pair, mi210, a100 or 2080ti
     #[arg(long, value_name = "NAME", value_parser = Workload::named, help_heading = "Load")]
     workload: Option<&'static Workload>,
 
@@ -47,7 +47,7 @@ pub(crate) struct Args {
     #[arg(long, alias = "random-input-len", value_name = "TOKENS", value_parser = tokens(), help_heading = "Load")]
     input_len: Option<usize>,
 
-    /// Tokens in each reply [default: 128]
+    /// Output tokens of each request [default: 128]
     #[arg(long, alias = "random-output-len", value_name = "TOKENS", value_parser = tokens(), help_heading = "Load")]
     output_len: Option<usize>,
 
@@ -55,11 +55,11 @@ pub(crate) struct Args {
     #[arg(long, value_name = "COUNT", value_parser = count(1), help_heading = "Load")]
     num_prompts: Option<usize>,
 
-    /// Predict Poisson arrivals at this many a second [default: inf, all at once]
+    /// Predict Poisson arrivals at this many requests per second [default: inf, all at once]
     #[arg(long, value_name = "RATE", value_parser = rate, help_heading = "Load")]
     request_rate: Option<f64>,
 
-    /// Predict a client that keeps at most this many open
+    /// Predict a client that has at most this many requests in flight
     #[arg(long, value_name = "COUNT", value_parser = count(1), help_heading = "Load")]
     max_concurrency: Option<usize>,
 
@@ -99,17 +99,15 @@ impl Args {
         let is_named = *device != DeviceChoice::default();
         ensure!(
             !(is_named && self.gpu.is_some()),
-            "--gpu names a card to plan for, and --device one that is here\n  help: leave one of them out"
+            "--gpu names a GPU to plan for from its datasheet, and --device one in this machine\n  help: leave one of them out"
         );
-        let is_cpu = self.gpu.as_ref().is_some_and(|name| name.eq_ignore_ascii_case("cpu"));
+        let is_cpu = self.gpu.as_ref().is_some_and(|name| name.parse() == Ok(DeviceChoice::CPU));
         let preset = self.workload.filter(|_| !is_named && !is_cpu);
         let ranks = self.engine.given_ranks().or(preset.map(|preset| preset.ranks)).unwrap_or(1);
         checkpoint.config().check_ranks(ranks)?;
         Ok(match self.gpu.as_ref().or(preset.map(|preset| &preset.card)) {
-            _ if is_cpu => {
-                Hardware::Present(DeviceChoice::Named { backend: "cpu", index: None }.open_ranks(ranks)?.0)
-            }
-            Some(name) => Hardware::Absent { card: Card::named(name, self.cards.as_deref())?, ranks },
+            _ if is_cpu => Hardware::Present(DeviceChoice::CPU.open_ranks(ranks)?.0),
+            Some(name) => Hardware::Absent { card: plan::find_card(name, self.cards.as_deref())?, ranks },
             None => Hardware::Present(device.open_ranks(ranks)?.0),
         })
     }
@@ -123,7 +121,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut efficiencies = Efficiencies::default();
     efficiencies.bandwidth = args.bandwidth_efficiency.unwrap_or(efficiencies.bandwidth);
     efficiencies.matrix = args.matrix_efficiency.unwrap_or(efficiencies.matrix);
-    let question = Question {
+    let scenario = Scenario {
         checkpoint: &checkpoint,
         options: &args.engine.options(),
         link: args.link.as_deref(),
@@ -131,6 +129,6 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         predicts: args.predicts(),
         efficiencies,
     };
-    print(&plan::run(&question, args.hardware(&checkpoint)?)?, args.json)?;
+    print(&plan::run(&scenario, args.hardware(&checkpoint)?)?, args.json)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::noise::{Change, Verdict};
-use crate::outside::printable;
+use crate::untrusted::printable;
 
 /// An op is named if it makes this much of its step's change.
 const LEAST_SHARE: f64 = 0.1;

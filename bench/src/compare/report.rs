@@ -23,7 +23,7 @@ impl Comparison {
         }
         match (worse.join("; ").as_str(), better.join("; ").as_str()) {
             ("", "") => {
-                writeln!(f, "No regression: nothing surely differs by more than {}%.", self.bar())
+                writeln!(f, "No regression: no significant difference is larger than {}%.", self.bar())
             }
             ("", better) => writeln!(f, "No regression. Better: {better}."),
             (worse, _) => writeln!(f, "REGRESSION: {worse}."),
@@ -44,7 +44,7 @@ impl Comparison {
             let verdict = match verdict {
                 Verdict::Worse => "worse",
                 Verdict::Better => "better",
-                Verdict::Small => "not surely over the threshold",
+                Verdict::Small => "may be under the threshold",
                 Verdict::Noise => "within the noise",
             };
             writeln!(
@@ -70,7 +70,7 @@ impl Comparison {
             let more = if self.benchmark == "serve" { "--num-prompts" } else { "--num-iters" };
             writeln!(
                 f,
-                "This much noise could hide a change of {}%: raise {more}, or quieten the host.",
+                "This much noise could hide a change of {}%: raise {more}, or use a quieter machine.",
                 self.bar()
             )?;
         }
@@ -82,8 +82,10 @@ impl Comparison {
             return Ok(());
         }
         if self.steps.is_empty() {
-            let how = if self.benchmark == "serve" { "with --profile against everyarch" } else { "again" };
-            return writeln!(f, "\nThere are no times by op to compare. To get them, run both {how}.");
+            return writeln!(
+                f,
+                "\nThere are no times by op to compare. To get them, run both with --profile against everyarch."
+            );
         }
         let changed: Vec<_> = self.steps.iter().filter(|step| step.verdict.is_change()).collect();
         if changed.is_empty() {
@@ -99,7 +101,7 @@ impl Comparison {
                 writeln!(f, "  {:>4.0}% of the change  {name}: {old} -> {new} ms", 100.0 * share)?;
             }
             if ops.is_empty() {
-                writeln!(f, "  no one op stands out")?;
+                writeln!(f, "  no single op stands out")?;
             }
         }
         Ok(())

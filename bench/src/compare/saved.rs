@@ -9,8 +9,8 @@ use serde_json::{Map, Value};
 use super::noise::Change;
 use super::ops::{Line, Step};
 use super::settings::{Settings, flatten};
-use crate::outside::{printable, read_text};
 use crate::setup::FORMAT_VERSION;
+use crate::untrusted::{printable, read_text};
 
 const SOURCES: &str =
     "give a file from bench serve --save-result, bench latency --json or bench kernels --json";
@@ -132,9 +132,9 @@ struct Profile {
 #[derive(Deserialize)]
 struct Latency {
     latencies_ms: Vec<f64>,
-    ttfts_ms: Option<Vec<f64>>,
-    tpots_ms: Option<Vec<f64>>,
-    steps: Option<Vec<Step>>,
+    ttfts_ms: Vec<f64>,
+    tpots_ms: Vec<f64>,
+    steps: Vec<Step>,
 }
 
 #[derive(Deserialize)]
@@ -180,12 +180,11 @@ impl Saved {
             failed: None,
             warnings: file["warning"].as_str().map(printable).into_iter().collect(),
         };
-        // The first files of version 1 do not name their benchmark.
-        let unnamed = if file["latencies_ms"].is_array() { "latency" } else { "kernels" };
-        match file["benchmark"].as_str().unwrap_or(unnamed) {
+        match file["benchmark"].as_str().unwrap_or_default() {
             "serve" => saved.with_serve(fields(file)?),
             "latency" => Ok(saved.with_latency(fields(file)?)),
             "kernels" => Ok(saved.with_kernels(fields(file)?)),
+            "" => Err(("does not say which benchmark wrote it".into(), "run the benchmark again")),
             other => Err((format!("is a result of {other:?}, which cannot be compared"), SOURCES)),
         }
     }
@@ -216,19 +215,15 @@ impl Saved {
         })
     }
 
-    fn with_latency(mut self, latency: Latency) -> Self {
-        // The first files of version 1 have no `n`.
-        self.load.entry("n".into()).or_insert("1".into());
+    fn with_latency(self, latency: Latency) -> Self {
         let measures = [
-            ("end-to-end latency (ms)", Some(latency.latencies_ms)),
+            ("end-to-end latency (ms)", latency.latencies_ms),
             ("time to first token (ms)", latency.ttfts_ms),
             ("time per output token (ms)", latency.tpots_ms),
         ];
-        let measure = |(name, times): (_, Option<Vec<_>>)| {
-            times.filter(|times| !times.is_empty()).map(|times| Measure::new(name, Times::Repeats(times)))
-        };
-        let measures = measures.into_iter().filter_map(measure).collect();
-        Self { benchmark: "latency", measures, steps: latency.steps.unwrap_or_default(), ..self }
+        let measured = measures.into_iter().filter(|(_, times)| !times.is_empty());
+        let measures = measured.map(|(name, times)| Measure::new(name, Times::Repeats(times))).collect();
+        Self { benchmark: "latency", measures, steps: latency.steps, ..self }
     }
 
     fn with_kernels(mut self, Kernels { steps }: Kernels) -> Self {

@@ -6,7 +6,7 @@ use std::fmt;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use crate::outside::printable;
+use crate::untrusted::printable;
 
 /// Values in words, by names such as `server.version`.
 pub(crate) type Settings = BTreeMap<String, String>;

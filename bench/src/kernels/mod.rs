@@ -1,7 +1,6 @@
 //! Each kernel of a model, timed by the device in decode and prefill steps and set against the
-//! device's bandwidth and matrix rate.
+//! device's peak bandwidth and FLOP/s.
 
-mod cost;
 mod report;
 
 use everyarch_backend_api::sampling::{Sampling, noise};
@@ -9,12 +8,11 @@ use everyarch_backend_api::{
     Backend, BlockId, BlockTables, Cache, Choice, Error, ErrorKind, Limits, Masks, Program, Result, Runner,
     Settings, Shard, SlotId, Step, StepResult, Weights,
 };
+use everyarch_engine::cost::Rates;
 
-pub(crate) use self::cost::Cost;
 pub use self::report::Report;
 use self::report::StepReport;
-use crate::rates::Rates;
-use crate::setup::{Placement, Setup};
+use crate::setup::{ModelSettings, Setup};
 
 /// The share of free memory that the benchmark plans to take.
 const MEMORY_SHARE: f64 = 0.95;
@@ -167,7 +165,7 @@ pub fn run(
     };
 
     // Real keys and values: a card multiplies zeros on less power, and so at a higher clock.
-    tracing::info!("filling the cache with {} sequences of {} tokens", limits.sequences, sizes.kv_len);
+    tracing::info!("filling the KV cache with {} sequences of {} tokens", limits.sequences, sizes.kv_len);
     for sequence in 0..limits.sequences {
         for position in (0..sizes.kv_len).step_by(limits.tokens) {
             let mut step = Step::default();
@@ -188,8 +186,8 @@ pub fn run(
         let (kernels, runs) = time(&mut runner, &step, sizes.num_iters)?;
         steps.push(StepReport::new(kind, program, &step, kernels, &runs, &rates));
     }
-    let placement = Placement::of(program, runner.collectives());
-    let setup = Setup::new(model, backend.info(), program.dtype(), runner.form(), placement);
+    let model_settings = ModelSettings::of(program, runner.collectives());
+    let setup = Setup::new(model, backend.info(), program.dtype(), runner.form(), model_settings);
     Ok(Report { benchmark: "kernels", setup, rates, num_iters: sizes.num_iters, batches_left_out, steps })
 }
 

@@ -2,11 +2,10 @@
 
 use std::fmt;
 
-use everyarch_backend_api::{Program, Step};
+use everyarch_backend_api::{Cost, Program, Step, Work};
+use everyarch_engine::cost::Rates;
 use serde::Serialize;
 
-use super::cost::Cost;
-use crate::rates::Rates;
 use crate::setup::Setup;
 use crate::statistics::Summary;
 
@@ -44,8 +43,8 @@ struct Line {
     /// The median of `samples`, which has their summed time in each run.
     microseconds: f64,
     samples: Vec<f64>,
-    bytes: usize,
-    operations: usize,
+    bytes: u64,
+    operations: u64,
     bandwidth_share: f64,
     matrix_share: Option<f64>,
 }
@@ -62,21 +61,21 @@ impl Line {
     ) -> Self {
         let times = runs.iter().map(|run| members.iter().map(|&op| run[op]).sum::<f64>());
         let seconds = Summary::of(times.clone()).map_or(0.0, |summary| summary.p50);
-        let bytes = members.iter().map(|&op| costs[op].bytes).sum();
+        let bytes = members.iter().map(|&op| costs[op].bytes()).sum();
         let operations = members.iter().map(|&op| costs[op].operations).sum();
-        let share = |work: usize, rate: f64| work as f64 / rate / seconds;
+        let share = |work: f64, rate: f64| work / rate / seconds;
         Self {
             name: name.into(),
             rows,
             calls: members.len(),
             microseconds: seconds * 1e6,
             samples: times.map(|seconds| seconds * 1e6).collect(),
-            bytes,
-            operations,
+            bytes: bytes as u64,
+            operations: operations as u64,
             bandwidth_share: share(bytes, rates.bytes_per_second),
             matrix_share: rates
                 .operations_per_second
-                .filter(|_| operations > 0)
+                .filter(|_| operations > 0.0)
                 .map(|rate| share(operations, rate)),
         }
     }
@@ -91,15 +90,17 @@ impl StepReport {
         runs: &[Vec<f64>],
         rates: &Rates,
     ) -> Self {
-        let costs: Vec<_> = program.ops().iter().map(|op| Cost::of(op, program, step)).collect();
-        let mut groups: Vec<(&str, usize, Vec<usize>)> = vec![];
-        for (op, Cost { name, rows, .. }) in costs.iter().enumerate() {
-            match groups.iter_mut().find(|group| group.0 == name && group.1 == *rows) {
-                Some(group) => group.2.push(op),
-                None => groups.push((name, *rows, vec![op])),
+        let work = Work::of(step, program.window());
+        let costs: Vec<_> = program.ops().iter().map(|op| op.cost(program, &work)).collect();
+        let mut groups: Vec<(String, usize, Vec<usize>)> = vec![];
+        for (index, op) in program.ops().iter().enumerate() {
+            let (name, rows) = (op.label(program), work.rows(program.shape(op.result()).rows) as usize);
+            match groups.iter_mut().find(|group| group.0 == name && group.1 == rows) {
+                Some(group) => group.2.push(index),
+                None => groups.push((name, rows, vec![index])),
             }
         }
-        let line = |name, rows, members: &[usize]| Line::new(name, rows, members, &costs, runs, rates);
+        let line = |name: &str, rows, members: &[usize]| Line::new(name, rows, members, &costs, runs, rates);
         Self {
             kind,
             sequences: step.sequences.len(),
@@ -131,12 +132,12 @@ impl fmt::Display for StepReport {
             percent(total.bandwidth_share)
         )?;
         if let Some(share) = total.matrix_share {
-            write!(f, ", {} of the matrix rate", percent(share))?;
+            write!(f, ", {} of peak FLOP/s", percent(share))?;
         }
         writeln!(f, "\n  kernels: {}", self.kernels.join(", "))?;
         writeln!(
             f,
-            "  op                              rows calls     us each  of step  bandwidth  matrix rate"
+            "  op                              rows calls     us each  of step  bandwidth  peak FLOP/s"
         )?;
         for Line { name, rows, calls, microseconds, bandwidth_share, matrix_share, .. } in &self.ops {
             let (each, of_step) = (microseconds / *calls as f64, percent(microseconds / total.microseconds));
@@ -152,9 +153,13 @@ impl fmt::Display for StepReport {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}Shares are of {}. Times are medians of {}.", self.setup, self.rates, self.num_iters)?;
+        writeln!(
+            f,
+            "{}Percentages are of {}. Times are medians of {} runs.",
+            self.setup, self.rates, self.num_iters
+        )?;
         for batch in &self.batches_left_out {
-            writeln!(f, "Batch {batch} is left out: its cache does not fit in the device's memory.")?;
+            writeln!(f, "Batch {batch} is skipped: its KV cache does not fit in the device's memory.")?;
         }
         self.steps.iter().try_for_each(|step| write!(f, "\n{step}"))
     }
@@ -166,10 +171,10 @@ mod tests {
 
     #[test]
     fn shares_come_from_the_median_run() {
-        let cost = Cost { name: String::new(), rows: 1, bytes: 100, operations: 1000 };
+        let cost = Cost { weight_bytes: 100.0, operations: 1000.0, ..Cost::default() };
         let rates = Rates { source: "", bytes_per_second: 100.0, operations_per_second: Some(2000.0) };
         let runs = [vec![1.0, 1.0], vec![3.0, 1.0], vec![90.0, 1.0]];
-        let line = Line::new("", 1, &[0, 1], &[cost.clone(), cost], &runs, &rates);
+        let line = Line::new("", 1, &[0, 1], &[cost; 2], &runs, &rates);
         assert_eq!((line.microseconds, line.bandwidth_share, line.matrix_share), (4e6, 0.5, Some(0.25)));
     }
 }

@@ -4,15 +4,14 @@ mod ops;
 mod report;
 
 use everyarch_backend_api::{Error, ErrorKind, Result};
+use everyarch_engine::cost::{Floors, Rates};
 use everyarch_engine::{Checkpoint, Engine, EngineOptions, Hold};
 use serde::Serialize;
 
 use self::ops::Breakdown;
 pub use self::report::Report;
 use self::report::{Floor, Times};
-use crate::batch::{Batcher, Shape};
-use crate::floors::Floors;
-use crate::rates::Rates;
+use crate::batch::{Batcher, RequestShape};
 
 /// The most prompt tokens in a batch, which is all held in memory at once.
 const MAX_BATCH_TOKENS: usize = 1 << 27;
@@ -92,8 +91,8 @@ impl Workload {
     }
 
     /// The mean context of a reply's later tokens.
-    fn context(&self) -> f64 {
-        self.input_len as f64 + self.output_len as f64 / 2.0
+    fn context(&self) -> usize {
+        self.input_len + self.output_len / 2
     }
 }
 
@@ -104,9 +103,9 @@ pub fn run(engine: &Engine, model: &str, workload: &Workload) -> Result<Report> 
     workload.check_with(info.max_model_len, |total| match info.options.max_total_tokens {
         _ if info.max_model_len < info.max_total_tokens => format!("use --max-model-len {total}"),
         Some(cap) if cap < total => format!("use --max-total-tokens {total}"),
-        _ => "make room for a larger KV pool, as --kv-cache-dtype int8 does".into(),
+        _ => "make room for a larger KV cache, as --kv-cache-dtype int8 does".into(),
     })?;
-    let batch = vec![Shape { input: input_len, output: output_len, copies: n }; batch_size];
+    let batch = vec![RequestShape { input: input_len, output: output_len, copies: n }; batch_size];
     let mut batcher = Batcher::new(engine)?;
 
     tracing::info!("running {num_iters_warmup} batches to warm up, and timing {num_iters}");

@@ -3,12 +3,12 @@
 use std::fmt;
 
 use everyarch_backend_api::Program;
+use everyarch_engine::cost::OpGroups;
 use everyarch_engine::{Trace, TracedStep};
 use serde::Serialize;
 
 use super::Workload;
 use crate::statistics::Samples;
-use crate::trace::{OpGroups, has_prompt};
 
 #[derive(Debug, Serialize)]
 pub(super) struct Breakdown(Vec<Part>);
@@ -47,7 +47,7 @@ impl Breakdown {
         let part = |is_prefill: bool| {
             let times = |batch: &Trace| {
                 let steps: Vec<&TracedStep> =
-                    batch.steps.iter().filter(|step| has_prompt(step) == is_prefill).collect();
+                    batch.steps.iter().filter(|step| step.is_prefill() == is_prefill).collect();
                 let count = if is_prefill { 1.0 } else { steps.len() as f64 };
                 (!steps.is_empty())
                     .then(|| groups.microseconds(steps).iter().map(|sum| sum / count).collect())
@@ -57,7 +57,7 @@ impl Breakdown {
                 |(place, (name, calls))| Line::new(name, calls, runs.iter().map(|run| run[place]).collect());
             let (kind, sequences, tokens, kv_len) = match is_prefill {
                 true => ("prefill", workload.batch_size, workload.batch_size * workload.input_len, 0),
-                false => ("decode", workload.replies(), workload.replies(), workload.context() as usize),
+                false => ("decode", workload.replies(), workload.replies(), workload.context()),
             };
             (!runs.is_empty()).then(|| Part {
                 kind,
@@ -81,7 +81,7 @@ impl fmt::Display for Breakdown {
         let Some(first) = self.0.first() else { return Ok(()) };
         write!(f, "{:32}{:>6}", "time by op (ms)", "calls")?;
         for part in &self.0 {
-            write!(f, "{:>22}", if part.kind == "prefill" { "the prompts" } else { "a decode step" })?;
+            write!(f, "{:>22}", if part.kind == "prefill" { "prefill" } else { "one decode step" })?;
         }
         for (place, Line { name, calls, .. }) in first.ops.iter().chain([&first.total]).enumerate() {
             write!(f, "\n{name:32}{calls:>6}")?;
@@ -90,6 +90,6 @@ impl fmt::Display for Breakdown {
                 write!(f, "{:>14.3}{:>7.1}%", time / 1e3, 100.0 * time / total.microseconds.max(1e-9))?;
             }
         }
-        writeln!(f, "\nOps are timed one by one in further batches, outside any graph.")
+        writeln!(f, "\nOps are timed one by one in extra batches, without graphs.")
     }
 }

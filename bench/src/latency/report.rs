@@ -3,17 +3,15 @@
 use std::fmt;
 
 use everyarch_backend_api::Result;
+use everyarch_engine::cost::{Floors, Rates};
 use everyarch_engine::{Engine, EngineInfo};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::Workload;
 use super::ops::Breakdown;
-use crate::amount::Amount;
 use crate::batch::Timing;
-use crate::floors::Floors;
-use crate::rates::Rates;
-use crate::setup::{Placement, Setup};
+use crate::setup::{ModelSettings, Setup};
 use crate::statistics::Summary;
 
 /// The results. Its `Display` is a table, and its fields are described in `docs/benchmarks.md`.
@@ -102,8 +100,8 @@ pub(super) struct Floor {
 
 impl Floor {
     pub(super) fn new(floors: &Floors, workload: &Workload) -> Self {
-        let prompt = floors.prompt(workload.input_len as f64).map(|seconds| 1e3 * seconds);
-        let step = 1e3 * floors.steps(Amount::decode(workload.replies() as f64, workload.context())).total();
+        let prompt = floors.prefill(workload.input_len).map(|seconds| 1e3 * seconds);
+        let step = 1e3 * floors.decode(workload.replies(), workload.context());
         let (prompts, decodes) = (workload.batch_size as f64, (workload.output_len - 1) as f64);
         Self {
             peaks: floors.rates,
@@ -141,7 +139,7 @@ impl Report {
         steps: Breakdown,
     ) -> Result<Self> {
         let info = engine.info();
-        let setup = Setup::new(model, &info.device, info.dtype, info.form, Placement::in_engine(info));
+        let setup = Setup::new(model, &info.device, info.dtype, info.form, ModelSettings::in_engine(info));
         let mut kernels: Vec<_> = engine.kernels()?.used.into_iter().map(|used| used.kernel).collect();
         kernels.sort();
         Ok(Self { benchmark: "latency", setup, flags: flags(info), kernels, workload, times, floor, steps })
@@ -152,7 +150,7 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { setup, times, floor, steps, .. } = self;
         let Workload { input_len, output_len, batch_size, n, num_iters, .. } = self.workload;
-        let copies = if n > 1 { format!(" with {n} replies each") } else { String::new() };
+        let copies = if n > 1 { format!(" with n={n}") } else { String::new() };
         write!(f, "{setup}{input_len} tokens in, {output_len} out, batch {batch_size}{copies}, ")?;
         writeln!(f, "{num_iters} iterations: {} output tokens\n", times.output_tokens)?;
         writeln!(
@@ -164,8 +162,8 @@ impl fmt::Display for Report {
             ("end-to-end latency (ms)", Some(floor.latency_floor_ms), times.latency_ms),
             ("time to first token (ms)", floor.ttft_floor_ms, times.time_to_first_token_ms),
             ("time per output token (ms)", Some(floor.tpot_floor_ms), times.time_per_output_token_ms),
-            ("prompt (tokens/s)", None, times.prompt_tokens_per_second),
-            ("generation (tokens/s)", None, times.generation_tokens_per_second),
+            ("prefill (tokens/s)", None, times.prompt_tokens_per_second),
+            ("decode (tokens/s)", None, times.generation_tokens_per_second),
         ] {
             if let Some(Summary { mean, p10, p50, p90, p99, .. }) = summary {
                 let floor = floor.map_or("-".into(), |floor| format!("{floor:.2}"));
@@ -173,15 +171,16 @@ impl fmt::Display for Report {
             }
         }
         let share = floor.latency_floor_ms / times.latency_ms.map_or(f64::INFINITY, |summary| summary.p50);
-        writeln!(f, "The median is {:.0}% of the floor's speed, at {}.", 100.0 * share, floor.peaks)?;
+        writeln!(f, "The floor is the least time possible at {}.", floor.peaks)?;
+        writeln!(f, "The median run reaches {:.0}% of that speed.", 100.0 * share)?;
         if share > 1.0 {
-            writeln!(f, "To beat the floor, the model must fit in a cache, or the rates are too low.")?;
+            writeln!(f, "Either the weights fit in the processor's cache, or those rates are too low.")?;
         }
         if let Some(cause) = times.held_by.or((times.preemptions > 0).then_some("the KV pool")) {
             let count = times.preemptions;
             writeln!(
                 f,
-                "The batch is too large for {cause}: the times include waits, and {count} preemptions."
+                "The batch is too large for {cause}: the times include queueing, and {count} preemptions."
             )?;
         }
         write!(f, "\n{steps}")
@@ -191,7 +190,6 @@ impl fmt::Display for Report {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::floors::tests::of_preset;
 
     fn times(output_len: usize, times: [(f64, f64); 2]) -> Times {
         let batch = times.map(|(first, last)| Timing { first, last, tokens: output_len }).into();
@@ -215,13 +213,5 @@ mod tests {
         let times = times(1, [(0.5, 0.5), (0.5, 0.5)]);
         assert!(times.prompt_tokens_per_second.is_some() && times.generation_tokens_per_second.is_none());
         assert!(times.tpots_ms.is_empty() && times.time_per_output_token_ms.is_none());
-    }
-
-    #[test]
-    fn the_mi210s_floor_is_far_above_what_its_user_saw() {
-        assert_eq!(
-            Floor::new(&of_preset("mi210"), &Workload::new(512, 32, 1)).latency_floor_ms.round(),
-            292.0
-        );
     }
 }

@@ -5,7 +5,7 @@ use everyarch_backend_api::{
     Limits, Memory, Peaks, Precision, Program, Result, Rows, Settings, Shard,
 };
 
-use crate::datasheet::{Card, Kernels};
+use everyarch_engine::cost::Card;
 
 /// What a driver takes for itself and for a context.
 const DRIVER: u64 = 600 << 20;
@@ -22,13 +22,12 @@ pub(super) struct AbsentCards {
 
 impl AbsentCards {
     pub(super) fn new(card: &Card, ranks: usize) -> Self {
-        let (backend, dtypes): (_, &[_]) = match card.backend {
-            Kernels::Cuda => ("cuda", &[DType::BF16, DType::F16]),
-            Kernels::Sm75 => ("sm75", &[DType::F16]),
-            Kernels::Rocm => ("rocm", &[DType::BF16, DType::F16]),
+        let (backend, dtypes): (_, &[_]) = match &*card.backend.to_lowercase() {
+            "cuda" => ("cuda", &[DType::BF16, DType::F16]),
+            "sm75" => ("sm75", &[DType::F16]),
+            _ => ("rocm", &[DType::BF16, DType::F16]),
         };
-        let capabilities =
-            Capabilities { flushes_f16: card.backend == Kernels::Rocm, ..Capabilities::NATIVE_GPU };
+        let capabilities = Capabilities { flushes_f16: backend == "rocm", ..Capabilities::NATIVE_GPU };
         let info =
             DeviceInfo { backend, name: card.name.clone(), detail: String::new(), dtypes, capabilities };
         Self { info, memory: (card.memory_gib * f64::from(1 << 30)) as u64, ranks }

@@ -1,12 +1,13 @@
-//! The changes that could help, each planned like the rig itself, and best first.
+//! The changes that could help, each planned like the deployment itself, and best first.
 
 use everyarch_backend_api::{Backend, KvFormat, Program};
+use everyarch_engine::cost::Card;
 use everyarch_engine::{EngineOptions, Quantization};
 use serde::Serialize;
 
 use super::absent::AbsentCards;
-use super::rig::{Rig, Speeds};
-use crate::datasheet::Card;
+use super::cards::find_link;
+use super::deployment::{Deployment, Speeds};
 
 /// The most cards in a host that advice counts on.
 const MAX_CARDS: usize = 8;
@@ -30,31 +31,37 @@ pub(super) struct Advice {
     pub(super) gains: Option<Gains>,
     /// What advice is ordered by.
     #[serde(skip)]
-    merit: f64,
+    score: f64,
 }
 
-/// A rig's speeds, and one number that grows with them. Under a load that is the inverse of a request's
+/// A deployment's speeds, and one number that grows with them. Under a load that is the inverse of a request's
 /// time, because a server that keeps up with its arrivals cannot raise its throughput.
-fn judge(rig: &Rig<'_>) -> Option<(Speeds, f64)> {
-    match rig.question.predicts {
-        true => {
-            rig.prediction().ok()?.map(|prediction| (prediction.speeds(), prediction.mean_e2el_ms().recip()))
-        }
-        false => rig.speeds().map(|speeds| (speeds, speeds.output_throughput)),
+fn evaluate(deployment: &Deployment<'_>) -> Option<(Speeds, f64)> {
+    match deployment.scenario.predicts {
+        true => deployment
+            .prediction()
+            .ok()?
+            .map(|prediction| (prediction.speeds(), prediction.mean_e2el_ms().recip())),
+        false => deployment.speeds().map(|speeds| (speeds, speeds.output_throughput)),
     }
 }
 
 /// Only changes with which the model fits are given. More ranks are tried only for an `absent` card.
-pub(super) fn weigh(rig: &Rig<'_>, backend: &dyn Backend, absent: Option<&Card>) -> Vec<Advice> {
-    let before = judge(rig).map(|(speeds, _)| speeds);
+pub(super) fn suggest(
+    deployment: &Deployment<'_>,
+    backend: &dyn Backend,
+    absent: Option<&Card>,
+) -> Vec<Advice> {
+    let before = evaluate(deployment).map(|(speeds, _)| speeds);
     let try_out = |change, flags: String, backend: &dyn Backend, options: &EngineOptions, link| {
-        let rates = |program: &Program| match options.quantization == rig.options.quantization {
-            true => Ok(rig.floors.rates),
-            false => rig.floors.rates.for_other_products(backend.info(), || backend.peaks_for(program)),
+        let rates = |program: &Program| match options.quantization == deployment.options.quantization {
+            true => Ok(deployment.floors.rates),
+            false => deployment.floors.rates.for_other_weights(backend.info(), || backend.peaks_for(program)),
         };
-        let changed = Rig::new(rig.question, rig.arrivals, backend, options, rates, link).ok()?;
+        let changed =
+            Deployment::new(deployment.scenario, deployment.arrivals, backend, options, rates, link).ok()?;
         changed.limits().ok()?;
-        let (predicted, merit) = judge(&changed).unzip();
+        let (predicted, score) = evaluate(&changed).unzip();
         let gains = before.zip(predicted).map(|(before, after)| Gains {
             ttft: before.ttft_ms / after.ttft_ms,
             tpot: if after.tpot_ms > 0.0 { before.tpot_ms / after.tpot_ms } else { 1.0 },
@@ -68,49 +75,49 @@ pub(super) fn weigh(rig: &Rig<'_>, backend: &dyn Backend, absent: Option<&Card>)
             concurrent_requests,
             predicted,
             gains,
-            merit: merit.unwrap_or(0.0),
+            score: score.unwrap_or(0.0),
         })
     };
     let with = |change, flags: &str, set: fn(&mut EngineOptions)| {
-        let mut options = rig.options.clone();
+        let mut options = deployment.options.clone();
         set(&mut options);
-        try_out(change, flags.into(), backend, &options, rig.link.clone())
+        try_out(change, flags.into(), backend, &options, deployment.link.clone())
     };
 
     let more_ranks = |change: &'static str, other_flags: &str, options: &EngineOptions| -> Option<Advice> {
         let card = absent?;
         (backend.ranks() + 1..=MAX_CARDS).find_map(|ranks| {
-            let link = card.link(rig.question.link, ranks).ok()?;
+            let link = find_link(card, deployment.scenario.link, ranks).ok()?;
             let flags = format!("-tp {ranks}{other_flags}");
             try_out(change, flags, &AbsentCards::new(card, ranks), options, link)
         })
     };
 
-    let mut advice: Vec<Advice> = more_ranks("more ranks", "", rig.options).into_iter().collect();
-    if rig.options.max_total_tokens.is_some() {
+    let mut advice: Vec<Advice> = more_ranks("more ranks", "", deployment.options).into_iter().collect();
+    if deployment.options.max_total_tokens.is_some() {
         advice.extend(with("no cap on KV", "--max-total-tokens=-1", |options| {
             options.max_total_tokens = None;
         }));
     }
-    if rig.options.kv_format == KvFormat::Model {
+    if deployment.options.kv_format == KvFormat::Model {
         advice.extend(with("int8 KV", "--kv-cache-dtype int8", |options| options.kv_format = KvFormat::Int8));
     }
-    if rig.sizing.quantization.is_none() {
+    if deployment.sizing.quantization.is_none() {
         advice.extend(with("8-bit weights", "--quantization int8", |options| {
             options.quantization = Some(Quantization::Int8);
         }));
     }
-    if advice.is_empty() && rig.limits().is_err() && rig.sizing.quantization.is_none() {
-        let mut options = rig.options.clone();
+    if advice.is_empty() && deployment.limits().is_err() && deployment.sizing.quantization.is_none() {
+        let mut options = deployment.options.clone();
         options.quantization = Some(Quantization::Int8);
         advice.extend(more_ranks("ranks, 8 bits", " -q int8", &options));
     }
     // It costs much more perplexity than the others, so it is a last resort.
-    if advice.is_empty() && rig.limits().is_err() {
+    if advice.is_empty() && deployment.limits().is_err() {
         advice.extend(with("4-bit weights", "--quantization int4", |options| {
             options.quantization = Some(Quantization::Int4);
         }));
     }
-    advice.sort_by(|a, b| b.merit.total_cmp(&a.merit));
+    advice.sort_by(|a, b| b.score.total_cmp(&a.score));
     advice
 }

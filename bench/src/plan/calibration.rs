@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use everyarch_backend_api::{Backend, Result};
 use everyarch_engine::{CostModel, Engine};
 
-use super::Question;
-use crate::batch::{Batcher, Shape};
+use super::Scenario;
+use crate::batch::{Batcher, RequestShape};
 
 /// No batch starts after this long, or after this many rounds.
 const BUDGET: Duration = Duration::from_secs(5);
@@ -16,13 +16,13 @@ const MOST_REQUESTS: usize = 32;
 const MOST_TOKENS: usize = 2048;
 const LEAST_OUTPUT: usize = 24;
 
-pub(super) fn measure(question: &Question<'_>, backend: Box<dyn Backend>) -> Result<CostModel> {
-    let (load, device) = (question.load, &backend.info().name);
+pub(super) fn measure(scenario: &Scenario<'_>, backend: Box<dyn Backend>) -> Result<CostModel> {
+    let (load, device) = (scenario.load, &backend.info().name);
     tracing::info!("calibrating: running the model on {device} with random weights, for some seconds");
-    let engine = Engine::start(backend, question.checkpoint, question.options)?;
+    let engine = Engine::start(backend, scenario.checkpoint, scenario.options)?;
     let shape = |input: usize, output: usize| {
         let input = input.clamp(1, MOST_TOKENS);
-        Shape { input, output: output.min(engine.info().max_model_len - input), copies: 1 }
+        RequestShape { input, output: output.min(engine.info().max_model_len - input), copies: 1 }
     };
     // One request shows the price of a context. In the crowd, prompts share steps with decodes, and then
     // the batch shrinks by one request at a time.

@@ -3,23 +3,24 @@
 mod absent;
 mod advice;
 mod calibration;
+mod cards;
+mod deployment;
 mod prediction;
 mod report;
-mod rig;
 mod roofline;
 
 use everyarch_backend_api::{Backend, Error, ErrorKind, Program, Result};
+use everyarch_engine::cost::{Card, Rates, is_emulated};
 use everyarch_engine::{Checkpoint, Cost, EngineOptions};
 
 use self::absent::AbsentCards;
+pub use self::cards::find_card;
+use self::cards::find_link;
+use self::deployment::Deployment;
 use self::prediction::Prediction;
 pub use self::report::Report;
-use self::rig::Rig;
 pub use self::roofline::Efficiencies;
-pub use crate::datasheet::Card;
 use crate::latency::Workload;
-use crate::rates::Rates;
-use crate::setup::is_emulated;
 use crate::workloads::{Arrival, Load};
 
 /// The most tokens in a load that is predicted, which takes some seconds.
@@ -39,7 +40,7 @@ pub enum Hardware {
 }
 
 /// What to plan.
-pub struct Question<'a> {
+pub struct Scenario<'a> {
     /// The model. Its weights are not read.
     pub checkpoint: &'a Checkpoint,
     /// How it would be served.
@@ -54,7 +55,7 @@ pub struct Question<'a> {
     pub efficiencies: Efficiencies,
 }
 
-impl Question<'_> {
+impl Scenario<'_> {
     /// The longest request.
     fn longest(&self) -> usize {
         self.load.input.max() + self.load.output.max()
@@ -75,12 +76,12 @@ impl Question<'_> {
     }
 }
 
-/// Answers the question. To predict a load on a device that is here, it first runs the model there with
+/// Plans the scenario. To predict a load on a device that is here, it first runs the model there with
 /// random weights, for some seconds.
-pub fn run(question: &Question<'_>, hardware: Hardware) -> Result<Report> {
-    let &Question { checkpoint, options, load, .. } = question;
+pub fn run(scenario: &Scenario<'_>, hardware: Hardware) -> Result<Report> {
+    let &Scenario { checkpoint, options, load, .. } = scenario;
     Workload::new(load.input.max(), load.output.max(), 1).check_model(checkpoint, options)?;
-    let arrivals = question.arrivals()?;
+    let arrivals = scenario.arrivals()?;
 
     let (backend, absent): (Box<dyn Backend>, _) = match hardware {
         Hardware::Absent { card, ranks } => (Box::new(AbsentCards::new(&card, ranks)), Some(card)),
@@ -91,25 +92,32 @@ pub fn run(question: &Question<'_>, hardware: Hardware) -> Result<Report> {
         None => Rates::of(backend.info(), || backend.peaks_for(program)),
     };
     let card = absent.as_ref().or_else(|| Card::installed(&backend.info().name));
-    let link = card.map(|card| card.link(question.link, backend.ranks())).transpose()?.flatten();
-    let rig = Rig::new(question, &arrivals, &*backend, options, rates, link)?;
-    let advice = advice::weigh(&rig, &*backend, absent.as_ref());
+    let link = card.map(|card| find_link(card, scenario.link, backend.ranks())).transpose()?.flatten();
+    let deployment = Deployment::new(scenario, &arrivals, &*backend, options, rates, link)?;
+    let advice = advice::suggest(&deployment, &*backend, absent.as_ref());
 
     let device = backend.info().clone();
-    let (speeds, prediction) = match rig.limits() {
+    let (speeds, prediction) = match deployment.limits() {
         // An emulator's time says nothing about its card.
-        Ok(limits) if question.predicts && absent.is_none() && !is_emulated(&device) => {
-            let cost = calibration::measure(question, backend)?;
-            let speeds = rig.speeds_by(|amount| amount.steps * cost.seconds(&amount.step()));
+        Ok(limits) if scenario.predicts && absent.is_none() && !is_emulated(&device) => {
+            let cost = calibration::measure(scenario, backend)?;
+            let speeds = deployment.speeds_by(|steps| steps.count * cost.seconds(&steps.mean()));
             (
                 speeds,
                 Some(
-                    Prediction::new(&load, &arrivals, &rig.sizing.programs[0], limits, options, &cost)?
-                        .calibrated(),
+                    Prediction::new(
+                        &load,
+                        &arrivals,
+                        &deployment.sizing.programs[0],
+                        limits,
+                        options,
+                        &cost,
+                    )?
+                    .calibrated(),
                 ),
             )
         }
-        _ => (rig.speeds(), rig.prediction()?),
+        _ => (deployment.speeds(), deployment.prediction()?),
     };
-    Ok(Report::new(&rig, &device, advice, speeds, prediction))
+    Ok(Report::new(&deployment, &device, advice, speeds, prediction))
 }

@@ -7,10 +7,8 @@ use everyarch_backend_api::{BLOCK_TOKENS, Error, ErrorKind, Limits, Program, Res
 use everyarch_engine::{Cost, EngineOptions, Simulation};
 use serde::Serialize;
 
-use super::report::figure;
-use super::rig::Speeds;
-use crate::statistics::Summary;
-use crate::wording::grouped;
+use super::deployment::Speeds;
+use crate::statistics::{Summary, figure, grouped};
 use crate::workloads::{Arrival, Load};
 
 /// Seconds in which a server takes one request in, after the one before it. So the first of a crowd has a
@@ -43,7 +41,7 @@ pub(super) struct Prediction {
 }
 
 /// A request that was taken, and its times in seconds.
-struct Course {
+struct RequestTimes {
     arrival: Arrival,
     sent: f64,
     first: Option<f64>,
@@ -51,50 +49,50 @@ struct Course {
 }
 
 /// The client and the device, around the scheduler.
-struct Run<'a> {
+struct Simulator<'a> {
     scheduler: Simulation,
     due: &'a [Arrival],
     now: f64,
-    /// Since when each of the client's free places for a request has been free.
-    places: VecDeque<f64>,
+    /// Since when each of the client's free client_slots for a request has been free.
+    client_slots: VecDeque<f64>,
     /// When the server last took a request in.
     taken: f64,
     /// When each step in flight will end.
-    landings: VecDeque<f64>,
-    courses: Vec<Course>,
+    step_ends: VecDeque<f64>,
+    requests: Vec<RequestTimes>,
     gaps: Vec<f64>,
     refused: usize,
     /// The most running, waiting, and tokens in the pool.
     most: [usize; 3],
 }
 
-impl Run<'_> {
+impl Simulator<'_> {
     /// When the next request is sent, and when the engine has it, unless it waits for a place.
     fn next(&self) -> Option<(f64, f64)> {
-        let sent = self.due.first()?.at.max(*self.places.front()?);
+        let sent = self.due.first()?.at.max(*self.client_slots.front()?);
         Some((sent, sent.max(self.taken) + INTAKE))
     }
 
-    fn take_in(&mut self, max_queued: usize) -> Result<()> {
+    fn submit_due(&mut self, max_queued: usize) -> Result<()> {
         while let Some((sent, taken)) = self.next().filter(|&(_, taken)| taken <= self.now) {
             let arrival = self.due[0];
             (self.due, self.taken) = (&self.due[1..], taken);
-            self.places.pop_front();
+            self.client_slots.pop_front();
             if self.scheduler.stats().waiting >= max_queued {
                 self.refused += 1;
-                self.places.push_back(taken);
+                self.client_slots.push_back(taken);
                 continue;
             }
             let added = self.scheduler.add(arrival.input_len, arrival.output_len);
             added.map_err(|error| Error::new(ErrorKind::Invalid, error.message))?;
-            self.courses.push(Course { arrival, sent, first: None, last: 0.0 });
+            self.requests.push(RequestTimes { arrival, sent, first: None, last: 0.0 });
         }
         Ok(())
     }
 
     fn plan(&mut self, cost: &dyn Cost) -> bool {
         let Some(work) = self.scheduler.plan(cost) else { return false };
-        self.landings.push_back(self.landings.back().unwrap_or(&self.now) + cost.seconds(&work));
+        self.step_ends.push_back(self.step_ends.back().unwrap_or(&self.now) + cost.seconds(&work));
         let stats = self.scheduler.stats();
         for (most, now) in self.most.iter_mut().zip([stats.running, stats.waiting, stats.kv_tokens]) {
             *most = now.max(*most);
@@ -102,26 +100,26 @@ impl Run<'_> {
         true
     }
 
-    fn land(&mut self) {
-        self.now = self.landings.pop_front().unwrap_or(self.now);
+    fn finish_step(&mut self) {
+        self.now = self.step_ends.pop_front().unwrap_or(self.now);
         for (request, is_last) in self.scheduler.commit() {
-            let course = &mut self.courses[request];
-            match course.first {
-                Some(_) => self.gaps.push(self.now - course.last),
-                None => course.first = Some(self.now),
+            let times = &mut self.requests[request];
+            match times.first {
+                Some(_) => self.gaps.push(self.now - times.last),
+                None => times.first = Some(self.now),
             }
-            course.last = self.now;
-            self.places.extend(is_last.then_some(self.now));
+            times.last = self.now;
+            self.client_slots.extend(is_last.then_some(self.now));
         }
     }
 
     /// As the engine's loop does, it plans a step while the one before it runs.
     fn finish(&mut self, max_queued: usize, cost: &dyn Cost) -> Result<()> {
         loop {
-            self.take_in(max_queued)?;
+            self.submit_due(max_queued)?;
             let planned = self.plan(cost);
-            if self.landings.len() == STEPS_IN_FLIGHT || (!planned && !self.landings.is_empty()) {
-                self.land();
+            if self.step_ends.len() == STEPS_IN_FLIGHT || (!planned && !self.step_ends.is_empty()) {
+                self.finish_step();
             } else if !planned {
                 let Some((_, taken)) = self.next() else { return Ok(()) };
                 self.now = taken;
@@ -142,46 +140,46 @@ impl Prediction {
         // No two requests share a prefix, so the hashing can be spared.
         let mut options = options.clone();
         options.prefix_cache = false;
-        let (landings, courses, gaps) = Default::default();
+        let (step_ends, requests, gaps) = Default::default();
         let scheduler = Simulation::for_program(program, limits, &options);
-        let mut run = Run {
+        let mut run = Simulator {
             scheduler,
             due: arrivals,
             now: 0.0,
-            places: vec![0.0; load.max_concurrency.unwrap_or(usize::MAX).min(arrivals.len())].into(),
+            client_slots: vec![0.0; load.max_concurrency.unwrap_or(usize::MAX).min(arrivals.len())].into(),
             taken: 0.0,
-            landings,
-            courses,
+            step_ends,
+            requests,
             gaps,
             refused: 0,
             most: [0; 3],
         };
         run.finish(options.max_queued, cost)?;
 
-        let times = |time: fn(&Course) -> Option<f64>| {
-            Summary::of(run.courses.iter().filter_map(time).map(|time| 1e3 * time))
+        let summary = |time: fn(&RequestTimes) -> Option<f64>| {
+            Summary::of(run.requests.iter().filter_map(time).map(|time| 1e3 * time))
         };
         let rate = |count: fn(&Arrival) -> usize| {
-            run.courses.iter().map(|course| count(&course.arrival)).sum::<usize>() as f64 / run.now
+            run.requests.iter().map(|times| count(&times.arrival)).sum::<usize>() as f64 / run.now
         };
         Ok(Self {
             step_times: "assumed",
             num_prompts: load.num_prompts,
             request_rate: load.request_rate,
             max_concurrency: load.max_concurrency,
-            completed: run.courses.len(),
+            completed: run.requests.len(),
             refused: run.refused,
             duration: run.now,
             request_throughput: rate(|_| 1),
             output_throughput: rate(|arrival| arrival.output_len),
             total_token_throughput: rate(|arrival| arrival.input_len + arrival.output_len),
-            ttft_ms: times(|course| Some(course.first? - course.sent)),
-            tpot_ms: times(|course| {
-                let later = Some(course.arrival.output_len - 1).filter(|&later| later > 0)?;
-                Some((course.last - course.first?) / later as f64)
+            ttft_ms: summary(|times| Some(times.first? - times.sent)),
+            tpot_ms: summary(|times| {
+                let later = Some(times.arrival.output_len - 1).filter(|&later| later > 0)?;
+                Some((times.last - times.first?) / later as f64)
             }),
             itl_ms: Summary::of(run.gaps.iter().map(|gap| 1e3 * gap)),
-            e2el_ms: times(|course| Some(course.last - course.sent)),
+            e2el_ms: summary(|times| Some(times.last - times.sent)),
             most_running: run.most[0],
             most_waiting: run.most[1],
             most_kv_share: run.most[2] as f64 / (limits.blocks * BLOCK_TOKENS) as f64,
@@ -220,34 +218,38 @@ impl fmt::Display for Prediction {
         write!(f, "Prediction for {} requests", count(self.num_prompts))?;
         match (self.request_rate, self.max_concurrency) {
             (None, None) => write!(f, " at once")?,
-            (Some(rate), None) => write!(f, " at {rate} a second")?,
+            (Some(rate), None) => write!(f, " at {rate} requests/s")?,
             (None, Some(most)) => write!(f, ", {most} at a time")?,
-            (Some(rate), Some(most)) => write!(f, " at {rate} a second, and at most {most} at a time")?,
+            (Some(rate), Some(most)) => write!(f, " at {rate} requests/s, and at most {most} at a time")?,
         }
-        writeln!(f, ", by the scheduler on virtual time with {} step times:", self.step_times)?;
+        writeln!(f, ", from simulating the scheduler with {} step times:", self.step_times)?;
         let [duration, requests, output, total] =
             [self.duration, self.request_throughput, self.output_throughput, self.total_token_throughput]
                 .map(figure);
         writeln!(
             f,
-            "{output} output tokens/s ({total} with the prompts), {requests} requests/s, {duration} s in all"
+            "{output} output tokens/s ({total} total tokens/s), {requests} requests/s, {duration} s in all"
         )?;
         writeln!(
             f,
-            "At most {} running and {} waiting, with the KV pool up to {:.0}% full and {} preemptions",
+            "At most {} running and {} waiting, with the KV cache up to {:.0}% full and {} preemptions",
             count(self.most_running),
             count(self.most_waiting),
             100.0 * self.most_kv_share,
             grouped(self.preemptions as f64)
         )?;
         if self.refused > 0 {
-            writeln!(f, "{} would get 429: raise --max-queued-requests", count(self.refused))?;
+            writeln!(
+                f,
+                "{} would be refused with HTTP 429: raise --max-queued-requests",
+                count(self.refused)
+            )?;
         }
         writeln!(f, "{:34}{:>12}{:>12}{:>12}{:>12}{:>12}", "", "mean", "p50", "p90", "p99", "max")?;
         for (name, summary) in [
             ("time to first token (ms)", self.ttft_ms),
             ("time per output token (ms)", self.tpot_ms),
-            ("gap between tokens (ms)", self.itl_ms),
+            ("inter-token latency (ms)", self.itl_ms),
             ("end-to-end latency (ms)", self.e2el_ms),
         ] {
             if let Some(Summary { mean, p50, p90, p99, max, .. }) = summary {

@@ -3,17 +3,16 @@
 use std::fmt;
 
 use everyarch_backend_api::{BLOCK_TOKENS, Bytes, DeviceInfo};
+use everyarch_engine::cost::{Link, Rates, Steps};
 use serde::Serialize;
 
 use super::Efficiencies;
 use super::advice::{Advice, Gains};
+use super::deployment::{Deployment, Speeds};
 use super::prediction::Prediction;
-use super::rig::{Rig, Speeds};
-use super::roofline::Traffic;
-use crate::datasheet::Link;
-use crate::rates::Rates;
-use crate::setup::{FORMAT_VERSION, Placement};
-use crate::wording::grouped;
+use super::roofline::{collectives, link_floor};
+use crate::setup::{FORMAT_VERSION, ModelSettings};
+use crate::statistics::{figure, grouped};
 
 /// The plan. Its `Display` is text, and its fields are described in `docs/plan.md`.
 #[derive(Debug, Serialize)]
@@ -24,7 +23,7 @@ pub struct Report {
     gpu: String,
     dtype: String,
     #[serde(flatten)]
-    placement: Placement,
+    model_settings: ModelSettings,
     link: Option<Link>,
     peaks: Rates,
     input_len: usize,
@@ -34,6 +33,7 @@ pub struct Report {
     why_not: Option<String>,
     weight_bytes_per_rank: u64,
     kv_bytes_per_token: u64,
+    sliding_window: Option<usize>,
     kv_tokens: usize,
     concurrent_requests: usize,
 
@@ -54,45 +54,57 @@ pub struct Report {
 
 impl Report {
     pub(super) fn new(
-        rig: &Rig<'_>,
+        deployment: &Deployment<'_>,
         device: &DeviceInfo,
         advice: Vec<Advice>,
         predicted: Option<Speeds>,
         prediction: Option<Prediction>,
     ) -> Self {
-        let Rig { question, sizing, floors, link, roofline, .. } = rig;
+        let Deployment { scenario, sizing, floors, link, roofline, .. } = deployment;
         let (program, ranks) = (&sizing.programs[0], sizing.programs.len());
-        let ((input, output), traffic) = (rig.lengths(), Traffic::of(program));
-        let ttft_floor_ms = floors.prompt(input).map(|seconds| 1e3 * seconds);
-        let tpot_floor_ms = 1e3 * floors.token(input + output / 2.0);
+        let ((input, output), alone) = (deployment.lengths(), deployment.alone());
+        let parts: usize = program.caches().iter().map(|cache| cache.parts).sum();
+        let ttft_floor_ms = floors.prefill(input).map(|seconds| 1e3 * seconds);
+        let tpot_floor_ms = 1e3 * floors.decode(1, input + output / 2);
         let communication = roofline.as_ref().filter(|_| link.is_some());
         Self {
             version: FORMAT_VERSION,
             everyarch: env!("CARGO_PKG_VERSION"),
-            model: question.checkpoint.name().into(),
+            model: scenario.checkpoint.name().into(),
             gpu: device.name.clone(),
             dtype: program.dtype().to_string(),
-            placement: Placement::new(sizing.quantization.clone(), rig.options.kv_format, ranks, None),
+            model_settings: ModelSettings::new(
+                sizing.quantization.clone(),
+                deployment.options.kv_format,
+                ranks,
+                None,
+            ),
             link: link.clone(),
             peaks: floors.rates,
-            input_len: input as usize,
-            output_len: output as usize,
-            fits: rig.limits().is_ok(),
-            why_not: rig.limits().err().map(|error| error.to_string()),
+            input_len: input,
+            output_len: output,
+            fits: deployment.limits().is_ok(),
+            why_not: deployment.limits().err().map(|error| error.to_string()),
             weight_bytes_per_rank: sizing.footprint.weights.0,
-            kv_bytes_per_token: (sizing.footprint.block * ranks).0 / BLOCK_TOKENS as u64,
-            kv_tokens: rig.kv_tokens(),
-            concurrent_requests: rig.concurrent_requests(),
+            kv_bytes_per_token: (sizing.footprint.block * ranks * parts).0 / BLOCK_TOKENS as u64,
+            sliding_window: program.window(),
+            kv_tokens: deployment.kv_tokens(),
+            concurrent_requests: deployment.concurrent_requests(),
             ttft_floor_ms,
             tpot_floor_ms,
-            latency_floor_ms: ttft_floor_ms.map(|first| first + (output - 1.0) * tpot_floor_ms),
-            collectives_per_step: traffic.collectives,
-            ttft_link_floor_ms: link.as_ref().map(|link| 1e3 * traffic.floor(rig.alone()[0], link)),
-            throughput_ceiling: rig.full_step().map(|step| step.outputs / floors.steps(step).total()),
-            efficiencies: question.efficiencies,
+            latency_floor_ms: ttft_floor_ms.map(|first| first + (output - 1) as f64 * tpot_floor_ms),
+            collectives_per_step: collectives(program),
+            ttft_link_floor_ms: link
+                .as_ref()
+                .map(|link| 1e3 * link_floor(&floors.cost.totals(alone[0]), link)),
+            throughput_ceiling: deployment
+                .saturated()
+                .map(|steps| steps.work.outputs as f64 / floors.steps(steps).total()),
+            efficiencies: scenario.efficiencies,
             predicted,
-            predicted_communication_ms: communication
-                .map(|model| rig.alone().map(|amount| 1e3 * model.communication(amount))),
+            predicted_communication_ms: communication.map(|model| {
+                alone.map(|steps: Steps| 1e3 * model.communication(steps.count, &floors.cost.totals(steps)))
+            }),
             prediction,
             advice,
         }
@@ -102,11 +114,11 @@ impl Report {
         if let Some(why) = &self.why_not {
             return writeln!(f, "It does not fit: {why}");
         }
-        let each = if self.placement.tensor_parallel_size > 1 { " on each rank" } else { "" };
+        let each = if self.model_settings.tensor_parallel_size > 1 { " on each rank" } else { "" };
         writeln!(f, "It fits, with {} of weights{each}.", Bytes(self.weight_bytes_per_rank))?;
         writeln!(
             f,
-            "The KV pool holds {} tokens of {} kB each: {} concurrent requests.",
+            "The KV cache holds {} tokens of {} kB each: {} concurrent requests.",
             grouped(self.kv_tokens as f64),
             figure(self.kv_bytes_per_token as f64 / 1e3),
             grouped(self.concurrent_requests as f64)
@@ -116,29 +128,33 @@ impl Report {
     fn write_floors(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let speeds = self.predicted;
         let whole = speeds.map(|speeds| speeds.ttft_ms + (self.output_len - 1) as f64 * speeds.tpot_ms);
-        writeln!(f, "\n{:34}{:>12}{:>12}", "", "at the floor", "predicted")?;
+        writeln!(f, "\n{:40}{:>15}{:>12}", "", "hardware floor", "predicted")?;
         for (name, floor, predicted) in [
-            ("first token, alone (ms)", self.ttft_floor_ms, speeds.map(|speeds| speeds.ttft_ms)),
-            ("each later token, alone (ms)", Some(self.tpot_floor_ms), speeds.map(|speeds| speeds.tpot_ms)),
-            ("whole request, alone (ms)", self.latency_floor_ms, whole),
+            ("time to first token, batch 1 (ms)", self.ttft_floor_ms, speeds.map(|speeds| speeds.ttft_ms)),
             (
-                "output tokens/s with a full pool",
+                "time per output token, batch 1 (ms)",
+                Some(self.tpot_floor_ms),
+                speeds.map(|speeds| speeds.tpot_ms),
+            ),
+            ("end-to-end latency, batch 1 (ms)", self.latency_floor_ms, whole),
+            (
+                "output tokens/s with the KV cache full",
                 self.throughput_ceiling,
                 speeds.map(|speeds| speeds.output_throughput),
             ),
         ] {
             let [floor, predicted] = [floor, predicted].map(|value| value.map_or("-".into(), figure));
-            writeln!(f, "{name:34}{floor:>12}{predicted:>12}")?;
+            writeln!(f, "{name:40}{floor:>15}{predicted:>12}")?;
         }
-        writeln!(f, "Floors come from {} of each device.", self.peaks)?;
+        writeln!(f, "A floor is the best that is possible at {} of each device.", self.peaks)?;
         if let (Some(floor), Some([first, later])) =
             (self.ttft_link_floor_ms, self.predicted_communication_ms)
         {
             let [floor, first, later] = [floor, first, later].map(figure);
             writeln!(
                 f,
-                "They leave out {} collectives a step, which add at least {floor} ms to the prompt.\n\
-                 The predictions count {first} ms for them in the first token, and {later} ms in each later one.",
+                "It leaves out {} collectives per step, which add at least {floor} ms to the prefill.\n\
+                 The predictions count {first} ms for them in the prefill, and {later} ms in each decode step.",
                 self.collectives_per_step
             )?;
         }
@@ -148,14 +164,14 @@ impl Report {
     fn write_advice(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let heading = match (self.fits, &self.prediction) {
             (false, _) => "What would make it fit, with predicted speeds",
-            (true, None) => "What would help most, with predicted gains in speed",
-            (true, Some(_)) => "What would help most, with predicted gains in speed under this load",
+            (true, None) => "What would help most, with predicted speed-ups",
+            (true, Some(_)) => "What would help most, with predicted speed-ups under this load",
         };
         writeln!(f, "\n{heading}:")?;
         writeln!(
             f,
             "{:38}{:>10}{:>10}{:>13}{:>13}{:>13}",
-            "", "KV tokens", "requests", "first token", "later tokens", "throughput"
+            "", "KV tokens", "requests", "TTFT", "TPOT", "throughput"
         )?;
         for Advice { change, flags, kv_tokens, concurrent_requests, predicted, gains, .. } in &self.advice {
             let [first, later, all] = match (*gains, *predicted) {
@@ -187,36 +203,30 @@ impl Report {
             [bandwidth, matrix, attention, link].map(|share| (100.0 * share).round());
         let is_calibrated = self.prediction.as_ref().is_some_and(Prediction::is_calibrated);
         let basis =
-            if is_calibrated { "They use steps timed here, but the gains assume" } else { "They assume" };
+            if is_calibrated { "They use steps timed here, but the speed-ups assume" } else { "They assume" };
         write!(
             f,
-            "\nPredictions are not measurements. {basis} {bandwidth}% of the bandwidth,\n\
-             {matrix}% of the matrix rate ({attention}% in attention) and {microseconds_per_op} us for each op"
+            "\nPredictions are not measurements. {basis} {bandwidth}% of peak memory bandwidth,\n\
+             {matrix}% of peak FLOP/s in matmuls ({attention}% in attention) and {microseconds_per_op} us per op"
         )?;
         if self.link.is_some() || self.advice.iter().any(|advice| advice.flags.starts_with("-tp")) {
-            write!(f, ", with {link}% of the link and {microseconds_per_collective} us for each collective")?;
+            write!(
+                f,
+                ", with {link}% of the link's bandwidth and {microseconds_per_collective} us per collective"
+            )?;
         }
         writeln!(f, ".")
     }
 }
 
-/// Three digits, or all of the whole part.
-pub(super) fn figure(value: f64) -> String {
-    match value {
-        100.0.. => grouped(value),
-        10.0.. => format!("{value:.1}"),
-        _ => format!("{value:.2}"),
-    }
-}
-
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { model, dtype, gpu, placement, .. } = self;
+        let Self { model, dtype, gpu, model_settings, .. } = self;
         write!(
             f,
             "{model} in {dtype}{}, on {} x {gpu}",
-            placement.formats(),
-            placement.tensor_parallel_size
+            model_settings.formats(),
+            model_settings.tensor_parallel_size
         )?;
         if let Some(Link { name, gb_per_second, .. }) = &self.link {
             write!(f, " over {name} ({gb_per_second} GB/s each way)")?;

@@ -1,13 +1,9 @@
 //! The time of a step on a device that has not been measured: its floors, at assumed shares of the rates.
 
-use everyarch_backend_api::{Op, Program, Rows, SlotId, Step};
+use everyarch_backend_api::Program;
+use everyarch_engine::cost::{Floors, Link, Steps, Totals};
 use everyarch_engine::{Cost, Work};
 use serde::Serialize;
-
-use crate::amount::Amount;
-use crate::datasheet::Link;
-use crate::floors::{Demand, Floors};
-use crate::kernels;
 
 /// How near to a device's rates the kernels are assumed to come.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -15,7 +11,7 @@ use crate::kernels;
 pub struct Efficiencies {
     /// The share of the bandwidth, for weights, KV and activations.
     pub bandwidth: f64,
-    /// The share of the matrix rate, for products.
+    /// The share of peak FLOP/s, for matmuls.
     pub matrix: f64,
     pub(super) attention: f64,
     pub(super) link: f64,
@@ -36,38 +32,13 @@ impl Default for Efficiencies {
     }
 }
 
-/// What one rank sends to the others.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Traffic {
-    pub(super) collectives: usize,
-    bytes_per_token: f64,
-    bytes_per_output: f64,
+pub(super) fn collectives(program: &Program) -> usize {
+    program.ops().iter().filter(|op| op.is_collective()).count()
 }
 
-impl Traffic {
-    pub(super) fn of(program: &Program) -> Self {
-        let (ranks, mut traffic) = (program.rank().count as f64, Self::default());
-        for op in program.ops() {
-            // A sum is a reduce-scatter and an all-gather of 16-bit terms. A gather is exact.
-            let (buffer, copies, element) = match *op {
-                Op::AllReduce(op) => (program.shape(op.values), 2.0 * (ranks - 1.0) / ranks, 2.0),
-                Op::AllGather(op) => (program.shape(op.input), ranks - 1.0, 4.0),
-                _ => continue,
-            };
-            traffic.collectives += 1;
-            *match buffer.rows {
-                Rows::Tokens => &mut traffic.bytes_per_token,
-                Rows::Outputs => &mut traffic.bytes_per_output,
-            } += copies * element * buffer.width as f64;
-        }
-        traffic
-    }
-
-    /// Seconds at the link's full rate.
-    pub(super) fn floor(&self, amount: Amount, link: &Link) -> f64 {
-        (amount.tokens * self.bytes_per_token + amount.outputs * self.bytes_per_output)
-            / (link.gb_per_second * 1e9)
-    }
+/// Seconds at the link's full rate.
+pub(super) fn link_floor(totals: &Totals, link: &Link) -> f64 {
+    totals.link_bytes / (link.gb_per_second * 1e9)
 }
 
 pub(super) struct Roofline {
@@ -75,67 +46,49 @@ pub(super) struct Roofline {
     operations_per_second: f64,
     assumed: Efficiencies,
     ops: usize,
-    /// What the norms, the rotation and the like move.
-    activation_bytes_per_token: f64,
-    traffic: Traffic,
+    collectives: usize,
     link: Option<Link>,
 }
 
 impl Roofline {
-    /// `None` if the device's matrix rate is not known.
+    /// `None` if the device's peak FLOP/s is not known.
     pub(super) fn new(
         floors: &Floors,
         program: &Program,
         link: Option<Link>,
         assumed: Efficiencies,
     ) -> Option<Self> {
-        let mut token = Step::default();
-        token.push_sequence(SlotId(0), 0, &[0], []);
-        let is_priced_apart = |op: &Op| {
-            matches!(
-                op,
-                Op::Linear { .. } | Op::Attention { .. } | Op::AllReduce { .. } | Op::AllGather { .. }
-            )
-        };
-        let others = program.ops().iter().filter(|op| !is_priced_apart(op));
         Some(Self {
             floors: floors.clone(),
             operations_per_second: floors.rates.operations_per_second?,
             assumed,
             ops: program.ops().len(),
-            activation_bytes_per_token: others
-                .map(|op| kernels::Cost::of(op, program, &token).bytes as f64)
-                .sum(),
-            traffic: Traffic::of(program),
+            collectives: collectives(program),
             link,
         })
     }
 
     /// The part of [`Self::time`] in which ranks exchange values.
-    pub(super) fn communication(&self, amount: Amount) -> f64 {
-        let latency =
-            amount.steps * self.traffic.collectives as f64 * self.assumed.microseconds_per_collective;
-        self.link
-            .as_ref()
-            .map_or(0.0, |link| latency / 1e6 + self.traffic.floor(amount, link) / self.assumed.link)
+    pub(super) fn communication(&self, steps: f64, totals: &Totals) -> f64 {
+        let latency = steps * self.collectives as f64 * self.assumed.microseconds_per_collective / 1e6;
+        self.link.as_ref().map_or(0.0, |link| latency + link_floor(totals, link) / self.assumed.link)
     }
 
     /// In seconds.
-    pub(super) fn time(&self, amount: Amount) -> f64 {
-        let bandwidth = self.floors.rates.bytes_per_second * self.assumed.bandwidth;
-        let slower = |Demand { bytes, operations }, share: f64| {
-            (bytes / bandwidth).max(operations / (self.operations_per_second * share))
-        };
-        slower(self.floors.products(amount), self.assumed.matrix)
-            + slower(self.floors.attention(amount), self.assumed.attention)
-            + amount.tokens * self.activation_bytes_per_token / bandwidth
-            + amount.steps * self.ops as f64 * self.assumed.microseconds_per_op / 1e6
-            + self.communication(amount)
+    pub(super) fn time(&self, steps: Steps) -> f64 {
+        let (totals, assumed) = (self.floors.cost.totals(steps), &self.assumed);
+        let reading = |bytes: f64| bytes / (self.floors.rates.bytes_per_second * assumed.bandwidth);
+        let computing = |operations: f64, share: f64| operations / (self.operations_per_second * share);
+        reading(totals.weight_bytes).max(computing(totals.matmul_operations, assumed.matrix))
+            + reading(totals.cache_bytes).max(computing(totals.attention_operations, assumed.attention))
+            + reading(totals.elementwise_bytes)
+            + steps.count * self.ops as f64 * assumed.microseconds_per_op / 1e6
+            + self.communication(steps.count, &totals)
     }
 }
 
 impl Cost for Roofline {
     fn seconds(&self, work: &Work) -> f64 {
-        self.time(Amount::of(work, 1))
+        self.time(Steps::one(*work))
     }
 }

@@ -9,10 +9,10 @@ use reqwest::{RequestBuilder, Response, Url, redirect};
 use serde_json::Value;
 
 use super::{Options, Secrets, invalid};
-use crate::outside::printable;
+use crate::untrusted::printable;
 
 /// How long a question about the server may take.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// Below the 5 s after which uvicorn closes an idle connection, so that no request meets the close.
 const IDLE_CONNECTION: Duration = Duration::from_secs(2);
 const MAX_REPLY_BYTES: usize = 16 << 20;
@@ -118,11 +118,11 @@ impl Client {
 
     /// The body of a route that not every server has.
     pub(super) async fn get(&self, route: &str) -> Option<String> {
-        ask(self.http.get(format!("{}{route}", self.root)).timeout(PATIENCE)).await.ok()
+        ask(self.http.get(format!("{}{route}", self.root)).timeout(TIMEOUT)).await.ok()
     }
 
-    pub(super) async fn post(&self, route: &str, patience: Duration) -> std::result::Result<String, String> {
-        ask(self.http.post(format!("{}{route}", self.root)).timeout(patience))
+    pub(super) async fn post(&self, route: &str, timeout: Duration) -> std::result::Result<String, String> {
+        ask(self.http.post(format!("{}{route}", self.root)).timeout(timeout))
             .await
             .map_err(|why| self.secrets.hide(&why))
     }
@@ -131,7 +131,7 @@ impl Client {
     pub(super) async fn model(&self, options: &Options) -> Result<Model> {
         let start = Instant::now();
         let reply = loop {
-            let reply = self.http.get(&self.models).timeout(PATIENCE).send().await;
+            let reply = self.http.get(&self.models).timeout(TIMEOUT).send().await;
             let is_up = reply.as_ref().is_ok_and(|reply| !reply.status().is_server_error());
             if is_up || start.elapsed() >= options.ready_timeout {
                 break reply;
@@ -177,11 +177,11 @@ pub(super) async fn body(mut reply: Response) -> std::result::Result<String, Str
     if reply.status().is_success() {
         return Ok(text.into());
     }
-    Err(format!("HTTP {}: {}", reply.status(), complaint(&text)).trim_end_matches([':', ' ']).into())
+    Err(format!("HTTP {}: {}", reply.status(), error_message(&text)).trim_end_matches([':', ' ']).into())
 }
 
 /// The message in an error's body, in the shapes of OpenAI, vLLM, TGI and FastAPI, as one short line.
-pub(super) fn complaint(body: &str) -> String {
+pub(super) fn error_message(body: &str) -> String {
     let json: Value = serde_json::from_str(body).unwrap_or_default();
     let places = [&json["error"]["message"], &json["error"], &json["message"], &json["detail"]];
     let message = places.into_iter().find_map(Value::as_str).unwrap_or(body);

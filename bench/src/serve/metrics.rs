@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use super::exchange::Outcome;
+use super::request::Outcome;
 use super::traffic::Traffic;
 use crate::statistics::Samples;
 
@@ -115,7 +115,7 @@ impl Metrics {
 
 #[cfg(test)]
 mod tests {
-    use super::super::exchange::{Status, Usage};
+    use super::super::request::{Status, Usage};
     use super::*;
 
     #[test]

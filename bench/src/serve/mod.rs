@@ -1,16 +1,16 @@
 //! A load on any OpenAI-compatible server, measured as vLLM's client measures it.
 
 mod client;
-mod exchange;
-mod findings;
 mod metrics;
-mod observer;
 mod page;
 mod prompts;
 mod report;
+mod request;
 mod saved;
 mod secrets;
+mod server_info;
 mod traffic;
+mod warnings;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,13 +20,13 @@ use serde_json::{Map, Value};
 
 use self::client::Client;
 pub use self::client::Target;
-use self::exchange::Sender;
 pub use self::metrics::Latency;
-use self::observer::Observer;
 use self::prompts::Prompts;
 pub use self::prompts::{Dataset, DatasetFile};
 pub use self::report::Report;
+use self::request::Sender;
 pub use self::secrets::Secrets;
+use self::server_info::Observer;
 use self::traffic::Traffic;
 use crate::workloads::Load;
 

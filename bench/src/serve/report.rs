@@ -3,11 +3,11 @@
 use std::fmt;
 
 use super::Options;
-use super::findings::{self, Failure, Warning};
 use super::metrics::{Latency, Metrics};
-use super::observer::Server;
+use super::server_info::ServerInfo;
 use super::traffic::Traffic;
-use crate::outside::printable;
+use super::warnings::{self, Failure, Warning};
+use crate::untrusted::printable;
 
 const SHOWN_CAUSES: usize = 10;
 
@@ -17,12 +17,12 @@ pub struct Report {
     pub(super) model: String,
     pub(super) date: jiff::ZonedDateTime,
     pub(super) traffic: Traffic,
-    pub(super) server: Server,
+    pub(super) server: ServerInfo,
     pub(super) metrics: Metrics,
 }
 
 impl Report {
-    pub(super) fn new(options: Options, model: String, traffic: Traffic, server: Server) -> Self {
+    pub(super) fn new(options: Options, model: String, traffic: Traffic, server: ServerInfo) -> Self {
         let metrics = Metrics::of(&traffic, &options.goodput);
         Self { options, model, date: jiff::ZonedDateTime::now(), traffic, server, metrics }
     }
@@ -52,7 +52,7 @@ impl Report {
     fn write_failures(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (failed, sent) = (self.metrics.failed, self.traffic.outcomes.len());
         writeln!(f, "FAILED: {failed} of {sent} requests, which the figures below leave out")?;
-        let failures = findings::failures(&self.traffic);
+        let failures = warnings::failures(&self.traffic);
         for Failure { count, cause } in failures.iter().take(SHOWN_CAUSES) {
             writeln!(f, "{count:>7}  {}", printable(cause))?;
         }
@@ -116,7 +116,7 @@ impl fmt::Display for Report {
         if let Some(path) = self.server.profile.as_ref().and_then(|profile| profile["path"].as_str()) {
             writeln!(f, "The server wrote its trace to {}.", printable(path))?;
         }
-        findings::warnings(self)
+        warnings::warnings(self)
             .iter()
             .try_for_each(|Warning { message, .. }| writeln!(f, "\nWARNING: {message}"))
     }

@@ -2,11 +2,11 @@
 
 use serde_json::{Map, Value, json};
 
-use super::exchange::{Outcome, Status};
-use super::findings;
 use super::metrics::Latency;
 use super::report::Report;
+use super::request::{Outcome, Status};
 use super::secrets::Secrets;
+use super::warnings;
 use crate::setup::FORMAT_VERSION;
 use crate::statistics::Samples;
 
@@ -85,8 +85,8 @@ impl Report {
             "cached_share": self.cached_share(),
             "floors": self.server.floors(&self.traffic),
             "limit": self.server.limit,
-            "failures": findings::failures(&self.traffic),
-            "warnings": findings::warnings(self),
+            "failures": warnings::failures(&self.traffic),
+            "warnings": warnings::warnings(self),
             "profile": self.server.profile,
             "stretches": self.stretches(),
         })));

@@ -10,8 +10,8 @@ use futures_util::{FutureExt, StreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
 use tokio::sync::Semaphore;
 
-use super::exchange::{Outcome, Sender, Status};
 use super::prompts::{Prompt, WARM_UP_OUTPUT};
+use super::request::{Outcome, Sender, Status};
 use super::{Options, invalid};
 
 const BAR: &str = "{wide_bar} {pos}/{len} done{msg}, {elapsed} gone, {eta} left";

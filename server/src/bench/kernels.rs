@@ -13,7 +13,7 @@ pub(super) struct Args {
     #[arg(long, value_name = "COUNTS", value_delimiter = ',', value_parser = count(1))]
     batch_sizes: Option<Vec<usize>>,
 
-    /// Tokens that each decoding sequence has in the cache [default: 512]
+    /// Context length of each decoding sequence [default: 512]
     #[arg(long, value_name = "TOKENS", value_parser = tokens())]
     kv_len: Option<usize>,
 
@@ -42,7 +42,7 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
     let caps = [options.max_num_seqs, options.max_total_tokens, options.max_batched_tokens];
     ensure!(
         caps.iter().all(Option::is_none),
-        "bench kernels runs no scheduler, so it has no use for the scheduler's caps\n  \
+        "bench kernels runs no scheduler, so --max-num-seqs, --max-total-tokens and --max-num-batched-tokens do not apply\n  \
          help: size its steps with --batch-sizes, --kv-len and --prompt-lens"
     );
     let context = options.max_model_len.unwrap_or(checkpoint.config().context);

@@ -13,7 +13,7 @@ pub(super) struct Args {
     #[arg(long, value_name = "TOKENS", value_parser = tokens())]
     input_len: Option<usize>,
 
-    /// Tokens in each reply [default: 128]
+    /// Output tokens of each request [default: 128]
     #[arg(long, value_name = "TOKENS", value_parser = tokens())]
     output_len: Option<usize>,
 
@@ -21,19 +21,19 @@ pub(super) struct Args {
     #[arg(long, value_name = "COUNT", value_parser = count(1))]
     batch_size: Option<usize>,
 
-    /// Replies to each prompt
+    /// Sequences to generate for each prompt
     #[arg(long, value_name = "COUNT", default_value_t = 1, value_parser = count(1))]
     n: usize,
 
-    /// Timed batches
+    /// Timed iterations
     #[arg(long, value_name = "COUNT", default_value_t = 30, value_parser = count(1))]
     num_iters: usize,
 
-    /// Batches to run first, untimed
+    /// Untimed iterations to run first
     #[arg(long, value_name = "COUNT", default_value_t = 3, value_parser = count(0))]
     num_iters_warmup: usize,
 
-    /// A model, its split and its lengths by name: l20, a100-pair, mi210, a100 or 2080ti
+    /// A preset of model, -tp and lengths: l20, a100-pair, mi210, a100 or 2080ti
     #[arg(long, value_name = "NAME", value_parser = Workload::named)]
     workload: Option<&'static Workload>,
 

@@ -23,13 +23,13 @@ pub(crate) struct Args {
 
 #[derive(clap::Subcommand)]
 enum Benchmark {
-    /// Load any OpenAI-compatible server, and report as vLLM does
+    /// Benchmark any OpenAI-compatible server under load, like vllm bench serve
     Serve(Box<serve::Args>),
-    /// Time one batch of requests through the engine, again and again
+    /// Measure the latency of one batch, without HTTP, like vllm bench latency
     Latency(latency::Args),
-    /// Time each kernel of a model, with dummy weights, against the device's limits
+    /// Time each kernel of a model, with dummy weights, against the device's peak bandwidth and FLOP/s
     Kernels(kernels::Args),
-    /// Say whether a saved result is slower than another, and why
+    /// Compare two saved results, and name the ops behind a regression
     Compare(compare::Args),
 }
 

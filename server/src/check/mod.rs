@@ -21,7 +21,7 @@ pub(crate) struct Args {
     #[arg(long, default_value_t)]
     device: DeviceChoice,
 
-    /// Check the collectives and sharded models on this many ranks, in place of one device's ops; also -tp
+    /// Check the collectives and sharded models with this tensor parallel size, in place of one device's ops; also -tp
     #[arg(long, visible_aliases = ["tp", "tp-size"], value_name = "COUNT")]
     #[arg(default_value_t = 1, value_parser = ranks, allow_negative_numbers = true)]
     tensor_parallel_size: usize,

@@ -140,7 +140,7 @@ impl fmt::Display for Report<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{} ({}, {})", self.device.name, self.device.backend, self.device.detail)?;
         for ((op, form, kernel), launches) in self.kernels() {
-            writeln!(f, "  {op:<9} {form} {kernel:<42} {launches:>7} launches")?;
+            writeln!(f, "  {op:<12} {form} {kernel:<42} {launches:>7} launches")?;
         }
         for route in self.collectives() {
             writeln!(f, "  {} ranks: {route}", self.ranks)?;

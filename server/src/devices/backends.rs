@@ -1,40 +1,94 @@
-//! The only place that names the backends' crates.
+//! The only place that knows the backends: their crates, and the words that `--device` takes for them.
 
-use everyarch_backend_api::{Backend, Found, Result};
+use everyarch_backend_api::{Backend, DeviceClass, Found, Result};
+use {
+    everyarch_backend_cpu as cpu, everyarch_backend_cuda as cuda, everyarch_backend_rocm as rocm,
+    everyarch_backend_sm75 as sm75, everyarch_backend_wgpu as wgpu,
+};
 
-use super::ranks::Placement;
+type Opened = Result<Box<dyn Backend>>;
 
-/// The backends that list devices, best first. NVIDIA's driver lists `sm75`'s cards too.
-pub(super) const PROBED: [&str; 4] = ["cuda", "rocm", "wgpu", "cpu"];
-
-/// What the driver behind a backend can see.
-pub(super) fn probe(backend: &str) -> Vec<Found> {
-    match backend {
-        "cuda" | "sm75" => everyarch_backend_cuda::probe(),
-        "rocm" => everyarch_backend_rocm::probe(),
-        "wgpu" => everyarch_backend_wgpu::probe(),
-        "cpu" => everyarch_backend_cpu::probe(),
-        other => unreachable!("--device does not accept {other}"),
-    }
+/// What is known of a backend before any device has been found.
+pub(super) struct Entry {
+    pub(super) name: &'static str,
+    pub(super) class: DeviceClass,
+    /// What it runs on, and what that needs installed.
+    pub(super) needs: [&'static str; 2],
+    /// For a backend of older cards: the backend whose driver lists them and whose cards can run these
+    /// kernels too, and the older cards' architecture.
+    pub(super) older_than: Option<(&'static str, &'static str)>,
+    /// What its driver can see.
+    pub(super) probe: fn() -> Vec<Found>,
+    pub(super) open: fn(usize) -> Opened,
+    /// With one index for each rank, if it has tensor parallelism.
+    pub(super) open_ranks: Option<fn(&[usize]) -> Opened>,
 }
 
-pub(super) fn open(backend: &str, index: usize) -> Result<Box<dyn Backend>> {
-    match backend {
-        "cuda" => everyarch_backend_cuda::open(index),
-        "sm75" => everyarch_backend_sm75::open(index),
-        "rocm" => everyarch_backend_rocm::open(index),
-        "wgpu" => everyarch_backend_wgpu::open(index),
-        "cpu" => everyarch_backend_cpu::open(),
-        other => unreachable!("--device does not accept {other}"),
-    }
+const NVIDIA: [&str; 2] = ["NVIDIA card", "NVIDIA's driver"];
+
+/// The best first.
+pub(super) const ALL: &[Entry] = &[
+    Entry {
+        name: "cuda",
+        class: DeviceClass::NativeGpu,
+        needs: NVIDIA,
+        older_than: None,
+        probe: cuda::probe,
+        open: cuda::open,
+        open_ranks: Some(cuda::open_ranks),
+    },
+    Entry {
+        name: "sm75",
+        class: DeviceClass::NativeGpu,
+        needs: NVIDIA,
+        older_than: Some(("cuda", "Turing")),
+        probe: cuda::probe,
+        open: sm75::open,
+        open_ranks: Some(sm75::open_ranks),
+    },
+    Entry {
+        name: "rocm",
+        class: DeviceClass::NativeGpu,
+        needs: ["AMD card", "ROCm 5.7 or later"],
+        older_than: None,
+        probe: rocm::probe,
+        open: rocm::open,
+        open_ranks: Some(rocm::open_ranks),
+    },
+    Entry {
+        name: "wgpu",
+        class: DeviceClass::PortableGpu,
+        needs: ["Vulkan adapter", "the card's Vulkan driver"],
+        older_than: None,
+        probe: wgpu::probe,
+        open: wgpu::open,
+        open_ranks: None,
+    },
+    CPU,
+];
+
+pub(super) const CPU: Entry = Entry {
+    name: "cpu",
+    class: DeviceClass::Cpu,
+    needs: ["CPU", "nothing"],
+    older_than: None,
+    probe: cpu::probe,
+    open: |_| cpu::open(),
+    open_ranks: Some(|indices| cpu::open_ranks(indices.len())),
+};
+
+/// In any letter case.
+pub(super) fn find(name: &str) -> Option<&'static Entry> {
+    ALL.iter().find(|entry| entry.name.eq_ignore_ascii_case(name))
 }
 
-pub(super) fn open_ranks(Placement { backend, indices }: &Placement) -> Result<Box<dyn Backend>> {
-    match *backend {
-        "cuda" => everyarch_backend_cuda::open_ranks(indices),
-        "sm75" => everyarch_backend_sm75::open_ranks(indices),
-        "rocm" => everyarch_backend_rocm::open_ranks(indices),
-        "cpu" => everyarch_backend_cpu::open_ranks(indices.len()),
-        other => unreachable!("no ranks are placed on {other}"),
-    }
+/// The entry of a name that [`find`] or a backend gave.
+pub(super) fn entry(name: &str) -> &'static Entry {
+    find(name).expect("every backend is listed")
+}
+
+/// What the drivers of one class see, with each driver asked once.
+pub(super) fn probe(class: DeviceClass) -> impl Iterator<Item = Found> {
+    let drivers = ALL.iter().filter(move |entry| entry.class == class && entry.older_than.is_none());
+    drivers.flat_map(|entry| (entry.probe)())
 }

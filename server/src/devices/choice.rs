@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 use std::fmt;
 use std::str::FromStr;
 
-use everyarch_backend_api::{Error, ErrorKind, Found, Result};
+use everyarch_backend_api::{DeviceClass, Error, ErrorKind, Found, Result};
 
-const GPU_BACKENDS: [&str; 4] = ["cuda", "sm75", "rocm", "wgpu"];
+use super::backends;
 
 /// The value of `--device`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -24,6 +24,10 @@ pub(crate) enum DeviceChoice {
     },
 }
 
+impl DeviceChoice {
+    pub(crate) const CPU: Self = Self::Named { backend: backends::CPU.name, index: None };
+}
+
 impl FromStr for DeviceChoice {
     type Err = &'static str;
 
@@ -34,11 +38,11 @@ impl FromStr for DeviceChoice {
         let (name, list) = text.split_once(':').map_or((&text[..], None), |(name, list)| (name, Some(list)));
         let numbers = list.into_iter().flat_map(|list| list.split(',')).map(|number| number.trim().parse());
         let indices: Vec<_> = numbers.collect::<std::result::Result<_, _>>().map_err(|_| USAGE)?;
-        let backend = match (name, list) {
-            ("auto", None) => return Ok(Self::Auto),
-            ("cpu", None) => "cpu",
-            _ => GPU_BACKENDS.into_iter().find(|&backend| backend == name).ok_or(USAGE)?,
-        };
+        if (name, list) == ("auto", None) {
+            return Ok(Self::Auto);
+        }
+        let entry = backends::find(name).filter(|entry| entry.class != DeviceClass::Cpu || list.is_none());
+        let backend = entry.ok_or(USAGE)?.name;
         Ok(match indices[..] {
             [] | [_] => Self::Named { backend, index: indices.first().copied() },
             _ => Self::Listed { backend, indices },
@@ -62,7 +66,7 @@ impl fmt::Display for DeviceChoice {
 
 /// What `--device` takes for this device.
 pub(super) fn flag(found: &Found) -> String {
-    let index = found.index.filter(|_| found.backend != "cpu");
+    let index = found.index.filter(|_| !is_cpu(found));
     DeviceChoice::Named { backend: found.backend, index }.to_string()
 }
 
@@ -97,7 +101,15 @@ pub(super) fn unsupported(message: String) -> Error {
 }
 
 pub(super) fn is_native(found: &Found) -> bool {
-    !matches!(found.backend, "wgpu" | "cpu")
+    found.capabilities.class == DeviceClass::NativeGpu
+}
+
+fn is_portable(found: &Found) -> bool {
+    found.capabilities.class == DeviceClass::PortableGpu
+}
+
+fn is_cpu(found: &Found) -> bool {
+    found.capabilities.class == DeviceClass::Cpu
 }
 
 /// A card's memory, rounded: cards of one model differ by a few megabytes, with ECC or a display.
@@ -115,11 +127,14 @@ impl Host {
 
     /// Why `auto` would not take a device even if there were no other.
     fn obstacle(&self, found: &Found) -> Option<Error> {
-        let insist = || format!("--device {} takes it anyway", flag(found));
-        if found.problem.is_some() || found.backend != "wgpu" {
+        let insist = || format!("--device {} uses it anyway", flag(found));
+        if found.problem.is_some() || !is_portable(found) {
             found.problem.clone()
         } else if found.software {
-            Some(unsupported("it is software, and slower than the CPU backend".into()).help(insist()))
+            Some(
+                unsupported("it is a software renderer, and slower than the CPU backend".into())
+                    .help(insist()),
+            )
         } else if self.may_be_hidden(found) {
             let settings = self.visibility.settings().join(" and ");
             Some(unsupported(format!("{settings} may be meant to hide it")).help(insist()))
@@ -133,7 +148,7 @@ impl Host {
     fn may_be_hidden(&self, adapter: &Found) -> bool {
         let twins = || self.found.iter().filter(|found| found.name == adapter.name && found.index.is_some());
         let shown = twins().filter(|found| is_native(found)).count();
-        !self.visibility.0.is_empty() && shown < twins().filter(|found| found.backend == "wgpu").count()
+        !self.visibility.0.is_empty() && shown < twins().filter(|found| is_portable(found)).count()
     }
 
     /// Why `auto` does not take the device at `position`.
@@ -144,7 +159,7 @@ impl Host {
             let is_smaller = is_native(found) && found.memory < self.found[best].memory;
             let why = if is_smaller { "has more memory" } else { "comes first" };
             let reason = unsupported(format!("{} {why}", flag(&self.found[best])));
-            Some(reason.help(format!("--device {} takes it", flag(found))))
+            Some(reason.help(format!("--device {} uses it", flag(found))))
         })
     }
 
@@ -162,7 +177,7 @@ impl Host {
             .filter(|found| is_native(found) == is_native(chosen))
             .max_by_key(|found| found.memory);
         let reason = match rival {
-            _ if chosen.backend == "cpu" => return self.why_no_gpu(),
+            _ if is_cpu(chosen) => return self.why_no_gpu(),
             _ if !is_native(chosen) => "no card has a usable native driver",
             None => "the only usable card",
             Some(rival) if gibibytes(rival) < gibibytes(chosen) => "the card with the most memory",
@@ -181,13 +196,13 @@ impl Host {
     /// The other GPUs that `auto` could have taken.
     fn rivals(&self, best: usize) -> impl Iterator<Item = &Found> {
         let others = self.found.iter().filter(move |found| !std::ptr::eq(*found, &self.found[best]));
-        others.filter(|found| found.backend != "cpu" && self.obstacle(found).is_none())
+        others.filter(|found| !is_cpu(found) && self.obstacle(found).is_none())
     }
 
     /// What to say when `auto`'s choice was not the only one.
     pub(super) fn note_on_choice(&self, best: usize) -> Option<String> {
         let chosen = &self.found[best];
-        if chosen.backend == "cpu" && self.visibility.hides_all() {
+        if is_cpu(chosen) && self.visibility.hides_all() {
             return Some(format!("using the CPU, {}", self.why_no_gpu()));
         }
         let others: Vec<_> =
@@ -211,20 +226,18 @@ impl Host {
             problem.message = format!("--device {asked} cannot use {}: {}", found.name, problem.message);
             return Err(problem);
         }
-        if backend == "cuda" && found.backend == "sm75" {
-            let message = format!("--device {asked} cannot use {}, which is a Turing card", found.name);
+        let older_than = backends::entry(found.backend).older_than;
+        if let Some((_, architecture)) = older_than.filter(|&(newer, _)| newer == backend) {
+            let message =
+                format!("--device {asked} cannot use {}, which is a {architecture} card", found.name);
             return Err(unsupported(message).help(format!("use --device {}", flag(found))));
         }
         Ok(found.index.unwrap_or(0))
     }
 
     fn absent(&self, asked: &DeviceChoice, backend: &str) -> Error {
-        let (what, driver) = match backend {
-            "rocm" => ("AMD card", "ROCm 5.7 or later"),
-            "wgpu" => ("Vulkan adapter", "the card's Vulkan driver"),
-            _ => ("NVIDIA card", "NVIDIA's driver"),
-        };
-        let settings = if backend == "wgpu" { vec![] } else { self.visibility.settings() };
+        let &backends::Entry { needs: [what, driver], class, .. } = backends::entry(backend);
+        let settings = if class == DeviceClass::NativeGpu { self.visibility.settings() } else { vec![] };
         let given =
             if settings.is_empty() { String::new() } else { format!(", given {}", settings.join(" and ")) };
         if self.found.is_empty() {

@@ -9,7 +9,7 @@ mod tests;
 use std::io::Write;
 use std::process::ExitCode;
 
-use everyarch_backend_api::{Backend, Error, Found};
+use everyarch_backend_api::{Backend, DeviceClass, Error, Found};
 use serde_json::json;
 
 pub(crate) use self::choice::DeviceChoice;
@@ -17,6 +17,8 @@ use self::choice::{Host, Visibility, flag};
 
 /// The version of the `--json` output, which changes only when a field changes its meaning.
 const FORMAT_VERSION: u32 = 1;
+/// The best first. The native cards of all vendors compete with each other.
+const CLASSES: [DeviceClass; 3] = [DeviceClass::NativeGpu, DeviceClass::PortableGpu, DeviceClass::Cpu];
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -33,10 +35,11 @@ impl DeviceChoice {
         let (&Self::Named { backend, .. } | &Self::Listed { backend, .. }) = self else {
             return if count == 1 { open_best(visibility) } else { open_best_ranks(visibility, count) };
         };
-        let host = Host { found: backends::probe(backend), visibility };
+        let entry = backends::entry(backend);
+        let host = Host { found: (entry.probe)(), visibility };
         let opened = match *self {
-            Self::Named { index, .. } if count == 1 => backends::open(backend, host.named(backend, index)?)?,
-            _ => backends::open_ranks(&host.place(self, count)?)?,
+            Self::Named { index, .. } if count == 1 => (entry.open)(host.named(backend, index)?)?,
+            _ => host.place(self, count)?.open()?,
         };
         Ok((opened, format!("given --device {self}")))
     }
@@ -44,47 +47,43 @@ impl DeviceChoice {
 
 fn open_best_ranks(visibility: Visibility, count: usize) -> anyhow::Result<(Box<dyn Backend>, String)> {
     let mut host = Host { found: vec![], visibility };
-    for backend in backends::PROBED {
+    for class in CLASSES {
         // Vulkan is started only to learn whether the host has a GPU at all.
-        if backend != "wgpu" || (host.found.is_empty() && !host.visibility.hides_all()) {
-            host.found.extend(backends::probe(backend));
+        if class != DeviceClass::PortableGpu || (host.found.is_empty() && !host.visibility.hides_all()) {
+            host.found.extend(backends::probe(class));
         }
     }
     let placement = host.place(&DeviceChoice::Auto, count)?;
     for (found, obstacle) in host.passed_over() {
-        tracing::warn!("passing over {} ({}): {obstacle}", found.name, flag(found));
+        tracing::warn!("skipping {} ({}): {obstacle}", found.name, flag(found));
     }
     tracing::info!("using {placement} for {count} ranks");
-    let reason = match placement.backend {
-        "cpu" => host.why_no_gpu(),
-        _ => format!("the first {count} usable cards that suit each other"),
+    let reason = match placement.is_cpu() {
+        true => host.why_no_gpu(),
+        false => format!("the first {count} usable cards that can run together"),
     };
-    Ok((backends::open_ranks(&placement)?, reason))
+    Ok((placement.open()?, reason))
 }
 
 fn open_best(visibility: Visibility) -> anyhow::Result<(Box<dyn Backend>, String)> {
     let mut host = Host { found: vec![], visibility };
     let mut opened = None;
-    for backend in backends::PROBED {
+    for class in CLASSES {
         // Starting Vulkan takes time, and wakes every card in the host.
-        if backend == "wgpu" && (opened.is_some() || host.visibility.hides_all()) {
+        if class == DeviceClass::PortableGpu && (opened.is_some() || host.visibility.hides_all()) {
             continue;
         }
-        host.found.extend(backends::probe(backend));
-        // The native cards of all vendors compete.
-        if backend == "cuda" {
-            continue;
-        }
+        host.found.extend(backends::probe(class));
         while let (None, Some(best)) = (&opened, host.best()) {
             let found = &mut host.found[best];
-            match backends::open(found.backend, found.index.unwrap_or(0)) {
+            match (backends::entry(found.backend).open)(found.index.unwrap_or(0)) {
                 Ok(backend) => opened = Some((best, backend)),
                 Err(error) => found.problem = Some(error),
             }
         }
     }
     for (found, obstacle) in host.passed_over() {
-        tracing::warn!("passing over {} ({}): {obstacle}", found.name, flag(found));
+        tracing::warn!("skipping {} ({}): {obstacle}", found.name, flag(found));
     }
     let Some((best, backend)) = opened else { anyhow::bail!("no device can be used") };
     if let Some(note) = host.note_on_choice(best) {
@@ -94,7 +93,7 @@ fn open_best(visibility: Visibility) -> anyhow::Result<(Box<dyn Backend>, String
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let found = backends::PROBED.into_iter().flat_map(backends::probe).collect();
+    let found = CLASSES.into_iter().flat_map(backends::probe).collect();
     let host = Host { found, visibility: Visibility::from_environment() };
     let text = if args.json { format!("{:#}\n", as_json(&host)) } else { as_text(&host) };
     std::io::stdout().write_all(text.as_bytes())?;
@@ -133,7 +132,7 @@ fn as_text(host: &Host) -> String {
             text += "         chosen by --device auto\n";
             continue;
         };
-        let verdict = if found.problem.is_some() { "unusable" } else { "passed over" };
+        let verdict = if found.problem.is_some() { "unusable" } else { "not chosen" };
         text += &format!("         {verdict}: {message}\n");
         text.extend(help.map(|help| format!("         help: {help}\n")));
     }

@@ -2,8 +2,9 @@
 
 use std::fmt;
 
-use everyarch_backend_api::{Error, Found, Result};
+use everyarch_backend_api::{Backend, DeviceClass, Error, Found, Result};
 
+use super::backends;
 use super::choice::{DeviceChoice, Host, flag, is_native, unsupported};
 
 /// A backend that can run ranks, and each rank's device.
@@ -16,14 +17,23 @@ impl Placement {
     fn on(backend: &'static str, cards: &[&Found]) -> Self {
         Self { backend, indices: cards.iter().filter_map(|card| card.index).collect() }
     }
+
+    pub(super) fn is_cpu(&self) -> bool {
+        backends::entry(self.backend).class == DeviceClass::Cpu
+    }
+
+    pub(super) fn open(&self) -> Result<Box<dyn Backend>> {
+        let open = backends::entry(self.backend).open_ranks;
+        open.ok_or_else(|| no_ranks_on(self.backend, self.indices.len()))?(&self.indices)
+    }
 }
 
 /// As `--device` takes it.
 impl fmt::Display for Placement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.backend {
-            "cpu" => f.write_str("cpu"),
-            backend => DeviceChoice::Listed { backend, indices: self.indices.clone() }.fmt(f),
+        match self.is_cpu() {
+            true => f.write_str(self.backend),
+            false => DeviceChoice::Listed { backend: self.backend, indices: self.indices.clone() }.fmt(f),
         }
     }
 }
@@ -35,19 +45,22 @@ fn alike<'a>(cards: &[&'a Found], count: usize) -> Option<Vec<&'a Found>> {
     choices.find_map(|cards: Vec<_>| Some(cards.get(..count)?.to_vec()))
 }
 
-fn no_ranks_on_wgpu(count: usize) -> Error {
-    unsupported(format!("the wgpu backend has no tensor parallelism, so it cannot run -tp {count}"))
+fn no_ranks_on(backend: &str, count: usize) -> Error {
+    unsupported(format!("the {backend} backend has no tensor parallelism, so it cannot run -tp {count}"))
         .help("drop -tp, or use cards with CUDA or ROCm, or --device cpu")
 }
 
 impl Host {
     /// Where `count` ranks go.
     pub(super) fn place(&self, choice: &DeviceChoice, count: usize) -> Result<Placement> {
-        let on_cpu = Placement { backend: "cpu", indices: vec![0; count] };
+        let on_cpu = Placement { backend: backends::CPU.name, indices: vec![0; count] };
+        let is_alone = |backend| backends::entry(backend).open_ranks.is_none();
         match *choice {
-            DeviceChoice::Named { backend: "cpu", .. } => Ok(on_cpu),
-            DeviceChoice::Named { backend: "wgpu", .. } => Err(no_ranks_on_wgpu(count)),
-            DeviceChoice::Listed { backend: "wgpu", ref indices } => Err(no_ranks_on_wgpu(indices.len())),
+            _ if *choice == DeviceChoice::CPU => Ok(on_cpu),
+            DeviceChoice::Named { backend, .. } if is_alone(backend) => Err(no_ranks_on(backend, count)),
+            DeviceChoice::Listed { backend, ref indices } if is_alone(backend) => {
+                Err(no_ranks_on(backend, indices.len()))
+            }
             DeviceChoice::Listed { ref indices, .. } if indices.len() != count => {
                 let listed = indices.len();
                 Err(unsupported(format!("--device {choice} lists {listed} cards, but -tp is {count}"))
@@ -78,8 +91,8 @@ impl Host {
                 };
                 Ok(Placement::on(cards[0].backend, &cards))
             }
-            DeviceChoice::Auto => match self.best() {
-                Some(best) if self.found[best].backend == "wgpu" => Err(no_ranks_on_wgpu(count)),
+            DeviceChoice::Auto => match self.best().map(|best| &self.found[best]) {
+                Some(best) if !best.capabilities.tensor_parallel => Err(no_ranks_on(best.backend, count)),
                 _ => Ok(on_cpu),
             },
         }
@@ -89,10 +102,10 @@ impl Host {
         self.found.iter().filter(|found| found.backend == backend && found.problem.is_none()).collect()
     }
 
-    /// Turing's kernels run on every later card too.
+    /// The kernels of older cards run on newer ones too.
     fn served_by(&self, backend: &str) -> Vec<&Found> {
         let mut cards = self.usable(backend);
-        cards.extend(if backend == "sm75" { self.usable("cuda") } else { vec![] });
+        cards.extend(backends::entry(backend).older_than.iter().flat_map(|(newer, _)| self.usable(newer)));
         cards.sort_by_key(|card| card.index);
         cards
     }
@@ -110,11 +123,13 @@ impl Host {
             }
         }
         message.extend(self.visibility.settings().iter().map(|setting| format!("; {setting} is set")));
-        let mixed = self.served_by("sm75");
-        let help = match mixed.get(..count).filter(|_| !self.usable("sm75").is_empty()) {
-            Some(cards) => format!("--device {} runs Turing's kernels on all of them", Placement::on("sm75", cards)),
-            None => "lower -tp, or split the model on the host with --device cpu; `everyarch devices` lists the cards".into(),
-        };
-        unsupported(message).help(help)
+        let mixed =
+            backends::ALL.iter().filter(|entry| !self.usable(entry.name).is_empty()).find_map(|entry| {
+                let (_, architecture) = entry.older_than?;
+                let placement = Placement::on(entry.name, self.served_by(entry.name).get(..count)?);
+                Some(format!("--device {placement} runs {architecture}'s kernels on all of them"))
+            });
+        let fewer = "lower -tp, or split the model on the host with --device cpu; `everyarch devices` lists the cards";
+        unsupported(message).help(mixed.as_deref().unwrap_or(fewer))
     }
 }

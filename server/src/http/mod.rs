@@ -4,7 +4,6 @@
 mod api;
 mod body;
 mod error;
-mod explain;
 mod metrics;
 pub(crate) mod middleware;
 mod model;

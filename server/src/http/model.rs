@@ -8,9 +8,9 @@ use everyarch_engine::{Checkpoint, Engine, Form, GenerationDefaults, TokenId};
 use tokio::sync::watch;
 
 use super::error::{ApiError, excerpt};
-use super::explain::Explainer;
 use super::metrics::Outcomes;
 use super::profile::Profiler;
+use crate::status::Monitor;
 use crate::text_args::Text;
 
 pub(crate) struct Model {
@@ -23,7 +23,7 @@ pub(crate) struct Model {
     pub(super) text: Text,
     grammar_compiler: Option<GrammarCompiler>,
     pub(super) outcomes: Outcomes,
-    pub(super) explainer: Explainer,
+    pub(super) monitor: Monitor,
     pub(super) profiler: Profiler,
     pub(super) created: u64,
     ending: watch::Sender<bool>,
@@ -37,7 +37,7 @@ impl Model {
         Self {
             grammar_compiler: text.tokenizer.as_ref().map(compiler),
             outcomes: Outcomes::new(engine.info().max_model_len),
-            explainer: Explainer::start(&engine),
+            monitor: Monitor::start(&engine),
             profiler: Profiler::default(),
             engine,
             names: if names.is_empty() { vec![root.clone()] } else { names },

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use axum::Json;
 use axum::http::StatusCode;
 use everyarch_backend_api::STEPS_IN_FLIGHT;
-use everyarch_bench::trace::OpGroups;
+use everyarch_engine::cost::OpGroups;
 use everyarch_engine::{Engine, Tracing};
 use serde::Serialize;
 use utoipa::ToSchema;

@@ -30,7 +30,7 @@ use crate::http::{self, Model, Service};
 use crate::text_args::{ParserArgs, TextArgs};
 
 /// How long clients get to read their last error.
-const FAREWELL: Duration = Duration::from_secs(2);
+const GRACE_PERIOD: Duration = Duration::from_secs(2);
 /// How long the device's last step, and its driver's clean-up, may delay the exit.
 const CLEAN_UP: Duration = Duration::from_secs(3);
 /// Threads for reading small requests, which large ones cannot take.
@@ -99,7 +99,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         serve(listener, &service, policy, move || load(args)).await
     });
     exit_within(CLEAN_UP, &outcome);
-    runtime.shutdown_timeout(FAREWELL);
+    runtime.shutdown_timeout(GRACE_PERIOD);
     // With the connections gone this is the engine's last owner, and waits for the device's last step.
     drop(service);
     outcome.map(|()| ExitCode::SUCCESS)
@@ -174,7 +174,7 @@ async fn serve(
     };
     if signal.is_none() {
         // The engine has ended every request. Meanwhile health checks get to see why.
-        sleep(FAREWELL).await;
+        sleep(GRACE_PERIOD).await;
     }
     drop(stop_accepting);
     if signal == Some(Signal::Terminate) {
@@ -189,7 +189,7 @@ async fn serve(
     }
     model.end_requests();
     if !server.is_finished() {
-        let _ = timeout(FAREWELL, server).await;
+        let _ = timeout(GRACE_PERIOD, server).await;
     }
     model.engine.failure().map_or(Ok(()), |failure| Err(failure).context("the engine has stopped"))
 }

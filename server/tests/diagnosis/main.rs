@@ -13,23 +13,23 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 /// A folder with the config of a Llama, in which commands run. `.` names the model.
-struct Desk {
+struct ModelFolder {
     folder: TempDir,
     /// For `ci/emulate`, or empty for a host whose GPUs are hidden.
     cards: &'static str,
     variables: &'static [(&'static str, &'static str)],
 }
 
-impl Desk {
+impl ModelFolder {
     fn new(hidden: usize, context: usize) -> Self {
         let config = json!({
             "architectures": ["LlamaForCausalLM"], "model_type": "llama", "torch_dtype": "bfloat16",
             "num_hidden_layers": 2, "hidden_size": hidden, "intermediate_size": 2 * hidden,
             "num_attention_heads": hidden / 128, "vocab_size": 256, "max_position_embeddings": context,
         });
-        let desk = Self { folder: tempfile::tempdir().unwrap(), cards: "", variables: &[] };
-        desk.write("config.json", &config.to_string());
-        desk
+        let model = Self { folder: tempfile::tempdir().unwrap(), cards: "", variables: &[] };
+        model.write("config.json", &config.to_string());
+        model
     }
 
     fn small() -> Self {

@@ -3,14 +3,14 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use crate::server::Server;
-use crate::{Desk, assert_says, find, number};
+use crate::{ModelFolder, assert_says, find, number};
 
 const FOLDER: &str = "VLLM_TORCH_PROFILER_DIR";
 
 #[test]
 fn a_trace_has_the_steps_between_start_and_stop_with_their_ops_inside() {
-    let desk = Desk { variables: &[(FOLDER, "traces")], ..Desk::small() };
-    let server = Server::start(&desk, "");
+    let model = ModelFolder { variables: &[(FOLDER, "traces")], ..ModelFolder::small() };
+    let server = Server::start(&model, "");
     server.complete(3, 3);
     assert_eq!(server.post("/start_profile", &json!({"output_dir": "elsewhere"})).0, 200);
     server.complete(20, 5);
@@ -40,8 +40,8 @@ fn a_trace_has_the_steps_between_start_and_stop_with_their_ops_inside() {
 
 #[test]
 fn a_trace_that_starts_under_load_has_the_ops_of_every_step() {
-    let desk = Desk { variables: &[(FOLDER, "traces")], ..Desk::small() };
-    let server = Server::start(&desk, "");
+    let model = ModelFolder { variables: &[(FOLDER, "traces")], ..ModelFolder::small() };
+    let server = Server::start(&model, "");
     let wait_for_steps = || {
         let steps = || number(&server.info()["totals"]["steps"]);
         let before = steps();
@@ -61,8 +61,8 @@ fn a_trace_that_starts_under_load_has_the_ops_of_every_step() {
 
 #[test]
 fn a_profile_that_cannot_be_written_is_refused_and_the_server_goes_on() {
-    let desk = Desk { variables: &[(FOLDER, "config.json/traces")], ..Desk::small() };
-    let server = Server::start(&desk, "");
+    let model = ModelFolder { variables: &[(FOLDER, "config.json/traces")], ..ModelFolder::small() };
+    let server = Server::start(&model, "");
     for (route, status, words) in
         [("/start_profile", 500, FOLDER), ("/stop_profile", 400, "/start_profile first")]
     {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use crate::{Desk, number};
+use crate::{ModelFolder, number};
 
 /// Only a hang takes this long.
 const PATIENCE: Duration = Duration::from_secs(180);
@@ -25,10 +25,10 @@ fn completion(input: usize, output: usize) -> Value {
 }
 
 impl Server {
-    pub(crate) fn start(desk: &Desk, flags: &str) -> Self {
-        let log = desk.folder.path().join("log");
+    pub(crate) fn start(model: &ModelFolder, flags: &str) -> Self {
+        let log = model.folder.path().join("log");
         let mut command =
-            desk.command(&format!("serve . --load-format dummy --port 0 --disable-radix-cache {flags}"));
+            model.command(&format!("serve . --load-format dummy --port 0 --disable-radix-cache {flags}"));
         command.stdout(Stdio::piped()).stderr(File::create(&log).unwrap());
         let mut process = command.spawn().unwrap();
         let mut banner = BufReader::new(process.stdout.take().unwrap()).lines().map(Result::unwrap);

@@ -4,12 +4,13 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use crate::peer::Peer;
+use crate::mock::MockServer;
 use crate::run::{Run, compare};
 use crate::server::{each, list};
 
 const SERVE: &str = "serve-v1.json";
 const LATENCY: &str = "latency-v1.json";
+const KERNELS: &str = "kernels-v1.json";
 
 fn saved(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/load/data").join(name)
@@ -44,13 +45,26 @@ fn results_of_version_1_are_read_even_as_powershell_saves_them() {
 }
 
 #[test]
-fn a_result_without_the_fields_that_version_1_gained_later_is_still_compared() {
-    let earliest = |result: &mut Value| {
-        let gained = ["benchmark", "n", "flags", "kernels", "ttfts_ms", "tpots_ms", "steps"];
-        result.as_object_mut().unwrap().retain(|field, _| !gained.contains(&field.as_str()));
-        adjust(&mut result["latencies_ms"], |_, ms| 2.0 * ms);
-    };
-    against(LATENCY, &[], earliest).exits(3).says(&["REGRESSION: end-to-end latency.", "no times by op"]);
+fn a_result_of_version_1_is_compared_op_by_op_with_a_new_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let config = json!({
+        "architectures": ["LlamaForCausalLM"], "model_type": "llama", "torch_dtype": "bfloat16", "vocab_size": 256,
+        "num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2,
+    });
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    let line = "bench kernels . --load-format dummy --device cpu --batch-sizes 2 --kv-len 16 --prompt-lens 48 --num-iters 3 --json";
+    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_everyarch"));
+    let new = command.args(line.split(' ')).current_dir(&folder).output().unwrap().stdout;
+    let comparison = against_bytes(KERNELS, &new, &["--json"]).json();
+    let names = json!(["decode, batch 2, 16 cached", "prefill, 48 tokens"]);
+    assert_eq!(each(list(&comparison["steps"]), "/name"), names);
+    let [old, new] = [std::fs::read(saved(KERNELS)).unwrap(), new].map(|text| {
+        let result: Value = serde_json::from_slice(&text).unwrap();
+        let ops = list(&result["steps"]).iter().map(|step| list(&step["ops"]));
+        ops.flat_map(|ops| ["/name", "/calls", "/bytes", "/operations"].map(|key| each(ops, key)))
+            .collect::<Vec<_>>()
+    });
+    assert_eq!(old, new);
 }
 
 #[test]
@@ -86,7 +100,7 @@ fn a_change_must_pass_both_the_noise_and_the_threshold() {
         against(SERVE, flags, |result| adjust(&mut result["stretches"]["ttft_ms"], |at, ms| ms * factor(at)))
     };
     scaled(&[], |_| 1.08).exits(3).says(&["REGRESSION: time to first token.", "+8.0%"]);
-    scaled(&["--threshold", "10%"], |_| 1.08).exits(0).says(&["not surely over the threshold"]);
+    scaled(&["--threshold", "10%"], |_| 1.08).exits(0).says(&["may be under the threshold"]);
     scaled(&[], |at| [0.6, 1.8][at % 2]).exits(0).says(&["could hide a change of 5%: raise --num-prompts"]);
     scaled(&[], |_| 0.5).exits(0).says(&["No regression. Better: time to first token."]);
 }
@@ -103,7 +117,7 @@ fn lower_throughput_and_new_failures_are_regressions() {
 
 #[test]
 fn the_throughput_that_is_compared_is_the_one_that_was_reported() {
-    let run = Peer::sound().load("--num-prompts 25 --max-concurrency 2");
+    let run = MockServer::sound().load("--num-prompts 25 --max-concurrency 2");
     let comparison = compare(&run.result_file(), &run.result_file(), &["--json"]).exits(0).json();
     let ratio = comparison["measures"][0]["new"].as_f64().unwrap()
         / run.result()["output_throughput"].as_f64().unwrap();
@@ -118,6 +132,7 @@ fn results_that_cannot_be_compared_are_refused_with_the_reason() {
     for (field, value, words) in [
         ("version", json!(2), "format version 2, but this everyarch reads up to 1"),
         ("version", json!(null), "has no format version"),
+        ("benchmark", json!(null), "does not say which benchmark"),
         ("input_len", json!(7), "different loads (input_len: 128 -> 7)"),
         ("latencies_ms", json!([1, "fast"]), "is damaged: latencies_ms[1]"),
         ("latencies_ms", json!([1, -1]), "is negative"),

@@ -35,7 +35,7 @@ fn a100_pair_a_prompt_that_freezes_the_other_stream_is_blamed_and_a_cached_rerun
     let server = serve("--itl-target 600000 --max-num-batched-tokens 2048 --max-total-tokens 32768");
     let line = "--workload a100-pair --random-input-len 1500 --num-prompts 6";
     let first = load(&server.url(""), line);
-    first.warns("stalls", "one request's prompt froze the others' streams");
+    first.warns("stalls", "one request's prefill froze the others' streams");
     assert_eq!(first.warning("prefix_cache"), None);
 
     let again = load(&server.url(""), line);

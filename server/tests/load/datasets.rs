@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::peer::Peer;
+use crate::mock::MockServer;
 use crate::run::Run;
 use crate::scripted_model::ScriptedModel;
 use crate::server::{list, text};
@@ -11,24 +11,24 @@ const LINES: &str =
     "{\"prompt\": \"Grüße\", \"output_tokens\": 7}\n{\"prompt\": \"two\", \"output_tokens\": 9}\n";
 
 /// Sends the file's prompts, one at a time and in order.
-fn send(name: &str, contents: impl AsRef<[u8]>, flags: &str) -> (Peer, Run) {
-    let (peer, model) = (Peer::sound(), ScriptedModel::new());
+fn send(name: &str, contents: impl AsRef<[u8]>, flags: &str) -> (MockServer, Run) {
+    let (mock, model) = (MockServer::sound(), ScriptedModel::new());
     let (file, tokenizer) = (model.write("prompts", contents), model.path());
-    let run = peer.load(&format!(
+    let run = mock.load(&format!(
         "--dataset-name {name} --dataset-path {file} --tokenizer {tokenizer} \
          --num-prompts 0 --max-concurrency 1 --disable-shuffle {flags}"
     ));
-    (peer, run)
+    (mock, run)
 }
 
 #[test]
 fn random_prompts_have_their_length_and_prefix_and_a_seed_repeats_them() {
     let model = ScriptedModel::new();
     let prompts = |seed: u64| {
-        let peer = Peer::sound();
+        let mock = MockServer::sound();
         let lengths = "--random-input-len 30 --random-prefix-len 10 --num-prompts 2 --max-concurrency 1";
-        peer.load(&format!("{lengths} --tokenizer {} --seed {seed}", model.path())).exits(0);
-        list(&peer.asked("prompt")).iter().map(|prompt| text(prompt).to_owned()).collect::<Vec<_>>()
+        mock.load(&format!("{lengths} --tokenizer {} --seed {seed}", model.path())).exits(0);
+        list(&mock.asked("prompt")).iter().map(|prompt| text(prompt).to_owned()).collect::<Vec<_>>()
     };
     let sent = prompts(1);
     assert_eq!([sent[0].len(), sent[1].len()], [39, 39]);
@@ -47,22 +47,22 @@ fn sharegpt_gives_each_first_turn_and_its_answers_length_within_vllms_bounds() {
         talk(&["The answer is too long.", &"a".repeat(2048)]),
         talk(&["And now?", "Arithmetic."]),
     ]);
-    let (peer, _) = send("sharegpt", file.to_string(), "");
-    assert_eq!(peer.asked("prompt"), json!(["Why is it slow?", "And now?"]));
-    assert_eq!(peer.asked("max_tokens"), json!([8, 12]));
+    let (mock, _) = send("sharegpt", file.to_string(), "");
+    assert_eq!(mock.asked("prompt"), json!(["Why is it slow?", "And now?"]));
+    assert_eq!(mock.asked("max_tokens"), json!([8, 12]));
 
-    let (peer, run) = send("sharegpt", file.to_string(), "--num-prompts 5 --sharegpt-output-len 2");
-    assert_eq!(peer.asked("max_tokens"), json!([2, 2, 2, 2, 2]));
+    let (mock, run) = send("sharegpt", file.to_string(), "--num-prompts 5 --sharegpt-output-len 2");
+    assert_eq!(mock.asked("max_tokens"), json!([2, 2, 2, 2, 2]));
     assert!(run.stderr.contains("repeating the file's 3 prompts"), "{}", run.stderr);
 }
 
 #[test]
 fn custom_prompts_go_in_the_chat_template_unless_the_server_applies_it() {
-    let (peer, _) = send("custom", LINES, "--custom-output-len 5");
-    assert_eq!(peer.asked("prompt"), json!(["<s>[user]Grüße|>", "<s>[user]two|>"]));
-    assert_eq!(peer.asked("max_tokens"), json!([5, 5]));
-    let (peer, _) = send("custom", LINES, "--backend openai-chat");
-    assert_eq!(peer.asked("messages")[1], json!([{"role": "user", "content": "two"}]));
+    let (mock, _) = send("custom", LINES, "--custom-output-len 5");
+    assert_eq!(mock.asked("prompt"), json!(["<s>[user]Grüße|>", "<s>[user]two|>"]));
+    assert_eq!(mock.asked("max_tokens"), json!([5, 5]));
+    let (mock, _) = send("custom", LINES, "--backend openai-chat");
+    assert_eq!(mock.asked("messages")[1], json!([{"role": "user", "content": "two"}]));
 }
 
 #[test]
@@ -71,9 +71,9 @@ fn a_file_as_windows_or_pandas_saves_it_gives_the_same_prompts() {
     let utf16: Vec<_> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
     let exported = LINES.replace('7', "7.0").replace('9', "\"9\"");
     for contents in [windows.as_bytes(), &utf16, exported.as_bytes()] {
-        let (peer, _) = send("custom", contents, "--skip-chat-template --custom-output-len -1");
+        let (mock, _) = send("custom", contents, "--skip-chat-template --custom-output-len -1");
         assert_eq!(
-            (peer.asked("prompt"), peer.asked("max_tokens")),
+            (mock.asked("prompt"), mock.asked("max_tokens")),
             (json!(["Grüße", "two"]), json!([7, 9]))
         );
     }

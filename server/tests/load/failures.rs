@@ -4,13 +4,13 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::peer::{Peer, chunk, event, reply, silence, stream, whole};
+use crate::mock::{MockServer, chunk, event, reply, silence, stream, whole};
 use crate::run::{Run, load, load_command};
 use crate::server::{Server, eventually};
 
 #[test]
 fn failures_come_first_with_their_causes_and_count_for_nothing() {
-    let peer = Peer::answering(|request| match request.number {
+    let mock = MockServer::answering(|request| match request.number {
         number @ 0..3 => reply(503, json!({"error": {"message": format!("{number} too many\u{1b}[2J")}})),
         3 => stream([chunk(None), json!({"error": {"message": "out of memory"}})]),
         4 => reply(200, event(chunk(None))),
@@ -18,7 +18,7 @@ fn failures_come_first_with_their_causes_and_count_for_nothing() {
         6 => String::new(),
         _ => whole(request),
     });
-    let run = peer.load("--num-prompts 9 --max-concurrency 1");
+    let run = mock.load("--num-prompts 9 --max-concurrency 1");
     assert!(run.stdout.starts_with("FAILED: 7 of 9 requests") && !run.stdout.contains('\u{1b}'));
     run.exits(0).says(&[
         "leave out 3 HTTP 503 Service Unavailable: 0 too many",
@@ -34,7 +34,8 @@ fn failures_come_first_with_their_causes_and_count_for_nothing() {
 
 #[test]
 fn a_run_in_which_nothing_succeeds_fails_but_still_reports() {
-    let run = Peer::answering(|_| silence()).load("--num-prompts 2 --request-timeout 0.1 --report page.html");
+    let run =
+        MockServer::answering(|_| silence()).load("--num-prompts 2 --request-timeout 0.1 --report page.html");
     run.exits(1).says(&["2 not finished after 100ms, the --request-timeout"]);
     assert!(!run.stdout.contains("NaN") && run.read("page.html").contains("2 of 2 requests failed"));
 }
@@ -48,10 +49,10 @@ fn a_mistake_that_fails_the_warm_up_stops_the_run_in_the_servers_words() {
 
 #[test]
 fn ctrl_c_reports_what_was_measured() {
-    let peer = Peer::answering(|request| if request.number < 2 { whole(request) } else { silence() });
-    let mut command = load_command(&peer.url, "--num-prompts 5 --max-concurrency 1 --num-warmups 0");
+    let mock = MockServer::answering(|request| if request.number < 2 { whole(request) } else { silence() });
+    let mut command = load_command(&mock.url, "--num-prompts 5 --max-concurrency 1 --num-warmups 0");
     let run = Run::during(&mut command, |child| {
-        eventually(|| (peer.completions().len() == 3).then_some(()));
+        eventually(|| (mock.completions().len() == 3).then_some(()));
         let kill = format!("kill -s INT {}", child.id());
         assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
     });
@@ -61,14 +62,16 @@ fn ctrl_c_reports_what_was_measured() {
 
 #[test]
 fn a_server_that_hangs_up_or_cannot_profile_is_named() {
-    let mute = Peer::with_routes(|_| Some(String::new()));
+    let mute = MockServer::with_routes(|_| Some(String::new()));
     mute.load("").is_refused(&[&format!("cannot reach {}/v1/completions", mute.url), "--base-url"]);
-    Peer::sound().load("--profile").is_refused(&["did not start a profile: HTTP 404", "leave --profile out"]);
+    MockServer::sound()
+        .load("--profile")
+        .is_refused(&["did not start a profile: HTTP 404", "leave --profile out"]);
 }
 
 #[test]
 fn flags_that_make_no_sense_are_refused_with_the_fix() {
-    let peer = Peer::sound();
+    let mock = MockServer::sound();
     for (line, words) in [
         ("--request-rate 0", "above 0, or inf"),
         ("--request-rate nan", "above 0, or inf"),
@@ -83,8 +86,8 @@ fn flags_that_make_no_sense_are_refused_with_the_fix() {
         ("--endpoint /v1/embeddings", "use --endpoint /v1/completions"),
         ("--backend openai-chat --endpoint /v1/completions", "use --endpoint /v1/chat/completions"),
     ] {
-        peer.load(line).is_refused(&[words]);
+        mock.load(line).is_refused(&[words]);
     }
-    load(peer.url.trim_start_matches("http://"), "").is_refused(&["is not an HTTP address"]);
-    assert!(peer.completions().is_empty());
+    load(mock.url.trim_start_matches("http://"), "").is_refused(&["is not an HTTP address"]);
+    assert!(mock.completions().is_empty());
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use serde_json::{Value, json};
 
-use crate::peer::{Peer, chunk, reply, stream, usage, whole};
+use crate::mock::{MockServer, chunk, reply, stream, usage, whole};
 use crate::run::{Run, load, load_command};
 use crate::server::{Server, everyarch, list, text};
 
@@ -55,11 +55,11 @@ fn a_chat_needs_the_key_and_a_profile_brings_times_by_op() {
 
 #[test]
 fn tokens_are_counted_from_usage_and_not_from_chunks() {
-    let run = Peer::sound().load("--num-prompts 3 --random-output-len 50");
+    let run = MockServer::sound().load("--num-prompts 3 --random-output-len 50");
     run.exits(0).says(&["Total input tokens: 30 Total generated tokens: 150"]);
     assert_eq!(run.result()["warnings"], json!([]));
 
-    let silent = Peer::answering(|_| stream([chunk(None), chunk(Some("length"))]));
+    let silent = MockServer::answering(|_| stream([chunk(None), chunk(Some("length"))]));
     let run = silent.load("--num-prompts 3 --random-output-len 50");
     run.says(&["Total generated tokens: 6"]).warns("no_usage", "no usage for 3 requests");
     assert_eq!(run.warning("cut_short"), None);
@@ -68,23 +68,23 @@ fn tokens_are_counted_from_usage_and_not_from_chunks() {
 #[test]
 fn a_chats_role_and_ending_are_not_tokens_and_any_valid_stream_is_read() {
     let delta = |delta: Value| format!("data:{}\r\n\r\n", json!({"choices": [{"delta": delta}]}));
-    let peer = Peer::answering(move |_| {
+    let mock = MockServer::answering(move |_| {
         let deltas = [json!({"role": "assistant", "content": ""}), json!({"reasoning": "hm"})];
         let more = [json!({"content": ""}), json!({"content": "é"}), json!({})];
         let events: String = deltas.into_iter().chain(more).map(delta).collect();
         reply(200, format!("\u{feff}: a comment\r\n\r\n{events}data: [DONE]\r\n\r\n"))
     });
-    let result = peer.load("--num-prompts 1 --endpoint /v1/chat/completions").exits(0).result();
+    let result = mock.load("--num-prompts 1 --endpoint /v1/chat/completions").exits(0).result();
     assert_eq!((&result["output_lens"], &result["generated_texts"]), (&json!([3]), &json!(["é"])));
 }
 
 #[test]
 fn sampling_flags_and_headers_reach_the_server() {
-    let peer = Peer::sound();
+    let mock = MockServer::sound();
     let sampling = r#"--temperature 0 --top-p 0.5 --top-k -1 --extra-body {"min_tokens":2}"#;
     let line = format!("--num-prompts 1 --model other --header X-Team=a --request-id-prefix r- {sampling}");
-    peer.load(&line).exits(0);
-    let mut request = peer.completions().remove(0);
+    mock.load(&line).exits(0);
+    let mut request = mock.completions().remove(0);
     assert!(request.head.contains("x-team: a\r\n") && request.head.contains("x-request-id: r-0\r\n"));
     assert_eq!(text(&request.body["prompt"].take()).split_whitespace().count(), 8);
     let wanted = json!({
@@ -100,19 +100,19 @@ fn max_concurrency_is_reached_and_never_passed() {
     static OPEN: AtomicUsize = AtomicUsize::new(0);
     static MOST: AtomicUsize = AtomicUsize::new(0);
     let together = Barrier::new(3);
-    let peer = Peer::answering(move |request| {
+    let mock = MockServer::answering(move |request| {
         MOST.fetch_max(OPEN.fetch_add(1, SeqCst) + 1, SeqCst);
         together.wait();
         OPEN.fetch_sub(1, SeqCst);
         whole(request)
     });
-    peer.load("--num-prompts 12 --max-concurrency 3 --request-timeout 60").says(&["Successful requests: 12"]);
+    mock.load("--num-prompts 12 --max-concurrency 3 --request-timeout 60").says(&["Successful requests: 12"]);
     assert_eq!(MOST.load(SeqCst), 3);
 }
 
 #[test]
 fn requests_are_due_at_the_rate_and_none_is_sent_early() {
-    let result = Peer::sound().load("--num-prompts 20 --request-rate 50").exits(0).result();
+    let result = MockServer::sound().load("--num-prompts 20 --request-rate 50").exits(0).result();
     let (sent, late) = (numbers(&result["start_times"]), numbers(&result["queue_times"]));
     assert!(late.iter().all(|&late| late >= 0.0), "{late:?}");
     assert!((sent[19] - late[19] - 0.4).abs() < 1e-9, "{sent:?}");
@@ -120,11 +120,11 @@ fn requests_are_due_at_the_rate_and_none_is_sent_early() {
 
 #[test]
 fn a_preset_gives_the_load_and_flags_override_it() {
-    let peer = Peer::sound();
-    let result = load(&peer.url, "--workload l20 --num-prompts 2 --num-warmups 0").exits(0).result();
-    assert_eq!((&result["max_concurrency"], peer.asked("max_tokens")), (&json!(1), json!([50, 50])));
-    assert_eq!(text(&peer.asked("prompt")[0]).split_whitespace().count(), 1024);
-    load(&peer.url, "--workload l40").is_refused(&["l20, a100-pair, mi210, a100, 2080ti"]);
+    let mock = MockServer::sound();
+    let result = load(&mock.url, "--workload l20 --num-prompts 2 --num-warmups 0").exits(0).result();
+    assert_eq!((&result["max_concurrency"], mock.asked("max_tokens")), (&json!(1), json!([50, 50])));
+    assert_eq!(text(&mock.asked("prompt")[0]).split_whitespace().count(), 1024);
+    load(&mock.url, "--workload l40").is_refused(&["l20, a100-pair, mi210, a100, 2080ti"]);
 }
 
 #[test]
@@ -137,14 +137,14 @@ fn outputs_that_are_cut_short_are_flagged_with_the_cause() {
     run.warns("cut_short", "add --ignore-eos");
     assert_eq!(load(&server.url(""), &format!("{line} --ignore-eos")).warning("cut_short"), None);
 
-    let cramped = Peer::answering(|_| stream([chunk(Some("length")), usage(511, 1)]));
+    let cramped = MockServer::answering(|_| stream([chunk(Some("length")), usage(511, 1)]));
     cramped.load("--num-prompts 2").warns("cut_short", "--max-model-len");
 }
 
 #[test]
 fn a_peers_prefix_cache_is_seen_in_its_metrics_and_its_key_is_not_saved() {
     let scrapes = AtomicUsize::new(0);
-    let peer = Peer::with_routes(move |request| match request.route.as_str() {
+    let mock = MockServer::with_routes(move |request| match request.route.as_str() {
         "/server_info" => Some(reply(200, json!({"version": "1", "tp_size": 2, "api_key": "sesame"}))),
         "/metrics" => {
             let [hits, queries] = [[100, 1000], [190, 1100]][scrapes.fetch_add(1, SeqCst) % 2];
@@ -153,22 +153,22 @@ fn a_peers_prefix_cache_is_seen_in_its_metrics_and_its_key_is_not_saved() {
         }
         _ => None,
     });
-    let run = peer.load("--num-prompts 2");
+    let run = mock.load("--num-prompts 2");
     run.warns("prefix_cache", "served 90%");
     assert_eq!(run.result()["server"], json!({"version": "1", "tp_size": 2}));
     // Nine of the ten tokens were meant to be shared.
-    assert_eq!(peer.load("--num-prompts 2 --random-prefix-len 9").warning("prefix_cache"), None);
+    assert_eq!(mock.load("--num-prompts 2 --random-prefix-len 9").warning("prefix_cache"), None);
 }
 
 #[test]
 fn a_result_is_named_as_vllm_names_it_and_an_unwritable_place_is_refused_before_the_run() {
-    let peer = Peer::sound();
+    let mock = MockServer::sound();
     let saving = |flags: &[&str]| {
-        let line = ["bench", "serve", "--base-url", &peer.url, "--num-prompts", "1", "--save-result"];
+        let line = ["bench", "serve", "--base-url", &mock.url, "--num-prompts", "1", "--save-result"];
         Run::of(everyarch(&line).args(["--model", "a b/my model"]).args(flags))
     };
     saving(&["--report", "/dev/null/page.html"]).is_refused(&["cannot write /dev/null/page.html"]);
-    assert!(peer.completions().is_empty());
+    assert!(mock.completions().is_empty());
 
     let run = saving(&["--result-dir", "new/folder", "--max-concurrency", "2", "--backend", "vllm"]);
     let files = std::fs::read_dir(run.exits(0).file("new/folder")).unwrap();

@@ -6,8 +6,8 @@ mod complaints;
 mod datasets;
 mod failures;
 mod figures;
+mod mock;
 mod page;
-mod peer;
 mod run;
 mod saving;
 #[allow(dead_code, reason = "the HTTP tests use the rest")]

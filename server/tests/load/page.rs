@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::peer::{Peer, reply, whole};
+use crate::mock::{MockServer, reply, whole};
 use crate::server::list;
 
 const MARKUP: &str = "</script><img src=x onerror=alert(1)><!--";
@@ -13,13 +13,13 @@ fn the_page_needs_no_other_file_and_text_from_outside_stays_text() {
     let floors = json!({"source": MARKUP, "token_ms": 60_000, "token_ms_per_context_token": 0.5});
     let info =
         json!({"version": MARKUP, "device": MARKUP, MARKUP: [MARKUP], "limit": limit, "floors": floors});
-    let peer = Peer::with_routes(move |request| match request.route.as_str() {
+    let mock = MockServer::with_routes(move |request| match request.route.as_str() {
         "/v1/models" => Some(reply(200, json!({"data": [{"id": MARKUP}]}))),
         "/server_info" => Some(reply(200, &info)),
         "/v1/completions" => Some(if request.number == 1 { reply(500, MARKUP) } else { whole(request) }),
         _ => None,
     });
-    let run = peer.load("--num-prompts 3 --max-concurrency 1 --report page.html");
+    let run = mock.load("--num-prompts 3 --max-concurrency 1 --report page.html");
     let page = run.exits(0).read("page.html");
     assert!(!page.contains("<img") && !page.contains("<!--") && page.contains("&lt;img src=x"), "{page}");
     assert_eq!(page.matches("</script>").count(), 2);

@@ -8,13 +8,13 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::peer::{Peer, reply};
+use crate::mock::{MockServer, reply};
 use crate::run::{Run, load_command};
 
 const SMALL: &str = "--num-prompts 2 --num-warmups 0 --random-input-len 8 --random-output-len 4";
 
-fn saving(peer: &Peer, flags: &str, path: &Path) -> Command {
-    let mut command = load_command(&peer.url, &format!("{SMALL} {flags}"));
+fn saving(mock: &MockServer, flags: &str, path: &Path) -> Command {
+    let mut command = load_command(&mock.url, &format!("{SMALL} {flags}"));
     command.arg(path);
     command
 }
@@ -33,7 +33,7 @@ fn limit_files(command: &mut Command, bytes: u64, on_excess: libc::sighandler_t)
 
 #[test]
 fn a_write_that_fails_or_is_killed_leaves_the_earlier_file() {
-    let (peer, earlier) = (Peer::sound(), "{\"earlier\": 1}\n");
+    let (mock, earlier) = (MockServer::sound(), "{\"earlier\": 1}\n");
     // The page is written after the result, which is smaller.
     for (flags, bytes) in
         [("--result-filename", 100), ("--append-result --result-filename", 100), ("--report", 8000)]
@@ -41,26 +41,26 @@ fn a_write_that_fails_or_is_killed_leaves_the_earlier_file() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("saved");
         fs::write(&path, earlier).unwrap();
-        let run = Run::of(limit_files(&mut saving(&peer, flags, &path), bytes, libc::SIG_IGN));
+        let run = Run::of(limit_files(&mut saving(&mock, flags, &path), bytes, libc::SIG_IGN));
         assert!(run.exits(1).stderr.contains(&format!("cannot write {}", path.display())), "{}", run.stderr);
         assert_eq!(fs::read_to_string(&path).unwrap(), earlier, "{flags}");
         assert_eq!(folder.path().read_dir().unwrap().count(), 1, "a draft is left");
 
-        assert_eq!(Run::of(limit_files(&mut saving(&peer, flags, &path), bytes, libc::SIG_DFL)).status, None);
+        assert_eq!(Run::of(limit_files(&mut saving(&mock, flags, &path), bytes, libc::SIG_DFL)).status, None);
         assert_eq!(fs::read_to_string(&path).unwrap(), earlier, "{flags}");
     }
 }
 
 #[test]
 fn runs_that_append_together_each_add_a_line() {
-    let (peer, folder) = (Peer::sound(), tempfile::tempdir().unwrap());
+    let (mock, folder) = (MockServer::sound(), tempfile::tempdir().unwrap());
     let path = folder.path().join("all.jsonl");
     // vLLM ends its last result with no line break.
     fs::write(&path, "{}").unwrap();
     std::thread::scope(|scope| {
         for _ in 0..6 {
             scope.spawn(|| {
-                _ = Run::of(&mut saving(&peer, "--append-result --result-filename", &path)).exits(0)
+                _ = Run::of(&mut saving(&mock, "--append-result --result-filename", &path)).exits(0)
             });
         }
     });
@@ -77,22 +77,22 @@ fn runs_that_append_together_each_add_a_line() {
 
 #[test]
 fn a_result_goes_through_a_link_with_its_permissions_or_to_standard_output() {
-    let (peer, folder) = (Peer::sound(), tempfile::tempdir().unwrap());
+    let (mock, folder) = (MockServer::sound(), tempfile::tempdir().unwrap());
     let [link, file] = ["latest", "private"].map(|name| folder.path().join(name));
     fs::write(&file, "").unwrap();
     fs::set_permissions(&file, fs::Permissions::from_mode(0o600)).unwrap();
     symlink("private", &link).unwrap();
-    Run::of(&mut saving(&peer, "--result-filename", &link)).exits(0);
+    Run::of(&mut saving(&mock, "--result-filename", &link)).exits(0);
     assert!(link.is_symlink() && fs::read_to_string(&file).unwrap().contains("\"completed\":2"));
     assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o600);
-    Run::of(&mut saving(&peer, "--result-filename", Path::new("/dev/stdout")))
+    Run::of(&mut saving(&mock, "--result-filename", Path::new("/dev/stdout")))
         .exits(0)
         .says(&["\"completed\":2"]);
 }
 
 #[test]
 fn no_key_reaches_the_result_the_page_or_the_terminal() {
-    let peer = Peer::with_routes(|request| match request.route.as_str() {
+    let mock = MockServer::with_routes(|request| match request.route.as_str() {
         "/server_info" => Some(reply(
             200,
             json!({
@@ -109,11 +109,11 @@ fn no_key_reaches_the_result_the_page_or_the_terminal() {
         _ => None,
     });
     let body = r#"{"api_key":"hunter-g","x":{"y":["hunter-h"]},"min_tokens":2,"stop":["end"]}"#;
-    let run = peer.load(&format!(
+    let run = mock.load(&format!(
         "--num-prompts 2 --report page.html --api-key hunter-i --header X-Team=hunter-j --extra-body {body} \
          --metadata gpu=none HF_TOKEN=hunter-k note=hunter-i from=https://me:hunter-l@ci.example/7"
     ));
-    assert_eq!(peer.asked("api_key"), json!(["hunter-g", "hunter-g"]));
+    assert_eq!(mock.asked("api_key"), json!(["hunter-g", "hunter-g"]));
     for text in [&run.read("result.json"), &run.read("page.html"), &run.stdout, &run.stderr] {
         assert!(!text.contains("hunter"), "{text}");
     }

@@ -94,7 +94,7 @@ fn visible_devices_choose_by_number_or_by_uuid() {
     ] {
         let run = run(cards, &[(variable, list)], ONE_CASE);
         assert_holds(&run.json()["device"]["name"], name);
-        assert!(!run.stderr().contains("passing over"), "{}", run.stderr());
+        assert!(!run.stderr().contains("skipping"), "{}", run.stderr());
     }
     let hidden = run("a100", &[("CUDA_VISIBLE_DEVICES", "")], ONE_CASE);
     assert_eq!(hidden.json()["device"]["backend"], "cpu");
@@ -111,7 +111,7 @@ fn an_unusable_card_is_a_warning_for_auto_and_an_error_when_named() {
     ] {
         let auto = run(card, variables, ONE_CASE);
         assert_eq!(auto.json()["device"]["backend"], "cpu");
-        for words in ["passing over", reason, "help: "] {
+        for words in ["skipping", reason, "help: "] {
             assert!(auto.stderr().contains(words), "{}", auto.stderr());
         }
         run(card, variables, &format!("{ONE_CASE} --device {device}")).assert_refused(reason);

@@ -5,13 +5,13 @@ use minijinja::Environment;
 use minijinja::value::Serde;
 use serde_json::{Value, json};
 
-use super::exchange::{Outcome, Status};
 use super::invalid;
 use super::metrics::Latency;
-use super::observer::Limit;
 use super::report::Report;
+use super::request::{Outcome, Status};
+use super::server_info::Bottleneck;
 use crate::compare::flatten;
-use crate::wording::grouped;
+use crate::statistics::figure;
 
 /// The most points on a curve of percentiles.
 const CURVE_POINTS: u32 = 200;
@@ -52,7 +52,7 @@ impl Report {
             "date": self.date.strftime("%Y-%m-%d %H:%M %Z").to_string(),
             "load": flatten(&load),
             "server": flatten(&self.server.settings),
-            "limit": self.server.limit.as_ref().map(Limit::sentence),
+            "limit": self.server.limit.as_ref().map(Bottleneck::sentence),
             "floor_note": floors.note(&self.metrics),
             "data": {
                 "duration": self.traffic.duration,
@@ -73,7 +73,7 @@ impl Report {
 }
 
 const TITLES: [&str; 4] =
-    ["Time to first token", "Time per output token", "Gap between tokens", "Whole request"];
+    ["Time to first token", "Time per output token", "Inter-token latency", "End-to-end latency"];
 
 /// One request, in the order that `charts.js` reads, with times in seconds to a tenth of a millisecond.
 fn row(outcome: &Outcome, stall: f64) -> Value {
@@ -88,13 +88,4 @@ fn row(outcome: &Outcome, stall: f64) -> Value {
         outcome.status.fault(),
         outcome.status == Status::Unfinished,
     ])
-}
-
-/// About three digits, or all of the whole ones.
-fn figure(value: f64) -> String {
-    match value {
-        ..10.0 => format!("{value:.2}"),
-        10.0..100.0 => format!("{value:.1}"),
-        _ => grouped(value),
-    }
 }

@@ -11,8 +11,8 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{Dataset, DatasetFile, Prompt, Vocabulary, at_most};
-use crate::outside::read_text;
 use crate::serve::{Options, invalid};
+use crate::untrusted::read_text;
 
 /// vLLM's bounds on a conversation, in tokens.
 const SHORTEST: usize = 4;

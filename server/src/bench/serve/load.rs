@@ -29,7 +29,7 @@ pub(super) struct LoadArgs {
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(i64).range(-1..=MAX_PROMPTS))]
     num_prompts: Option<i64>,
 
-    /// Requests a second; inf sends all at once [default: inf]
+    /// Requests per second; inf sends all at once [default: inf]
     #[arg(long, value_name = "RATE", value_parser = positive)]
     request_rate: Option<f64>,
 
@@ -37,11 +37,11 @@ pub(super) struct LoadArgs {
     #[arg(long, value_name = "SHAPE", value_parser = positive)]
     burstiness: Option<f64>,
 
-    /// The most requests that are open at once
+    /// The most requests in flight at once
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..=MAX_PROMPTS))]
     max_concurrency: Option<u32>,
 
-    /// Decides the prompts and their times
+    /// The seed for prompts and arrival times
     #[arg(long, default_value_t = 0)]
     pub(super) seed: u64,
 
@@ -61,11 +61,11 @@ pub(super) struct LoadArgs {
     #[arg(long, alias = "random-output", value_name = "TOKENS", value_parser = tokens())]
     random_output_len: Option<usize>,
 
-    /// Vary both lengths evenly by this share, up and down
+    /// Vary both lengths evenly by this fraction, up and down
     #[arg(long, value_name = "SHARE", default_value = "0", value_parser = ratios)]
     random_range_ratio: Ratios,
 
-    /// More tokens before each random prompt, the same in all
+    /// Tokens of a shared prefix before each random prompt
     #[arg(long, value_name = "TOKENS", default_value_t = 0, value_parser = clap::value_parser!(u32).range(..=1 << 24))]
     random_prefix_len: u32,
 

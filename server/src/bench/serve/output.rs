@@ -21,11 +21,11 @@ pub(super) struct OutputArgs {
     #[arg(long, value_name = "PERCENTS", value_delimiter = ',', default_value = "99", value_parser = percent)]
     pub(super) metric_percentiles: Vec<f64>,
 
-    /// Count the requests within these milliseconds, such as ttft:500 tpot:50
+    /// Report goodput under these SLOs in milliseconds, such as ttft:500 tpot:50
     #[arg(long, value_name = "NAME:MS", num_args = 1.., value_parser = bound)]
     pub(super) goodput: Vec<(Latency, f64)>,
 
-    /// Write one self-contained page with each request's timeline
+    /// Write a self-contained HTML report with each request's timeline
     #[arg(long, value_name = "FILE.html")]
     report: Option<PathBuf>,
 
@@ -107,7 +107,7 @@ impl OutputArgs {
         }
         if let Some(path) = &self.report {
             everyarch_atomic_file::write(path, report.to_html()?.as_bytes()).map_err(unwritable(path))?;
-            tracing::info!("saved the page as {}", path.display());
+            tracing::info!("saved the report as {}", path.display());
         }
         Ok(())
     }

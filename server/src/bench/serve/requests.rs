@@ -45,7 +45,7 @@ impl<T: Clone + Send + Sync + 'static> TypedValueParser for Unquoted<T> {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Server")]
 pub(super) struct TargetArgs {
-    /// Send completions or chats
+    /// The API to call: those that end in "chat" send chat completions
     #[arg(long, default_value = "openai", ignore_case = true, value_parser = BACKENDS)]
     pub(super) backend: String,
 
@@ -61,7 +61,7 @@ pub(super) struct TargetArgs {
     #[arg(long, default_value_t = 8000)]
     port: u16,
 
-    /// The route to load [default: /v1/completions, or /v1/chat/completions for openai-chat]
+    /// The API path [default: /v1/completions, or /v1/chat/completions for openai-chat]
     #[arg(long, value_name = "PATH")]
     endpoint: Option<String>,
 
@@ -122,7 +122,7 @@ pub(super) struct SamplingArgs {
     #[arg(long, value_name = "NUMBER", value_parser = finite)]
     temperature: Option<f64>,
 
-    /// Sample from the likeliest tokens that make up this share
+    /// Sample from the likeliest tokens that make up this probability
     #[arg(long, value_name = "SHARE", value_parser = finite)]
     top_p: Option<f64>,
 
@@ -130,7 +130,7 @@ pub(super) struct SamplingArgs {
     #[arg(long, value_name = "COUNT")]
     top_k: Option<i64>,
 
-    /// Leave out tokens less likely than this share of the best
+    /// Leave out tokens less likely than this fraction of the best
     #[arg(long, value_name = "SHARE", value_parser = finite)]
     min_p: Option<f64>,
 

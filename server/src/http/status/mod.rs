@@ -145,8 +145,8 @@ pub(super) async fn server_info(Ready(model): Ready) -> Json<Value> {
             "kv_tokens": stats.kv_tokens,
             "idle_cached_tokens": stats.idle_cached_tokens,
         },
-        "limit": model.explainer.limit(&model.engine),
-        "floors": model.explainer.floors(),
+        "limit": model.monitor.bottleneck(&model.engine),
+        "floors": model.monitor.floors(),
         "totals": {
             "steps": stats.steps,
             "prompt_tokens": stats.prompt_tokens,

@@ -13,21 +13,21 @@ use super::client::Client;
 use super::invalid;
 use super::metrics::{Latency, Metrics};
 use super::traffic::Traffic;
-use crate::outside::printable;
+use crate::untrusted::printable;
 
 /// Parts of `/server_info` that change as it runs.
-const PASSING: [&str; 6] = ["load", "totals", "limit", "floors", "internal_states", "uptime_seconds"];
+const VOLATILE: [&str; 6] = ["load", "totals", "limit", "floors", "internal_states", "uptime_seconds"];
 const POLL: Duration = Duration::from_millis(500);
 /// A peer may take minutes to write its trace.
-const PROFILE_PATIENCE: Duration = Duration::from_secs(600);
+const PROFILE_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// The server's own account.
 #[derive(Default)]
-pub(super) struct Server {
+pub(super) struct ServerInfo {
     pub(super) settings: Map<String, Value>,
-    prices: Prices,
+    formula: FloorFormula,
     /// The limit that it named most often, in its own words.
-    pub(super) limit: Option<Limit>,
+    pub(super) limit: Option<Bottleneck>,
     /// The share of prompt tokens that its prefix cache served, by its `/metrics`.
     pub(super) cached_share: Option<f64>,
     /// The reply to `/stop_profile`.
@@ -35,26 +35,29 @@ pub(super) struct Server {
 }
 
 #[derive(Clone, Deserialize, Serialize)]
-pub(super) struct Limit {
+pub(super) struct Bottleneck {
     kind: String,
     message: String,
 }
 
-impl Limit {
+impl Bottleneck {
     pub(super) fn sentence(&self) -> String {
         let name = printable(&self.kind).replace("kv", "KV").replace('_', " ");
-        format!("The server's limit for most of the run ({name}): {}.", self.message)
+        format!("The server's bottleneck for most of the run ({name}): {}.", self.message)
     }
 }
 
 /// What the hardware needs for one request that runs alone.
 #[derive(Default, Deserialize)]
-struct Prices {
+struct FloorFormula {
     source: Option<String>,
     token_ms: Option<f64>,
     token_ms_per_context_token: Option<f64>,
     prompt_ms_per_token: Option<f64>,
     prompt_ms_per_token_squared: Option<f64>,
+    sliding_window: Option<f64>,
+    token_ms_per_window_token: Option<f64>,
+    prompt_ms_per_window_token_squared: Option<f64>,
 }
 
 /// The mean over a run's requests of the least that each could take alone.
@@ -86,26 +89,35 @@ impl Floors {
             ""
         };
         Some(format!(
-            "A floor is the mean that these requests would need one at a time, at the device's {source} rates.{doubt}"
+            "A floor is the least mean time that these requests could take at batch size 1, at the device's {source} rates.{doubt}"
         ))
     }
 }
 
-impl Server {
+impl ServerInfo {
     pub(super) fn floors(&self, traffic: &Traffic) -> Floors {
-        let (prices, count) = (&self.prices, traffic.done().count());
+        let (formula, count) = (&self.formula, traffic.done().count());
         let mean = |floor: &dyn Fn(f64, f64) -> Option<f64>| {
             let floors =
                 traffic.done().map(|done| floor(done.input_tokens() as f64, done.output_tokens() as f64));
             floors.sum::<Option<f64>>().filter(|_| count > 0).map(|sum| sum / count as f64)
         };
+        let window = formula.sliding_window.unwrap_or(0.0);
         Floors {
-            source: prices.source.as_deref().map(printable),
+            source: formula.source.as_deref().map(printable),
             ttft_ms: mean(&|n, _| {
-                Some(prices.prompt_ms_per_token? * n + prices.prompt_ms_per_token_squared? * n * n)
+                let in_window = n * n - (n - window).max(0.0).powi(2);
+                let windowed = formula.prompt_ms_per_window_token_squared.unwrap_or(0.0) * in_window;
+                Some(
+                    formula.prompt_ms_per_token? * n
+                        + formula.prompt_ms_per_token_squared? * n * n
+                        + windowed,
+                )
             }),
             tpot_ms: mean(&|n, out| {
-                Some(prices.token_ms? + prices.token_ms_per_context_token? * (n + out / 2.0))
+                let context = n + out / 2.0;
+                let windowed = formula.token_ms_per_window_token.unwrap_or(0.0) * context.min(window);
+                Some(formula.token_ms? + formula.token_ms_per_context_token? * context + windowed)
             }),
         }
     }
@@ -113,11 +125,11 @@ impl Server {
 
 pub(super) struct Observer {
     client: Client,
-    server: Server,
+    server: ServerInfo,
     cache_before: Option<[f64; 2]>,
     profile: bool,
     polling: Option<JoinHandle<()>>,
-    limits: mpsc::UnboundedReceiver<Limit>,
+    limits: mpsc::UnboundedReceiver<Bottleneck>,
 }
 
 impl Observer {
@@ -126,15 +138,17 @@ impl Observer {
         if !settings.contains_key("version") {
             settings.extend(object(&client, "/version").await);
         }
-        let prices =
-            settings.get("floors").and_then(|floors| Prices::deserialize(floors).ok()).unwrap_or_default();
+        let formula = settings
+            .get("floors")
+            .and_then(|floors| FloorFormula::deserialize(floors).ok())
+            .unwrap_or_default();
         let names_its_limit = settings.contains_key("limit");
-        settings.retain(|name, _| !PASSING.contains(&name.as_str()));
+        settings.retain(|name, _| !VOLATILE.contains(&name.as_str()));
         // SGLang lists its API key among its settings.
         client.secrets.remove_from(&mut settings);
         let cache_before = cache_counters(&client).await;
         if profile {
-            client.post("/start_profile", PROFILE_PATIENCE).await.map_err(|cause| {
+            client.post("/start_profile", PROFILE_TIMEOUT).await.map_err(|cause| {
                 invalid(format!("the server did not start a profile: {cause}"))
                     .help("turn its profiler on, or leave --profile out")
             })?;
@@ -142,12 +156,12 @@ impl Observer {
         let (sender, limits) = mpsc::unbounded_channel();
         // A peer would only be disturbed.
         let polling = names_its_limit.then(|| tokio::spawn(poll(client.clone(), sender)));
-        let server = Server { settings, prices, ..Server::default() };
+        let server = ServerInfo { settings, formula, ..ServerInfo::default() };
         Ok(Self { client, server, cache_before, profile, polling, limits })
     }
 
     /// Another Ctrl-C gives up on a server that does not answer.
-    pub(super) async fn finish(mut self) -> Server {
+    pub(super) async fn finish(mut self) -> ServerInfo {
         self.polling.iter().for_each(JoinHandle::abort);
         let mut by_kind = BTreeMap::<_, Vec<_>>::new();
         while let Ok(limit) = self.limits.try_recv() {
@@ -164,7 +178,7 @@ impl Observer {
 
     async fn ask_again(&mut self) {
         if self.profile {
-            match self.client.post("/stop_profile", PROFILE_PATIENCE).await {
+            match self.client.post("/stop_profile", PROFILE_TIMEOUT).await {
                 Ok(reply) => self.server.profile = serde_json::from_str(&reply).ok(),
                 Err(cause) => tracing::warn!("the server did not stop its profile: {cause}"),
             }
@@ -180,13 +194,14 @@ async fn object(client: &Client, route: &str) -> Map<String, Value> {
     client.get(route).await.and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default()
 }
 
-async fn poll(client: Client, limits: mpsc::UnboundedSender<Limit>) {
+async fn poll(client: Client, limits: mpsc::UnboundedSender<Bottleneck>) {
     loop {
         tokio::time::sleep(POLL).await;
-        let limit = object(&client, "/server_info").await.remove("limit").map(Limit::deserialize);
-        if let Some(Limit { kind, message }) = limit.and_then(|limit| limit.ok()).filter(|l| l.kind != "idle")
+        let limit = object(&client, "/server_info").await.remove("limit").map(Bottleneck::deserialize);
+        if let Some(Bottleneck { kind, message }) =
+            limit.and_then(|limit| limit.ok()).filter(|l| l.kind != "idle")
         {
-            let _ = limits.send(Limit { kind, message: printable(&message) });
+            let _ = limits.send(Bottleneck { kind, message: printable(&message) });
         }
     }
 }

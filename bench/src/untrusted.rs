@@ -1,4 +1,4 @@
-//! Text that comes from outside: users' files, and what other servers say.
+//! Untrusted text: users' files, and other servers' replies.
 
 use std::fs::File;
 use std::io;

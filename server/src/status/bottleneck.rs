@@ -2,18 +2,15 @@
 
 #[cfg(test)]
 mod tests;
-mod window;
 
 use std::fmt;
 
-use everyarch_backend_api::{BLOCK_TOKENS, KvFormat, Program};
+use everyarch_backend_api::{BLOCK_TOKENS, DeviceClass, KvFormat, KvGroup, Program};
+use everyarch_engine::cost::{FloorFormula, FloorParts, Floors, Rates};
 use everyarch_engine::{EngineInfo, EngineOptions, Hold, Stats};
 use serde::Serialize;
 
-use self::window::Window;
-use crate::floors::{Bound, Coefficients, Floors};
-use crate::rates::Rates;
-use crate::wording::grouped;
+use super::interval::Interval;
 
 /// Below this share of the time with a step to run, the load is the limit.
 const LEAST_BUSY: f64 = 0.7;
@@ -42,9 +39,9 @@ enum Kind {
     Arithmetic,
 }
 
-/// An engine's throughput and its limit. Its `Display` is the status line.
+/// An engine's throughput and its bottleneck. Its `Display` is the status line.
 #[derive(Clone, Debug, Serialize)]
-pub struct Limit {
+pub(crate) struct Bottleneck {
     kind: Kind,
     message: String,
     seconds: f64,
@@ -56,14 +53,14 @@ pub struct Limit {
 
 /// What a diagnosis depends on, apart from the load.
 #[derive(Clone, Debug)]
-pub struct Diagnosis {
+pub(crate) struct Diagnosis {
     options: EngineOptions,
     pool: usize,
     sequences: usize,
     step_tokens: usize,
-    /// How many times as many tokens an int8 pool would hold, unless it is one.
+    /// How many times as many tokens an int8 pool would hold, if that is open to it.
     int8_gain: Option<f64>,
-    is_quantised: bool,
+    can_quantise: bool,
     /// The share of a step from which the engine's own thread is the limit.
     most_host: f64,
     collectives: Option<String>,
@@ -75,21 +72,30 @@ pub struct Diagnosis {
 
 impl Diagnosis {
     /// For an engine and its programs, with its device's rates if they are known.
-    pub fn new(info: &EngineInfo, programs: &[Program], rates: Option<Rates>) -> Self {
-        let is_cpu = info.device.backend == "cpu";
+    pub(crate) fn new(info: &EngineInfo, programs: &[Program], rates: Option<Rates>) -> Self {
+        let capabilities = info.device.capabilities;
+        let is_cpu = capabilities.class == DeviceClass::Cpu;
         let bytes_per_second = rates.map_or(1.0, |rates| rates.bytes_per_second);
         let operations =
             rates.and_then(|rates| rates.operations_per_second).unwrap_or(USUAL_RIDGE * bytes_per_second);
         let guess = Rates { source: "guessed", bytes_per_second, operations_per_second: Some(operations) };
-        let head = programs[0].kv_groups().first().filter(|group| group.format == KvFormat::Model);
-        let (element, scale) = (info.dtype.size(), if is_cpu { 4 } else { 2 });
+        let kv_bytes = |element: usize, scale: usize| -> f64 {
+            let head = |group: &KvGroup| (group.key_size + group.value_size) * element + 2 * scale;
+            programs[0]
+                .kv_groups()
+                .iter()
+                .map(|group| (group.layers * group.kv_heads * head(group)) as f64)
+                .sum()
+        };
+        // A CPU keeps its scales in f32.
+        let int8_gain = kv_bytes(info.dtype.size(), 0) / kv_bytes(1, if is_cpu { 4 } else { 2 });
         Self {
             options: info.options.clone(),
             pool: info.max_total_tokens,
             sequences: info.max_num_seqs,
             step_tokens: info.max_batched_tokens,
-            int8_gain: head.map(|group| (element * group.key_size) as f64 / (group.key_size + scale) as f64),
-            is_quantised: info.quantization.is_some(),
+            int8_gain: (capabilities.int8_kv && info.kv_format == KvFormat::Model).then_some(int8_gain),
+            can_quantise: capabilities.integer_weights && info.quantization.is_none(),
             // A GPU works on one step while the next is planned. The CPU does one after the other.
             most_host: if is_cpu { 0.5 } else { 0.8 },
             collectives: info.collectives.clone(),
@@ -99,58 +105,65 @@ impl Diagnosis {
     }
 
     /// The model's floors on the device, if its rates are known.
-    pub fn floors(&self) -> Option<Coefficients> {
-        self.floors.as_ref().map(Floors::coefficients)
+    pub(crate) fn floors(&self) -> Option<FloorFormula> {
+        self.floors.as_ref().map(Floors::formula)
     }
 
     /// `readings` are in order, each with its time in seconds. `communication` is the collectives' share of
     /// the ops' time.
-    pub fn limit(&self, readings: &[(f64, Stats)], communication: f64) -> Limit {
-        let window = Window::new(readings, &self.balance);
-        let (kind, mut message) = self.name(&window, communication);
-        let floor = self.floors.as_ref().map(|floors| Window::new(readings, floors).bound.total());
-        let is_unexplained = floor.is_some_and(|floor| floor < LEAST_EFFICIENCY * window.busy);
+    pub(crate) fn bottleneck(&self, readings: &[(f64, Stats)], communication: f64) -> Bottleneck {
+        let interval = Interval::new(readings, &self.balance);
+        let (kind, mut message) = self.name(&interval, communication);
+        let floor = self.floors.as_ref().map(|floors| Interval::new(readings, floors).bound.total());
+        let is_unexplained = floor.is_some_and(|floor| floor < LEAST_EFFICIENCY * interval.busy);
         if is_unexplained && matches!(kind, Kind::MemoryBandwidth | Kind::Arithmetic) {
-            message +=
-                ". But steps are far above their floor: see what else uses the device, or /start_profile";
+            message += ". But steps are far slower than the hardware allows: see what else uses the device, or POST /start_profile";
         }
-        let rate = |count: f64| if window.seconds > 0.0 { count / window.seconds } else { 0.0 };
-        Limit {
+        let rate = |count: f64| if interval.seconds > 0.0 { count / interval.seconds } else { 0.0 };
+        Bottleneck {
             kind,
             message,
-            seconds: window.seconds,
-            output_tokens_per_second: rate(window.generated),
-            prompt_tokens_per_second: rate((window.tokens - window.generated).max(0.0)),
+            seconds: interval.seconds,
+            output_tokens_per_second: rate(interval.generated),
+            prompt_tokens_per_second: rate((interval.tokens - interval.generated).max(0.0)),
             // A model that fits in a cache can beat its floor.
             floor_share: floor.map(|floor| rate(floor).min(1.0)),
         }
     }
 
-    fn name(&self, window: &Window, communication: f64) -> (Kind, String) {
-        let &Window { seconds, steps, busy, host, bound, running, waiting, .. } = window;
-        let load = format!("{} running and {} waiting", grouped(running as f64), grouped(waiting as f64));
+    fn name(&self, interval: &Interval, communication: f64) -> (Kind, String) {
+        let &Interval { seconds, steps, busy, host, bound, running, waiting, .. } = interval;
+        let load = format!("{running} running and {waiting} waiting");
         if steps == 0.0 && running + waiting == 0 {
             (Kind::Idle, "no requests".into())
-        } else if self.is_out_of_pool(window) {
-            (Kind::KvCapacity, self.pool_advice(window, &load))
-        } else if let Some(cap) = self.cap(window) {
+        } else if self.is_out_of_pool(interval) {
+            (Kind::KvCapacity, self.pool_advice(interval, &load))
+        } else if let Some(cap) = self.cap(interval) {
             (Kind::Flag, format!("{cap}, with {load}; raise it"))
-        } else if window.ran_dry && busy < LEAST_BUSY * seconds {
+        } else if interval.ran_dry && busy < LEAST_BUSY * seconds {
             let idle = percent(1.0 - busy / seconds);
-            (Kind::TooLittleLoad, format!("no request was open {idle} of the time; send more at once"))
+            (
+                Kind::TooLittleLoad,
+                format!("the server was idle {idle} of the time; send more requests at once"),
+            )
         } else if host > self.most_host * busy {
             let way_out =
                 if self.options.graphs { "give the server more CPU time" } else { "drop --enforce-eager" };
             let share = percent(host / busy);
-            (Kind::Host, format!("scheduling and launching take {share} of a step, with {load}; {way_out}"))
+            (
+                Kind::Host,
+                format!("scheduling and kernel launches take {share} of a step, with {load}; {way_out}"),
+            )
         } else if communication >= MOST_COMMUNICATION {
             let (share, route) = (percent(communication), self.collectives.as_deref().unwrap_or_default());
             let message = format!("collectives ({route}) take {share} of a step, with {load}");
-            (Kind::Communication, message + "; fewer ranks or a faster link would help")
+            (Kind::Communication, message + "; a lower -tp or a faster interconnect would help")
         } else if is_arithmetic(bound) || steps == 0.0 {
             (
                 Kind::Arithmetic,
-                format!("steps are full enough to be bound by it, with {load}; only more compute would help"),
+                format!(
+                    "steps are large enough to be compute-bound, with {load}; only more compute would help"
+                ),
             )
         } else {
             (Kind::MemoryBandwidth, self.bandwidth_advice(bound, &load))
@@ -158,21 +171,21 @@ impl Diagnosis {
     }
 
     /// A pool with one block for each place is what set the number of places.
-    fn is_out_of_pool(&self, window: &Window) -> bool {
+    fn is_out_of_pool(&self, interval: &Interval) -> bool {
         let has_no_more_places = self.sequences * BLOCK_TOKENS == self.pool
             && self.options.max_num_seqs.is_none_or(|asked| asked > self.sequences);
-        window.held_by == Some(Hold::KvPool)
-            || (window.held_by == Some(Hold::Sequences) && has_no_more_places)
+        interval.held_by == Some(Hold::KvPool)
+            || (interval.held_by == Some(Hold::Sequences) && has_no_more_places)
     }
 
-    fn pool_advice(&self, window: &Window, load: &str) -> String {
+    fn pool_advice(&self, interval: &Interval, load: &str) -> String {
         let mut message =
-            format!("KV pool {} full with {load}", percent(window.kv_tokens as f64 / self.pool as f64));
-        if (window.kv_tokens as f64) < NEARLY_FULL * self.pool as f64 {
-            message += ", and the rest is kept for the replies under way";
+            format!("KV cache {} full with {load}", percent(interval.kv_tokens as f64 / self.pool as f64));
+        if (interval.kv_tokens as f64) < NEARLY_FULL * self.pool as f64 {
+            message += ", and the rest is reserved for the running requests to grow";
         }
-        if window.preemptions > 0 {
-            message += &format!(", after {} preemptions", grouped(window.preemptions as f64));
+        if interval.preemptions > 0 {
+            message += &format!(", after {} preemptions", interval.preemptions);
         }
         let is_capped = self.options.max_total_tokens.is_some_and(|cap| cap <= self.pool);
         if is_capped {
@@ -182,8 +195,7 @@ impl Diagnosis {
             Some(gain) => {
                 let place = if is_capped { " in the same memory" } else { "" };
                 let gain = (10.0 * gain).floor() / 10.0;
-                message
-                    + &format!("; int8 KV would fit {gain:.1} times as many{place} (--kv-cache-dtype int8)")
+                message + &format!("; --kv-cache-dtype int8 would fit {gain:.1} times as many tokens{place}")
             }
             None if is_capped => message,
             None => message + "; only more memory would fit more",
@@ -191,13 +203,13 @@ impl Diagnosis {
     }
 
     /// The flag that keeps steps small, if one does.
-    fn cap(&self, window: &Window) -> Option<String> {
+    fn cap(&self, interval: &Interval) -> Option<String> {
         let Self { options, sequences, step_tokens, .. } = self;
-        let each = window.tokens / window.steps;
-        let could_gain = each < SHORT_STEP || !is_arithmetic(window.bound);
+        let each = interval.tokens / interval.steps;
+        let could_gain = each < SHORT_STEP || !is_arithmetic(interval.bound);
         let is_step_capped = options.max_batched_tokens.is_some();
         let step_cap = || format!("--max-num-batched-tokens caps a step at {step_tokens} tokens");
-        match window.held_by {
+        match interval.held_by {
             Some(Hold::Sequences) if is_step_capped && sequences == step_tokens => Some(step_cap()),
             Some(Hold::Sequences) => Some(format!("--max-num-seqs caps the running requests at {sequences}")),
             Some(Hold::Pace) => (options.itl_target.filter(|_| could_gain)).map(|target| {
@@ -210,21 +222,20 @@ impl Diagnosis {
         }
     }
 
-    fn bandwidth_advice(&self, bound: Bound, load: &str) -> String {
-        let (read, help) = match (bound.weights >= bound.cache, self.is_quantised, self.int8_gain) {
-            (true, false, _) => (
-                "weights",
-                "more requests at once would cost little, and --quantization int8 would halve them",
-            ),
-            (true, true, _) => ("weights", "more requests at once would cost little"),
+    fn bandwidth_advice(&self, bound: FloorParts, load: &str) -> String {
+        let (read, help) = match (bound.weights >= bound.cache, self.can_quantise, self.int8_gain) {
+            (true, true, _) => {
+                ("weights", "a larger batch would cost little, and --quantization int8 would halve them")
+            }
+            (true, false, _) => ("weights", "a larger batch would cost little"),
             (false, _, Some(_)) => ("KV cache", "--kv-cache-dtype int8 would nearly halve it"),
-            (false, _, None) => ("KV cache", "only shorter contexts or more ranks would help"),
+            (false, _, None) => ("KV cache", "only shorter contexts or a higher -tp would help"),
         };
-        format!("most of a step reads the {read}, with {load}; {help}")
+        format!("most of each step is spent reading the {read}, with {load}; {help}")
     }
 }
 
-fn is_arithmetic(bound: Bound) -> bool {
+fn is_arithmetic(bound: FloorParts) -> bool {
     bound.arithmetic > bound.weights + bound.cache
 }
 
@@ -232,29 +243,29 @@ fn percent(share: f64) -> String {
     format!("{:.0}%", 100.0 * share)
 }
 
-impl Limit {
+impl Bottleneck {
     /// Whether the engine had nothing to do.
-    pub fn is_idle(&self) -> bool {
+    pub(crate) fn is_idle(&self) -> bool {
         self.kind == Kind::Idle
     }
 }
 
-impl fmt::Display for Limit {
+impl fmt::Display for Bottleneck {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [output, prompt] = [self.output_tokens_per_second, self.prompt_tokens_per_second].map(grouped);
-        write!(f, "{output} tokens/s out and {prompt} in")?;
+        let Self { prompt_tokens_per_second: prefill, output_tokens_per_second: decode, .. } = self;
+        write!(f, "Prefill {prefill:.0} tokens/s, decode {decode:.0} tokens/s")?;
         if let Some(share) = self.floor_share {
-            write!(f, ", {} of the floor's speed", percent(share))?;
+            write!(f, ", {} of the hardware's peak", percent(share))?;
         }
         let name = match self.kind {
             Kind::Idle | Kind::TooLittleLoad => "too little load",
-            Kind::KvCapacity => "KV capacity",
+            Kind::KvCapacity => "KV cache capacity",
             Kind::Flag => "a flag",
-            Kind::Host => "the host",
+            Kind::Host => "CPU overhead",
             Kind::Communication => "communication",
             Kind::MemoryBandwidth => "memory bandwidth",
-            Kind::Arithmetic => "arithmetic",
+            Kind::Arithmetic => "compute",
         };
-        write!(f, ". The limit is {name}: {}", self.message)
+        write!(f, ". The bottleneck is {name}: {}", self.message)
     }
 }

@@ -1,23 +1,31 @@
 use std::time::Duration;
 
-use everyarch_engine::Work;
+use everyarch_engine::cost::Card;
+use everyarch_engine::{Checkpoint, CheckpointOptions, DType, Work};
+use serde_json::json;
 
 use super::*;
-use crate::floors::tests::of_preset;
 
 /// Llama-2-13B on an A100, whose weights take 12.6 ms to read.
 fn a100() -> Diagnosis {
+    let config = json!({
+        "model_type": "llama", "vocab_size": 32_000, "hidden_size": 5120, "intermediate_size": 13_824,
+        "num_hidden_layers": 40, "num_attention_heads": 40,
+    });
+    let checkpoint = Checkpoint::from_config("model", &config, &CheckpointOptions::default()).unwrap();
+    let programs = checkpoint.programs(DType::F16, 1, &EngineOptions::default()).unwrap();
+    let floors = Floors::new(&programs, Rates::of_card(Card::installed("A100-SXM4-80GB").unwrap()));
     Diagnosis {
         options: EngineOptions::default(),
         pool: 59_000,
         sequences: 1024,
         step_tokens: 2048,
         int8_gain: Some(256.0 / 130.0),
-        is_quantised: false,
+        can_quantise: true,
         most_host: 0.8,
         collectives: Some("NCCL".into()),
-        floors: Some(of_preset("a100")),
-        balance: of_preset("a100"),
+        floors: Some(floors.clone()),
+        balance: floors,
     }
 }
 
@@ -40,8 +48,8 @@ fn held(mut stats: Stats, hold: Hold) -> Stats {
 }
 
 #[track_caller]
-fn assert_limit(diagnosis: &Diagnosis, stats: Stats, kind: Kind, words: &str) -> Limit {
-    let limit = diagnosis.limit(&[(0.0, Stats::default()), (5.0, stats)], 0.0);
+fn assert_limit(diagnosis: &Diagnosis, stats: Stats, kind: Kind, words: &str) -> Bottleneck {
+    let limit = diagnosis.bottleneck(&[(0.0, Stats::default()), (5.0, stats)], 0.0);
     assert!(limit.kind == kind && limit.to_string().contains(words), "{limit}");
     limit
 }
@@ -49,17 +57,18 @@ fn assert_limit(diagnosis: &Diagnosis, stats: Stats, kind: Kind, words: &str) ->
 #[test]
 fn a_full_pool_is_named_with_what_int8_would_fit() {
     let stats = held(load(50, 131, 419, 138), Hold::KvPool);
-    let words = "KV pool 93% full with 131 running and 12,279 waiting; int8 KV would fit 1.9 times as many";
+    let words =
+        "KV cache 93% full with 131 running and 12279 waiting; --kv-cache-dtype int8 would fit 1.9 times";
     let limit = assert_limit(&a100(), stats, Kind::KvCapacity, words);
     assert_eq!((limit.output_tokens_per_second, limit.prompt_tokens_per_second), (2620.0, 2760.0));
-    // The products of 269 rows take 22.1 ms, and 55,000 tokens of KV take 22.2.
-    assert!((limit.floor_share.unwrap() - 44.3 / 50.0).abs() < 0.005, "{limit}");
+    // The matmuls of 269 rows take 21.9 ms, and 55,000 tokens of KV take 22.2.
+    assert!((limit.floor_share.unwrap() - 44.1 / 50.0).abs() < 0.005, "{limit}");
 
     assert_limit(
         &a100(),
         held(load(50, 131, 300, 138), Hold::KvPool),
         Kind::KvCapacity,
-        "kept for the replies",
+        "reserved for the running",
     );
 
     let mut capped = Diagnosis { int8_gain: None, ..a100() };
@@ -70,24 +79,29 @@ fn a_full_pool_is_named_with_what_int8_would_fit() {
 
 #[test]
 fn few_streams_are_bound_by_the_weights_and_long_ones_by_the_cache() {
-    let limit = assert_limit(&a100(), load(20, 1, 500, 0), Kind::MemoryBandwidth, "reads the weights");
-    assert!(limit.to_string().starts_with("50 tokens/s out and 0 in, 64% of the floor's speed"), "{limit}");
+    let limit = assert_limit(&a100(), load(20, 1, 500, 0), Kind::MemoryBandwidth, "reading the weights");
+    assert!(
+        limit.to_string().starts_with("Prefill 0 tokens/s, decode 50 tokens/s, 64% of the hardware's peak"),
+        "{limit}"
+    );
     assert_limit(&a100(), load(50, 14, 4000, 0), Kind::MemoryBandwidth, "--kv-cache-dtype int8");
 }
 
 #[test]
 fn steps_far_above_their_floor_are_not_put_down_to_the_rates_alone() {
-    assert_limit(&a100(), load(100, 1, 500, 0), Kind::MemoryBandwidth, "far above their floor");
-    assert!(!assert_limit(&a100(), load(25, 1, 500, 0), Kind::MemoryBandwidth, "").message.contains("floor"));
+    assert_limit(&a100(), load(100, 1, 500, 0), Kind::MemoryBandwidth, "far slower than");
+    assert!(
+        !assert_limit(&a100(), load(25, 1, 500, 0), Kind::MemoryBandwidth, "").message.contains("slower")
+    );
 }
 
 #[test]
 fn prompts_are_bound_by_arithmetic_even_if_they_fill_a_large_cap() {
     let stats = held(load(250, 2, 100, 2046), Hold::StepTokens);
     let mut diagnosis = a100();
-    assert_limit(&diagnosis, stats, Kind::Arithmetic, "12,279 waiting");
+    assert_limit(&diagnosis, stats, Kind::Arithmetic, "12279 waiting");
     diagnosis.options.max_batched_tokens = Some(2048);
-    assert_limit(&diagnosis, stats, Kind::Arithmetic, "The limit is arithmetic");
+    assert_limit(&diagnosis, stats, Kind::Arithmetic, "The bottleneck is compute");
     assert_limit(&diagnosis, held(load(100, 2, 100, 700), Hold::Pace), Kind::Arithmetic, "");
 }
 
@@ -138,19 +152,19 @@ fn a_device_that_waits_for_the_engines_thread_blames_the_host() {
 #[test]
 fn slow_collectives_are_named_with_their_route() {
     let readings = [(0.0, Stats::default()), (5.0, load(50, 1, 500, 0))];
-    let limit = a100().limit(&readings, 0.55);
+    let limit = a100().bottleneck(&readings, 0.55);
     assert!(limit.kind == Kind::Communication && limit.message.contains("(NCCL) take 55%"), "{limit}");
-    assert_eq!(a100().limit(&readings, 0.1).kind, Kind::MemoryBandwidth);
+    assert_eq!(a100().bottleneck(&readings, 0.1).kind, Kind::MemoryBandwidth);
 }
 
 #[test]
 fn gaps_between_requests_are_too_little_load_but_the_quiet_before_them_is_not() {
     let (quiet, mut stats) = (Stats::default(), load(20, 1, 500, 0));
-    let kind = |readings: &[_]| a100().limit(readings, 0.0).kind;
+    let kind = |readings: &[_]| a100().bottleneck(readings, 0.0).kind;
     assert_eq!([kind(&[]), kind(&[(0.0, quiet)]), kind(&[(0.0, quiet), (5.0, quiet)])], [Kind::Idle; 3]);
     assert_eq!(kind(&[(0.0, quiet), (60.0, quiet), (65.0, stats)]), Kind::MemoryBandwidth);
     stats.running = 0;
-    let limit = a100().limit(&[(0.0, quiet), (20.0, stats)], 0.0);
+    let limit = a100().bottleneck(&[(0.0, quiet), (20.0, stats)], 0.0);
     assert!(limit.kind == Kind::TooLittleLoad && limit.message.contains("75% of the time"), "{limit}");
 }
 
@@ -158,5 +172,5 @@ fn gaps_between_requests_are_too_little_load_but_the_quiet_before_them_is_not() 
 fn a_device_of_unknown_rates_has_a_limit_but_no_share() {
     let limit =
         assert_limit(&Diagnosis { floors: None, ..a100() }, load(20, 1, 500, 0), Kind::MemoryBandwidth, "");
-    assert!(limit.floor_share.is_none() && !limit.to_string().contains("floor"), "{limit}");
+    assert!(limit.floor_share.is_none() && !limit.to_string().contains("peak"), "{limit}");
 }

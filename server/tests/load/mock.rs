@@ -1,4 +1,4 @@
-//! A stand-in for another OpenAI-compatible server, which answers as a test says.
+//! A mock of another OpenAI-compatible server, which answers as a test says.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -34,12 +34,12 @@ impl Request {
     }
 }
 
-pub(crate) struct Peer {
+pub(crate) struct MockServer {
     pub(crate) url: String,
     completions: Arc<Mutex<Vec<Request>>>,
 }
 
-impl Peer {
+impl MockServer {
     /// One that makes every token asked for.
     pub(crate) fn sound() -> Self {
         Self::answering(whole)

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::exchange::Outcome;
 use super::metrics::Latency;
 use super::report::Report;
+use super::request::Outcome;
 use super::traffic::Traffic;
 use crate::statistics::Samples;
 
@@ -63,7 +63,7 @@ fn interrupted(Report { traffic, .. }: &Report) -> Option<String> {
     let (unfinished, planned) = (traffic.unfinished(), traffic.planned);
     (unfinished > 0).then(|| {
         format!(
-            "The run was stopped with {unfinished} of {planned} requests unfinished. They count for nothing, \
+            "The run was stopped with {unfinished} of {planned} requests unfinished. They are not counted, \
              so throughput is too low and the slowest requests are missing."
         )
     })
@@ -89,7 +89,7 @@ fn prefix_cache(report: &Report) -> Option<String> {
         (report.options.dataset.prefix_len() * metrics.completed) as f64 / metrics.input_tokens as f64;
     (share > intended + CACHED_SHARE * (1.0 - intended)).then(|| {
         format!(
-            "The prefix cache served {:.0}% of the prompt tokens, so first tokens came sooner, and throughput \
+            "The prefix cache served {:.0}% of the prompt tokens, so time to first token is lower, and throughput \
              is higher, than for new prompts. Send prompts that the server has not seen (another --seed, and \
              no repeats), or empty its cache first with POST /reset_prefix_cache.",
             100.0 * share
@@ -135,13 +135,13 @@ fn stalls(Report { traffic, metrics, .. }: &Report) -> Option<String> {
     let chunks = Samples::of(traffic.done().flat_map(|done| done.chunks.iter().copied()))?;
     let blamed: f64 = traffic.done().map(|done| stalled_by_prompts(done, &chunks, &firsts, least)).sum();
     let why = if 2.0 * blamed >= stalled {
-        "Mostly all streams stood still until a new one began: one request's prompt froze the others' streams. \
+        "Mostly all streams stood still until a new one began: one request's prefill froze the others' streams. \
          Give the server a lower --max-num-batched-tokens (or --itl-target, for everyarch)."
     } else {
         "Look for preemptions in the server's log, a busy host, or a proxy that buffers streams."
     };
     Some(format!(
-        "Mean time per token is {mean:.1} ms, far above the median gap of {median:.1} ms, because of stalls: \
+        "Mean time per output token is {mean:.1} ms, far above the median inter-token latency of {median:.1} ms, because of stalls: \
          {} gaps over {:.0} ms, the longest {:.0} ms, took {:.0}% of the streaming time. {why}",
         stalls.len(),
         1e3 * least,

@@ -101,7 +101,7 @@ impl Outcome {
         let unreadable = |error| format!("the server sent a chunk that is not a completion's: {error}");
         let chunk: Chunk = serde_json::from_str(data).map_err(unreadable)?;
         if chunk.error.is_some() || chunk.object.as_deref() == Some("error") {
-            return Err(format!("the stream ended with an error: {}", client::complaint(data)));
+            return Err(format!("the stream ended with an error: {}", client::error_message(data)));
         }
         self.usage = chunk.usage.or(self.usage);
         let Some(choice) = chunk.choices.into_iter().flatten().next() else { return Ok(()) };

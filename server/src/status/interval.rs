@@ -1,13 +1,11 @@
 //! What an engine did over some seconds, from readings of its running sums.
 
+use everyarch_engine::cost::{FloorParts, Floors, Steps};
 use everyarch_engine::{Hold, Stats};
-
-use crate::amount::Amount;
-use crate::floors::{Bound, Floors};
 
 /// Times are in seconds.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Window {
+pub(super) struct Interval {
     pub(super) seconds: f64,
     pub(super) steps: f64,
     pub(super) tokens: f64,
@@ -18,7 +16,7 @@ pub(super) struct Window {
     /// Whether some reading after the first found no request at all.
     pub(super) ran_dry: bool,
     /// The floor of the steps.
-    pub(super) bound: Bound,
+    pub(super) bound: FloorParts,
     /// What most kept requests waiting, if any still wait.
     pub(super) held_by: Option<Hold>,
     pub(super) running: usize,
@@ -26,7 +24,7 @@ pub(super) struct Window {
     pub(super) kv_tokens: usize,
 }
 
-impl Window {
+impl Interval {
     /// The quiet time before a load began is left out.
     pub(super) fn new(readings: &[(f64, Stats)], floors: &Floors) -> Self {
         let Some(&(end, now)) = readings.last() else { return Self::default() };
@@ -36,10 +34,13 @@ impl Window {
         let readings = &readings[quiet.count().saturating_sub(1)..];
         let (start, before) = readings[0];
 
-        // Each interval has a floor of its own, since prompts and replies are bound by different rates.
-        let mut bound = Bound::default();
+        // Each pair of readings has a floor of its own, since prefill and decode are bound by different rates.
+        let mut bound = FloorParts::default();
         for ((_, earlier), (_, later)) in readings.iter().zip(&readings[1..]) {
-            bound += floors.steps(Amount::of(&(later.work - earlier.work), later.steps - earlier.steps));
+            bound += floors.steps(Steps {
+                work: later.work - earlier.work,
+                count: (later.steps - earlier.steps) as f64,
+            });
         }
         let steps = now.steps - before.steps;
         // A full pool frees room in bursts, and during each the step's size is what holds the queue.

@@ -1,0 +1,140 @@
+//! One way to serve the model: a device, a split and the formats.
+
+use everyarch_backend_api::{
+    BLOCK_TOKENS, Backend, BlockTables, Cache, CacheKind, Error, ErrorKind, Limits, Program, Result, Work,
+};
+use everyarch_engine::cost::{Floors, Link, Rates, Steps};
+use everyarch_engine::{EngineOptions, Sizing};
+use serde::Serialize;
+
+use super::Scenario;
+use super::prediction::Prediction;
+use super::roofline::Roofline;
+use crate::workloads::Arrival;
+
+pub(super) struct Deployment<'a> {
+    pub(super) scenario: &'a Scenario<'a>,
+    pub(super) arrivals: &'a [Arrival],
+    pub(super) options: &'a EngineOptions,
+    pub(super) sizing: Sizing,
+    pub(super) floors: Floors,
+    pub(super) link: Option<Link>,
+    pub(super) roofline: Option<Roofline>,
+}
+
+/// The speeds by which deployments are compared.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub(super) struct Speeds {
+    pub(super) ttft_ms: f64,
+    pub(super) tpot_ms: f64,
+    pub(super) output_throughput: f64,
+}
+
+impl<'a> Deployment<'a> {
+    pub(super) fn new(
+        scenario: &'a Scenario<'a>,
+        arrivals: &'a [Arrival],
+        backend: &dyn Backend,
+        options: &'a EngineOptions,
+        rates: impl FnOnce(&Program) -> Result<Rates>,
+        link: Option<Link>,
+    ) -> Result<Self> {
+        let sizing = Sizing::new(backend, scenario.checkpoint, options)?;
+        let floors = Floors::new(&sizing.programs, rates(&sizing.programs[0])?);
+        let roofline = Roofline::new(&floors, &sizing.programs[0], link.clone(), scenario.efficiencies);
+        Ok(Self { scenario, arrivals, options, sizing, floors, link, roofline })
+    }
+
+    /// The engine's limits, or why it could not serve the longest request.
+    pub(super) fn limits(&self) -> Result<Limits> {
+        let (limits, longest) = (self.sizing.limits.clone()?, self.scenario.longest());
+        if longest > limits.context {
+            let message =
+                format!("a request has {longest} tokens, but the KV cache holds {}", self.kv_tokens());
+            return Err(Error::new(ErrorKind::OutOfMemory, message));
+        }
+        Ok(limits)
+    }
+
+    pub(super) fn kv_tokens(&self) -> usize {
+        self.sizing.limits.as_ref().map_or(0, |limits| limits.blocks * BLOCK_TOKENS)
+    }
+
+    /// The mean prompt and reply.
+    pub(super) fn lengths(&self) -> (usize, usize) {
+        (self.scenario.load.input.mean() as usize, self.scenario.load.output.mean() as usize)
+    }
+
+    /// How many requests of the mean size can all reach their ends together.
+    pub(super) fn concurrent_requests(&self) -> usize {
+        let (input, output) = self.lengths();
+        let each = BlockTables::blocks(self.sizing.programs[0].caches(), input + output, 1);
+        self.limits().map_or(0, |limits| (limits.blocks / each).min(limits.sequences))
+    }
+
+    /// A request's prefill by itself, and its mean decode step.
+    pub(super) fn alone(&self) -> [Steps; 2] {
+        let ((input, output), window) = (self.lengths(), self.floors.cost.window());
+        let chunks = self.sizing.limits.as_ref().map_or(1, |limits| input.div_ceil(limits.tokens));
+        [
+            Steps { work: Work::sequence(0, input, 1, window), count: chunks as f64 },
+            Steps::one(Work::sequence(input + output / 2 - 1, 1, 1, window)),
+        ]
+    }
+
+    /// All the requests, in as few steps as the KV cache allows. Each output is a token of some reply.
+    pub(super) fn saturated(&self) -> Option<Steps> {
+        let (limits, window) = (self.limits().ok()?, self.floors.cost.window());
+        let (mut prefills, mut decodes) = (Work::default(), Work::default());
+        for &Arrival { input_len, output_len, .. } in self.arrivals {
+            prefills += Work::sequence(0, input_len, 0, window);
+            decodes += Work::decodes(input_len, output_len, window);
+        }
+        // A running request holds the tokens that its step reads.
+        let held = |cache: &Cache| {
+            let entries = match cache.kind {
+                CacheKind::Full => decodes.kv_reads as f64 / BLOCK_TOKENS as f64,
+                // A window seldom starts with a block.
+                CacheKind::Window(_) => {
+                    decodes.window_reads as f64 / BLOCK_TOKENS as f64 + decodes.tokens as f64
+                }
+                CacheKind::State => decodes.tokens as f64,
+            };
+            cache.parts as f64 * entries
+        };
+        let work = prefills + decodes;
+        let count = (self.sizing.programs[0].caches().iter().map(held).sum::<f64>() / limits.blocks as f64)
+            .max(decodes.sequences as f64 / limits.sequences as f64)
+            .max(work.tokens as f64 / limits.tokens as f64);
+        Some(Steps { work, count })
+    }
+
+    /// At the assumed efficiencies.
+    pub(super) fn speeds(&self) -> Option<Speeds> {
+        let roofline = self.roofline.as_ref()?;
+        self.speeds_by(|steps| roofline.time(steps))
+    }
+
+    /// For a request alone, and for the server with a full KV cache.
+    pub(super) fn speeds_by(&self, seconds: impl Fn(Steps) -> f64) -> Option<Speeds> {
+        let (full, [ttft_ms, tpot_ms]) = (self.saturated()?, self.alone().map(|steps| 1e3 * seconds(steps)));
+        Some(Speeds { ttft_ms, tpot_ms, output_throughput: full.work.outputs as f64 / seconds(full) })
+    }
+
+    /// The load at the assumed efficiencies, if there is one to predict and it fits.
+    pub(super) fn prediction(&self) -> Result<Option<Prediction>> {
+        let (true, Ok(limits), Some(roofline)) = (self.scenario.predicts, self.limits(), &self.roofline)
+        else {
+            return Ok(None);
+        };
+        Prediction::new(
+            &self.scenario.load,
+            self.arrivals,
+            &self.sizing.programs[0],
+            limits,
+            self.options,
+            roofline,
+        )
+        .map(Some)
+    }
+}
