@@ -4,8 +4,8 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use everyarch_backend_api::{Backend, Capabilities, DType, DeviceInfo, Error, ErrorKind, Result};
-use everyarch_backend_gpu::{Card, CollectiveLibrary, Driver, OpImages, python_package_folders};
+use everyarch_backend_api::{Backend, Bytes, Capabilities, DType, DeviceInfo, Error, ErrorKind, Result};
+use everyarch_backend_gpu::{Card, CollectiveLibrary, Driver, Images, python_package_folders};
 
 use crate::discovery;
 use crate::driver::CudaDriver;
@@ -41,7 +41,7 @@ pub struct Family {
     /// Their formats.
     pub dtypes: &'static [DType],
     /// Their images.
-    pub ops: &'static [OpImages],
+    pub sources: &'static [Images],
     /// The cubin for a card. Without one, the driver compiles the PTX.
     pub cubin: fn(Capability) -> Option<&'static str>,
 }
@@ -74,25 +74,47 @@ impl Family {
             "ptx" => format!("{} PTX", self.oldest),
             cubin => format!("{cubin} kernels"),
         };
+        let detail = format!(
+            "{capability}, {} multiprocessors, {code}, CUDA {} driver",
+            device.multiprocessors, device.driver
+        );
         let card = Card {
-            info: DeviceInfo {
-                backend: self.backend,
-                name: device.name.clone(),
-                detail: format!(
-                    "{capability}, {} multiprocessors, {code}, CUDA {} driver",
-                    device.multiprocessors, device.driver
-                ),
-                dtypes: self.dtypes,
-                capabilities: Capabilities::NATIVE_GPU,
-            },
             multiprocessors: device.multiprocessors,
             shared_per_multiprocessor: device.shared_per_multiprocessor,
             l2_bytes: device.l2_bytes,
-            ops: self.ops,
             image,
-            wide_scale: WIDE_SCALE,
+            ..self.usual_card(&device.name, detail)
         };
         Ok((Arc::new(CudaDriver::new(&device)?), card))
+    }
+
+    /// `ranks` cards that are not here, for planning. No driver is needed.
+    pub fn describe(
+        &self,
+        name: &str,
+        memory: Bytes,
+        multiprocessors: Option<usize>,
+        ranks: usize,
+    ) -> Result<Box<dyn Backend>> {
+        let usual = self.usual_card(name, String::new());
+        let card = Card { multiprocessors: multiprocessors.unwrap_or(usual.multiprocessors), ..usual };
+        everyarch_backend_gpu::describe(card, memory, ranks)
+    }
+
+    /// With the sizes of an A100, or for Turing of a 2080 Ti. In a plan they only size workspaces.
+    fn usual_card(&self, name: &str, detail: String) -> Card {
+        let (multiprocessors, shared_kib) =
+            if self.oldest == Capability::TURING { (68, 64) } else { (108, 164) };
+        let (backend, dtypes, capabilities) = (self.backend, self.dtypes, Capabilities::NATIVE_GPU);
+        Card {
+            info: DeviceInfo { backend, name: name.into(), detail, dtypes, capabilities },
+            multiprocessors,
+            shared_per_multiprocessor: shared_kib << 10,
+            l2_bytes: 0,
+            sources: self.sources,
+            image: "ptx",
+            wide_scale: WIDE_SCALE,
+        }
     }
 }
 

@@ -8,7 +8,7 @@ mod driver;
 mod family;
 mod wsl;
 
-use everyarch_backend_api::{Backend, DType, Result};
+use everyarch_backend_api::{Backend, Bytes, DType, Result};
 
 pub use discovery::probe;
 pub use family::{Capability, Family};
@@ -17,7 +17,7 @@ const AMPERE_AND_NEWER: Family = Family {
     backend: "cuda",
     oldest: Capability::AMPERE,
     dtypes: &[DType::BF16, DType::F16],
-    ops: include!(concat!(env!("OUT_DIR"), "/ops.rs")),
+    sources: include!(concat!(env!("OUT_DIR"), "/images.rs")),
     // A cubin serves later minor versions of its own generation, except on Tegra (8.7).
     cubin: |capability| match capability {
         Capability(8, 0 | 6 | 9) => Some("sm_80"),
@@ -34,4 +34,14 @@ pub fn open(index: usize) -> Result<Box<dyn Backend>> {
 /// Opens a rank on each of the cards that the driver numbers `indices`. An index may repeat.
 pub fn open_ranks(indices: &[usize]) -> Result<Box<dyn Backend>> {
     AMPERE_AND_NEWER.open_ranks(indices)
+}
+
+/// `ranks` cards that are not here, which say what a program would need on them. No driver is needed.
+pub fn describe(
+    name: &str,
+    memory: Bytes,
+    multiprocessors: Option<usize>,
+    ranks: usize,
+) -> Result<Box<dyn Backend>> {
+    AMPERE_AND_NEWER.describe(name, memory, multiprocessors, ranks)
 }

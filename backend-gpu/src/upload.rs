@@ -1,33 +1,68 @@
 //! Packs a step into the one block of memory that is copied to the device for it.
 //!
 //! The layout depends only on the step's [`Extent`], so a graph's pointers into it stay right. What
-//! varies in length comes last: the biases, then the block tables.
+//! varies in length comes last, in the tail: the biases, then the block tables.
 
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
-use everyarch_backend_api::{BLOCK_TOKENS, Choice, LAST_SAMPLED, Limits, MAX_BIASES, Output, Step};
+use everyarch_backend_api::{
+    Cache, Choice, LAST_SAMPLED, Limits, MAX_BIASES, Output, Program, Result, Rows, Step,
+};
 
-use crate::DevicePointer;
-use crate::abi::{self, AttentionMerge, AttentionWork, FROM_SLOT, NONE, Row};
-use crate::attention_plan::{AttentionPlanner, Span, WorkCounts, WorkLists};
+use crate::abi::{self, Action, FROM_SLOT, NONE};
+use crate::device::{Allocation, DevicePointer};
+use crate::lowering::{Allocator, States};
+
+/// The most rows that one sequence may bring to a graph.
+pub(crate) const GRAPH_ROWS: usize = 8;
 
 /// The size that a step is launched at: its own, or that of the graph it is padded to.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Extent {
     pub(crate) rows: usize,
+    /// In a graph, the most that there can be: one for each row.
     pub(crate) sequences: usize,
     pub(crate) outputs: usize,
+    /// Its grids are frozen, whatever the step.
+    pub(crate) is_graph: bool,
 }
 
 impl Extent {
     pub(crate) fn of(step: &Step) -> Self {
-        Self { rows: step.tokens.len(), sequences: step.sequences.len(), outputs: step.outputs.len() }
+        Self {
+            rows: step.tokens.len(),
+            sequences: step.sequences.len(),
+            outputs: step.outputs.len(),
+            is_graph: false,
+        }
+    }
+
+    pub(crate) fn of_graph(rows: usize, limits: &Limits) -> Self {
+        Self { rows, sequences: rows, outputs: rows.min(limits.outputs), is_graph: true }
+    }
+
+    /// The rows of the largest graph. Past one for each sequence, every row is an output.
+    pub(crate) fn most_graph_rows(limits: &Limits) -> usize {
+        limits.outputs.clamp(limits.sequences, GRAPH_ROWS * limits.sequences).min(limits.tokens)
+    }
+
+    /// What sizes memory: no step or graph has more of anything.
+    pub(crate) fn largest(limits: &Limits) -> Self {
+        let sequences = limits.sequences.max(Self::most_graph_rows(limits));
+        Self { rows: limits.tokens, sequences, outputs: limits.outputs, is_graph: false }
+    }
+
+    pub(crate) fn count(self, rows: Rows) -> usize {
+        match rows {
+            Rows::Tokens => self.rows,
+            Rows::Outputs => self.outputs,
+        }
     }
 }
 
 /// An array's place in the upload.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Section<T> {
     offset: usize,
     len: usize,
@@ -35,159 +70,169 @@ pub(crate) struct Section<T> {
 }
 
 impl<T: Pod> Section<T> {
-    fn next(cursor: &mut usize, len: usize) -> Self {
+    pub(crate) fn next(cursor: &mut usize, len: usize) -> Self {
         let offset = *cursor;
         *cursor += (len * size_of::<T>()).next_multiple_of(16);
         Self { offset, len, element: PhantomData }
     }
 
-    fn range(&self) -> std::ops::Range<usize> {
+    pub(crate) fn range(&self) -> std::ops::Range<usize> {
         self.offset..self.offset + self.len * size_of::<T>()
     }
 
-    fn of<'a>(&self, bytes: &'a mut [u8]) -> &'a mut [T] {
+    pub(crate) fn of<'a>(&self, bytes: &'a mut [u8]) -> &'a mut [T] {
         bytemuck::cast_slice_mut(&mut bytes[self.range()])
     }
-
-    pub(crate) fn at(&self, base: DevicePointer) -> DevicePointer {
-        base.plus(self.offset)
-    }
 }
 
-/// One KV group's work, and the grids to launch for it.
+/// One of the step's sequences, or a row of padding.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct GroupLayout {
-    /// The lengths of the two lists of work below.
-    pub(crate) counts: Section<u32>,
-    pub(crate) decode: Section<AttentionWork>,
-    pub(crate) prefill: Section<AttentionWork>,
-    pub(crate) merges: Section<AttentionMerge>,
-    pub(crate) grids: WorkCounts,
+pub(crate) struct Span {
+    pub(crate) row: u32,
+    pub(crate) tokens: u32,
+    pub(crate) position: u32,
+    #[allow(dead_code)]
+    pub(crate) long_rope: bool,
 }
 
-/// Where everything is in the upload of the step that was laid out last.
-pub(crate) struct Layout {
+/// The blocks past those of requests. A padding row is a sequence of one token at position 0, whose entries in
+/// every kind of cache name spare blocks: one for each part of each cache, so that no layer meets another's bytes.
+pub(crate) fn spare_blocks(caches: &[Cache]) -> usize {
+    caches.iter().map(|cache| cache.parts).sum()
+}
+
+/// A cache's table in the tail.
+struct Table {
+    /// The entries of every padding row.
+    spare: Vec<u32>,
+    /// For each span, where its entry 0 is, or would be if a window had not left it out. It may wrap around.
+    starts: Vec<u32>,
+}
+
+/// Where everything is in the step that was arranged last.
+pub(crate) struct Upload {
     pub(crate) extent: Extent,
-    pub(crate) rows: Section<Row>,
+    pub(crate) tokens: Section<u32>,
     pub(crate) outputs: Section<abi::Output>,
-    pub(crate) groups: Vec<GroupLayout>,
     /// Biases and tables are both indexed from here.
     pub(crate) tail: Section<u32>,
-    /// Whether masks have been uploaded for the step too.
-    pub(crate) is_masked: bool,
-    spans: Vec<Span>,
+    pub(crate) spans: Vec<Span>,
+    /// The size of the largest upload.
+    pub(crate) most_bytes: usize,
+    tables: Vec<Table>,
+    memory: Allocation,
 }
 
-impl Layout {
-    /// The layout of the largest step.
-    pub(crate) fn new(limits: &Limits, planners: &[Option<AttentionPlanner>]) -> Self {
-        let extent = Extent { rows: limits.tokens, sequences: limits.sequences, outputs: limits.outputs };
-        let mut layout = Self {
-            extent,
-            rows: Section::next(&mut 0, 0),
-            outputs: Section::next(&mut 0, 0),
-            groups: vec![],
-            tail: Section::next(&mut 0, 0),
-            is_masked: false,
-            spans: Vec::with_capacity(limits.sequences),
+impl Upload {
+    pub(crate) fn new(
+        allocator: &mut Allocator,
+        program: &Program,
+        limits: &Limits,
+        states: &mut States,
+    ) -> Result<Self> {
+        let (largest, mut spare) = (Extent::largest(limits), limits.blocks as u32..);
+        let mut tail_words = 2 * limits.outputs.min(limits.sequences) * MAX_BIASES;
+        let table = |cache: &Cache| {
+            let spare =
+                Vec::from_iter(spare.by_ref().take(cache.parts)).repeat(cache.kind.entries(0..1).len());
+            tail_words += limits.sequences * cache.most_blocks(limits.context, limits.tokens) + spare.len();
+            Table { spare, starts: Vec::with_capacity(largest.sequences) }
         };
-        layout.arrange(extent, planners);
-        layout
+        let tables = program.caches().iter().map(table).collect();
+        let (extent, tokens, outputs, tail, most_bytes) = Default::default();
+        let (spans, memory) = (Vec::with_capacity(largest.sequences), Allocation::planned(0));
+        let mut upload = Self { extent, tokens, outputs, tail, spans, most_bytes, tables, memory };
+        upload.arrange(largest, states);
+        upload.most_bytes = upload.tail.offset + 4 * tail_words;
+        upload.memory = allocator.scratch(upload.most_bytes)?;
+        Ok(upload)
     }
 
-    /// The size of the largest upload.
-    pub(crate) fn most_bytes(limits: &Limits, planners: &[Option<AttentionPlanner>]) -> usize {
-        let biases = limits.outputs.min(limits.sequences) * MAX_BIASES;
-        let tables = limits.sequences * limits.context.div_ceil(BLOCK_TOKENS) + 1;
-        Self::new(limits, planners).tail.offset + 4 * (2 * biases + tables)
+    /// A section's address on the device.
+    pub(crate) fn at<T>(&self, section: Section<T>) -> DevicePointer {
+        self.memory.pointer().plus(section.offset)
     }
 
-    /// Places the sections for `extent`, with the grids of a graph.
-    pub(crate) fn arrange(&mut self, extent: Extent, planners: &[Option<AttentionPlanner>]) {
+    /// Where in the tail a span's entry 0 is, in one cache. Entry `i` is `i * parts` further on, wrapping around.
+    pub(crate) fn table(&self, cache: usize, span: usize) -> u32 {
+        self.tables[cache].starts[span]
+    }
+
+    pub(crate) fn arrange(&mut self, extent: Extent, states: &mut States) {
         let cursor = &mut 0;
-        (self.extent, self.is_masked) = (extent, false);
-        self.rows = Section::next(cursor, extent.rows);
+        self.extent = extent;
+        self.tokens = Section::next(cursor, extent.rows);
         self.outputs = Section::next(cursor, extent.outputs);
-        self.groups.clear();
-        self.groups.extend(planners.iter().map(|planner| {
-            let room =
-                planner.as_ref().map(|p| p.capacity(extent.rows, extent.sequences)).unwrap_or_default();
-            GroupLayout {
-                counts: Section::next(cursor, 2),
-                decode: Section::next(cursor, room.decode),
-                prefill: Section::next(cursor, room.prefill),
-                merges: Section::next(cursor, room.merges),
-                grids: planner.as_ref().map(|p| p.frozen_grids(extent.sequences)).unwrap_or_default(),
-            }
-        }));
+        states.iter_mut().for_each(|state| state.arrange(extent, cursor));
         self.tail = Section::next(cursor, 0);
     }
 
-    /// Writes a step that has been arranged, sets the grids that it needs, and returns its length.
-    /// Padding rows are one-token sequences in `spare_block`, which no request owns.
-    pub(crate) fn pack(
+    /// Packs a step into `staging`, padded to `extent`, and queues its copy.
+    ///
+    /// # Safety
+    ///
+    /// `staging` must stay as it is until the stream has passed this point.
+    pub(crate) unsafe fn send(
         &mut self,
         step: &Step,
-        planners: &[Option<AttentionPlanner>],
-        spare_block: u32,
-        bytes: &mut [u8],
-    ) -> usize {
-        let first_table = 2 * step.biases.len();
-        let blocks = step.tables.first().map_or(&[][..], |table| &table.blocks);
-        let spare_table = first_table + blocks.len();
-        self.tail.len = spare_table + 1;
-        let tail = self.tail.of(bytes);
-        tail[..first_table].copy_from_slice(bytemuck::cast_slice(&step.biases));
-        for (entry, block) in tail[first_table..].iter_mut().zip(blocks) {
-            *entry = block.0;
-        }
-        tail[spare_table] = spare_block;
+        extent: Extent,
+        states: &mut States,
+        staging: &mut [u8],
+    ) -> Result<()> {
+        self.arrange(extent, states);
+        self.pack_rows(step, staging);
+        self.pack_tail(step, staging);
+        states.iter_mut().for_each(|state| state.pack(self, staging));
+        // SAFETY: the caller vouches for it.
+        unsafe { self.memory.upload(0, &staging[..self.tail.range().end]) }
+    }
 
-        let rows = self.rows.of(bytes);
+    fn pack_rows(&mut self, step: &Step, bytes: &mut [u8]) {
+        let (tokens, padding) = self.tokens.of(bytes).split_at_mut(step.tokens.len());
+        tokens.copy_from_slice(&step.tokens);
+        padding.fill(0);
         self.spans.clear();
-        for (index, sequence) in step.sequences.iter().enumerate() {
-            let table =
-                step.tables.first().map_or(0, |t| {
-                    (first_table + t.spans[index].start).wrapping_sub(t.spans[index].first_entry)
-                }) as u32;
-            for (row, position) in sequence.rows.clone().zip(sequence.position..) {
-                let token = match step.tokens[row] {
-                    LAST_SAMPLED => FROM_SLOT | sequence.slot.0,
-                    token => token,
-                };
-                let block =
-                    step.tables.first().map_or(0, |t| t.block(index, position as usize / BLOCK_TOKENS, 0).0);
-                rows[row] = Row { token, position, table, block };
+        for sequence in &step.sequences {
+            let (row, position) = (sequence.rows.start, sequence.position);
+            if tokens[row] == LAST_SAMPLED {
+                tokens[row] = FROM_SLOT | sequence.slot.0;
             }
-            let (row, tokens) = (sequence.rows.start as u32, sequence.rows.len() as u32);
-            self.spans.push(Span { row, tokens, position: sequence.position, table });
+            self.spans.push(Span {
+                row: row as u32,
+                tokens: sequence.rows.len() as u32,
+                position,
+                long_rope: sequence.long_rope,
+            });
         }
-        for (index, row) in rows.iter_mut().enumerate().skip(step.tokens.len()) {
-            *row = Row { token: 0, position: 0, table: spare_table as u32, block: spare_block };
-            self.spans.push(Span { row: index as u32, tokens: 1, position: 0, table: row.table });
-        }
+        let padding = step.tokens.len() as u32..self.extent.rows as u32;
+        self.spans.extend(padding.map(|row| Span { row, tokens: 1, position: 0, long_rope: false }));
 
+        let skipped = abi::Output { action: Action::Skip, ..Default::default() };
         for (index, packed) in self.outputs.of(bytes).iter_mut().enumerate() {
-            *packed = step
-                .outputs
-                .get(index)
-                .map_or(abi::Output { action: abi::SKIP, ..Default::default() }, pack_output);
+            *packed = step.outputs.get(index).map_or(skipped, pack_output);
         }
+    }
 
-        for (group, planner) in self.groups.iter_mut().zip(planners) {
-            let Some(planner) = planner else { continue };
-            let (decode, rest) = bytes[group.decode.offset..].split_at_mut(group.decode.range().len());
-            let (prefill, rest) = rest.split_at_mut(group.prefill.range().len());
-            let lists = WorkLists {
-                decode: bytemuck::cast_slice_mut(decode),
-                prefill: bytemuck::cast_slice_mut(prefill),
-                merges: bytemuck::cast_slice_mut(&mut rest[..group.merges.range().len()]),
-            };
-            group.grids = planner.plan(&self.spans, lists);
-            let WorkCounts { decode, prefill, .. } = group.grids;
-            group.counts.of(bytes).copy_from_slice(&[decode, prefill].map(|count| count as u32));
+    fn pack_tail(&mut self, step: &Step, bytes: &mut [u8]) {
+        let tail: &mut [u32] = bytemuck::cast_slice_mut(&mut bytes[self.tail.offset..]);
+        let mut end = 2 * step.biases.len();
+        tail[..end].copy_from_slice(bytemuck::cast_slice(&step.biases));
+        let given = if step.is_redraw() { &[] } else { &step.tables[..] };
+        for (Table { spare, starts }, table) in self.tables.iter_mut().zip(given) {
+            starts.clear();
+            starts.extend(
+                table
+                    .spans
+                    .iter()
+                    .map(|span| (end + span.start).wrapping_sub(span.first_entry * table.parts) as u32),
+            );
+            tail[end..].iter_mut().zip(&table.blocks).for_each(|(word, block)| *word = block.0);
+            end += table.blocks.len();
+            starts.resize(self.spans.len(), end as u32);
+            tail[end..][..spare.len()].copy_from_slice(spare);
+            end += spare.len();
         }
-        self.tail.range().end
+        self.tail.len = end;
     }
 }
 
@@ -199,9 +244,9 @@ fn pack_output(output: &Output) -> abi::Output {
         ..Default::default()
     };
     match output.choice {
-        Choice::Score(scored_token) => abi::Output { action: abi::SCORE, scored_token, ..shared },
+        Choice::Score(scored_token) => abi::Output { action: Action::Score, scored_token, ..shared },
         Choice::Draw(sampling) => abi::Output {
-            action: if sampling.has_penalties() { abi::DRAW_WITH_PENALTIES } else { abi::DRAW },
+            action: if sampling.has_penalties() { Action::DrawWithPenalties } else { Action::Draw },
             first_bias: output.biases.start as u32,
             biases: output.biases.len() as u32,
             inverse_temperature: if sampling.temperature > 0.0 { sampling.temperature.recip() } else { 0.0 },

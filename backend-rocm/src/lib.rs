@@ -12,8 +12,8 @@ mod tests;
 
 use std::sync::Arc;
 
-use everyarch_backend_api::{Backend, Capabilities, DType, DeviceInfo, Result};
-use everyarch_backend_gpu::{Card, CollectiveLibrary, Driver, OpImages};
+use everyarch_backend_api::{Backend, Bytes, Capabilities, DType, DeviceInfo, Result};
+use everyarch_backend_gpu::{Card, CollectiveLibrary, Driver, Images};
 
 pub use discovery::probe;
 
@@ -21,7 +21,7 @@ const BACKEND: &str = "rocm";
 const CAPABILITIES: Capabilities = Capabilities { flushes_f16: true, ..Capabilities::NATIVE_GPU };
 /// The one architecture that has kernels.
 const ARCHITECTURE: &str = "gfx90a";
-const OPS: &[OpImages] = include!(concat!(env!("OUT_DIR"), "/ops.rs"));
+const SOURCES: &[Images] = include!(concat!(env!("OUT_DIR"), "/images.rs"));
 
 /// MFMA reads an f16 subnormal as zero, so this scale trades overflow, past 1.0e6, against the loss of
 /// values below 9.8e-4.
@@ -41,27 +41,42 @@ pub fn open_ranks(indices: &[usize]) -> Result<Box<dyn Backend>> {
     everyarch_backend_gpu::open_ranks(indices, CollectiveLibrary { name: "RCCL", paths }, connect)
 }
 
+/// `ranks` cards that are not here, which say what a program would need on them. No driver is needed.
+pub fn describe(
+    name: &str,
+    memory: Bytes,
+    multiprocessors: Option<usize>,
+    ranks: usize,
+) -> Result<Box<dyn Backend>> {
+    let usual = usual_card(name, String::new());
+    let card = Card { multiprocessors: multiprocessors.unwrap_or(usual.multiprocessors), ..usual };
+    everyarch_backend_gpu::describe(card, memory, ranks)
+}
+
+/// With the sizes of an MI210.
+fn usual_card(name: &str, detail: String) -> Card {
+    let dtypes = &[DType::BF16, DType::F16];
+    Card {
+        info: DeviceInfo { backend: BACKEND, name: name.into(), detail, dtypes, capabilities: CAPABILITIES },
+        multiprocessors: 104,
+        shared_per_multiprocessor: 64 << 10,
+        l2_bytes: L2_BYTES,
+        sources: SOURCES,
+        image: ARCHITECTURE,
+        wide_scale: WIDE_SCALE,
+    }
+}
+
 fn connect(index: usize) -> Result<(Arc<dyn Driver>, Card)> {
     let device = discovery::device(index)?;
     device.check_has_kernels()?;
     let (major, minor) = device.runtime;
+    let detail =
+        format!("{}, {} compute units, HIP {major}.{minor}", device.architecture, device.compute_units);
     let card = Card {
-        info: DeviceInfo {
-            backend: BACKEND,
-            name: device.name.clone(),
-            detail: format!(
-                "{}, {} compute units, HIP {major}.{minor}",
-                device.architecture, device.compute_units
-            ),
-            dtypes: &[DType::BF16, DType::F16],
-            capabilities: CAPABILITIES,
-        },
         multiprocessors: device.compute_units,
         shared_per_multiprocessor: device.shared_bytes,
-        l2_bytes: L2_BYTES,
-        ops: OPS,
-        image: ARCHITECTURE,
-        wide_scale: WIDE_SCALE,
+        ..usual_card(&device.name, detail)
     };
     Ok((Arc::new(driver::HipDriver::new(&device)), card))
 }

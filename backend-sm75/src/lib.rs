@@ -2,14 +2,14 @@
 //!
 //! This crate never knows a model or a request. `everyarch_backend_cuda::probe` finds its cards.
 
-use everyarch_backend_api::{Backend, DType, Result};
+use everyarch_backend_api::{Backend, Bytes, DType, Result};
 use everyarch_backend_cuda::{Capability, Family};
 
 const TURING: Family = Family {
     backend: "sm75",
     oldest: Capability::TURING,
     dtypes: &[DType::F16],
-    ops: include!(concat!(env!("OUT_DIR"), "/ops.rs")),
+    sources: include!(concat!(env!("OUT_DIR"), "/images.rs")),
     cubin: |capability| (capability == Capability::TURING).then_some("sm_75"),
 };
 
@@ -21,4 +21,14 @@ pub fn open(index: usize) -> Result<Box<dyn Backend>> {
 /// Opens a rank on each of the cards that the driver numbers `indices`. An index may repeat.
 pub fn open_ranks(indices: &[usize]) -> Result<Box<dyn Backend>> {
     TURING.open_ranks(indices)
+}
+
+/// `ranks` cards that are not here, which say what a program would need on them. No driver is needed.
+pub fn describe(
+    name: &str,
+    memory: Bytes,
+    multiprocessors: Option<usize>,
+    ranks: usize,
+) -> Result<Box<dyn Backend>> {
+    TURING.describe(name, memory, multiprocessors, ranks)
 }

@@ -1,10 +1,10 @@
 // What every form of Attention shares: its arguments, and how two partial softmaxes become one.
 #pragma once
 
+#include "kv_cache.h"
 #include "reduce.h"
-#include "step.h"
 
-struct AttentionArguments {
+EXPORT struct AttentionArguments {
     // AttentionWork or Row, as the kernel takes.
     const void* items;
     // How many. It is read on the device because a graph's grid is frozen: blocks stride over the list.
@@ -45,7 +45,7 @@ DEVICE u64 query_offset(const AttentionArguments& a, u32 sequence_row, u32 kv_he
 
 // In the batch-invariant setting, a context is always summed in segments of this many keys, whether they
 // are spread over blocks or not.
-constexpr u32 SEGMENT_KEYS = 512;
+EXPORT constexpr u32 SEGMENT_KEYS = 512;
 
 // The peak of no scores. It is finite so that the difference of two is not NaN.
 constexpr float NO_PEAK = -1e30f;

@@ -19,7 +19,7 @@ struct TiledAttention {
     static constexpr int ROW_BYTES = (ROW_CHUNKS + 1) * sizeof(Chunk);
     static constexpr int KEY_TILE = 0, VALUE_TILE = KEYS * ROW_BYTES, QUERY_TILE = 2 * KEYS * ROW_BYTES;
     static constexpr int QUERY_BYTES = Shape::QUERIES_IN_SHARED ? Shape::ROWS * HEAD * sizeof(u16) : 0;
-    static constexpr Launch LAUNCH{THREADS, QUERY_TILE + QUERY_BYTES, Shape::ROWS, KEYS};
+    static constexpr Launch LAUNCH{THREADS, QUERY_TILE + QUERY_BYTES, Shape::ROWS, KEYS, TUNED};
     static constexpr bool IS_DECODE = Shape::WARPS == 1;
     using Arguments = AttentionArguments;
     using Parts = Merger<Format, HEAD, Shape::ROWS>;

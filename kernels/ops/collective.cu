@@ -12,13 +12,16 @@
 constexpr int THREADS = 256;
 
 // The f32 values of a sum.
-template <class Format>
-struct Terms {
+EXPORT struct Terms {
     Float4* values;
     // What they are multiplied by on the wire, and its reciprocal: powers of two.
     float scale;
     float unscale;
+};
 
+// The same, to and from their format on the wire.
+template <class Format>
+struct WireTerms : Terms {
     DEVICE Chunk load(u32 chunk) const {
         Float4 a = values[2 * u64(chunk)] * scale, b = values[2 * u64(chunk) + 1] * scale;
         return Chunk{Format::pack(a[0], a[1]), Format::pack(a[2], a[3]), Format::pack(b[0], b[1]),
@@ -58,7 +61,7 @@ struct Terms {
 };
 
 // The result of a gather, in which each rank has `width` columns.
-struct Columns {
+EXPORT struct Columns {
     float* out;
     u32 width;
     u32 out_width;
@@ -79,67 +82,68 @@ struct Columns {
 };
 
 // How a message is dealt to the blocks. In a round, each sends at most `span` chunks to each rank.
-struct Deal {
+EXPORT struct Deal {
     u32 chunks;
     u32 span;
     u32 blocks;
     u32 unused;
 };
 
-template <class Format>
-struct SumArguments {
+EXPORT struct SumArguments {
     Mailboxes mail;
-    Terms<Format> terms;
+    Terms terms;
     Deal deal;
 };
 
 // Sums a span from `first` on, short of `end`, in one round: every rank sends all of its terms to every
 // other.
 template <int BLOCK, class Format>
-DEVICE void push(Post& post, const SumArguments<Format>& a, u32 first, u32 end) {
+DEVICE void push(Post& post, const SumArguments& a, u32 first, u32 end) {
+    WireTerms<Format> terms{a.terms};
     u32 count = min(a.deal.span, end - first);
-    for (u32 i = arch::thread(); i < count; i += BLOCK) post.broadcast(i, a.terms.load(first + i));
+    for (u32 i = arch::thread(); i < count; i += BLOCK) post.broadcast(i, terms.load(first + i));
     post.exchange();
     for (u32 i = arch::thread(); i < count; i += BLOCK) {
         auto term = [&](u32 r) { return post.receive_broadcast(r, i); };
-        a.terms.store(first + i, a.terms.sum(a.mail, first + i, term));
+        terms.store(first + i, terms.sum(a.mail, first + i, term));
     }
 }
 
 // Sums a span for each rank in two rounds, which move the least data: each rank is sent the terms of one
 // span, and broadcasts their sums.
 template <int BLOCK, class Format>
-DEVICE void scatter(Post& post, const SumArguments<Format>& a, u32 first, u32 end) {
+DEVICE void scatter(Post& post, const SumArguments& a, u32 first, u32 end) {
+    WireTerms<Format> terms{a.terms};
     auto for_each_chunk = [&](u32 owner, auto visit) {
         u32 start = first + owner * a.deal.span, stop = min(start + a.deal.span, end);
         for (u32 i = arch::thread(); start + i < stop; i += BLOCK) visit(i, start + i);
     };
     post.for_each_other([&](u32 r) {
         Chunk* outbox = post.outbox(r);
-        for_each_chunk(r, [&](u32 i, u32 chunk) { outbox[i] = a.terms.load(chunk); });
+        for_each_chunk(r, [&](u32 i, u32 chunk) { outbox[i] = terms.load(chunk); });
     });
     post.exchange();
     for_each_chunk(a.mail.rank, [&](u32 i, u32 chunk) {
-        Chunk sum = a.terms.sum(a.mail, chunk, [&](u32 r) { return post.receive(r, i); });
+        Chunk sum = terms.sum(a.mail, chunk, [&](u32 r) { return post.receive(r, i); });
         post.broadcast(i, sum);
-        a.terms.store(chunk, sum);
+        terms.store(chunk, sum);
     });
     post.exchange();
     post.for_each_other([&](u32 r) {
-        for_each_chunk(r, [&](u32 i, u32 chunk) { a.terms.store(chunk, post.receive_broadcast(r, i)); });
+        for_each_chunk(r, [&](u32 i, u32 chunk) { terms.store(chunk, post.receive_broadcast(r, i)); });
     });
 }
 
 template <class Format, bool ONE_SHOT>
 struct AllReduce {
     static constexpr Launch LAUNCH{THREADS};
-    using Arguments = SumArguments<Format>;
+    using Arguments = SumArguments;
 
     DEVICE static u32 turn_chunks(const Arguments& a) { return (ONE_SHOT ? 1 : a.mail.ranks) * a.deal.span; }
 
     template <int BLOCK>
     DEVICE static void take_turn(Post& post, const Arguments& a, u32 first, u32 end) {
-        ONE_SHOT ? push<BLOCK>(post, a, first, end) : scatter<BLOCK>(post, a, first, end);
+        ONE_SHOT ? push<BLOCK, Format>(post, a, first, end) : scatter<BLOCK, Format>(post, a, first, end);
     }
 
     DEVICE static void run(const Arguments& a) {
@@ -151,16 +155,18 @@ struct AllReduce {
     }
 };
 
+EXPORT struct SumNormArguments {
+    SumArguments sum;
+    NormArguments norm;
+};
+
 // A sum and the norm that adds it to the residual stream, with the same bits as the two apart. A block takes
 // whole rows.
 template <class Format, bool ONE_SHOT>
 struct AllReduceNorm {
     using Reduce = AllReduce<Format, ONE_SHOT>;
     static constexpr Launch LAUNCH = AddRmsNorm<Format>::LAUNCH;
-    struct Arguments {
-        SumArguments<Format> sum;
-        NormArguments norm;
-    };
+    using Arguments = SumNormArguments;
 
     DEVICE static void run(const Arguments& a) {
         Post post(a.sum.mail);
@@ -175,14 +181,16 @@ struct AllReduceNorm {
     }
 };
 
+EXPORT struct GatherPushArguments {
+    Mailboxes mail;
+    const Chunk* input;
+    Columns columns;
+    Deal deal;
+};
+
 struct AllGatherPush {
     static constexpr Launch LAUNCH{THREADS};
-    struct Arguments {
-        Mailboxes mail;
-        const Chunk* input;
-        Columns columns;
-        Deal deal;
-    };
+    using Arguments = GatherPushArguments;
 
     DEVICE static void run(const Arguments& a) {
         Post post(a.mail);
@@ -203,37 +211,42 @@ struct AllGatherPush {
     }
 };
 
+EXPORT struct ConvertArguments {
+    Terms terms;
+    Chunk* wire;
+    u32 first;
+    u32 count;
+};
+
 // Moves `count` chunks of a sum, from `first` on, to the start of `wire` or back. A thread takes one.
 template <class Format, bool TO_WIRE>
 struct AllReduceConvert {
     static constexpr Launch LAUNCH{THREADS};
-    struct Arguments {
-        Terms<Format> terms;
-        Chunk* wire;
-        u32 first;
-        u32 count;
-    };
+    using Arguments = ConvertArguments;
 
     DEVICE static void run(const Arguments& a) {
         u32 i = arch::block_x() * THREADS + arch::thread();
         if (i >= a.count) return;
+        WireTerms<Format> terms{a.terms};
         if (TO_WIRE) {
-            a.wire[i] = a.terms.load(a.first + i);
+            a.wire[i] = terms.load(a.first + i);
         } else {
-            a.terms.store(a.first + i, a.wire[i]);
+            terms.store(a.first + i, a.wire[i]);
         }
     }
+};
+
+EXPORT struct PlaceArguments {
+    Columns columns;
+    const Chunk* wire;
+    u32 first;
+    u32 count;
 };
 
 // `wire` holds `count` chunks from each rank in turn, and the grid's second dimension is the rank.
 struct AllGatherPlace {
     static constexpr Launch LAUNCH{THREADS};
-    struct Arguments {
-        Columns columns;
-        const Chunk* wire;
-        u32 first;
-        u32 count;
-    };
+    using Arguments = PlaceArguments;
 
     DEVICE static void run(const Arguments& a) {
         u32 i = arch::block_x() * THREADS + arch::thread(), rank = arch::block_y();

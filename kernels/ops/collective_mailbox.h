@@ -10,12 +10,12 @@
 #include "../arch/peers.h"
 #include "kernel.h"
 
-constexpr u32 MAX_BLOCKS = 64;
+EXPORT constexpr u32 MAX_BLOCKS = 64;
 // A block's flags have a cache line to themselves, which has room for 32 ranks.
-constexpr u32 FLAG_STRIDE = 32;
+EXPORT constexpr u32 FLAG_STRIDE = 32;
 constexpr u32 FLAG_CHUNKS = MAX_BLOCKS * FLAG_STRIDE / 4;
 
-struct Mailboxes {
+EXPORT struct Mailboxes {
     // Every rank's mailbox.
     Chunk* const* boxes;
     Chunk* own;

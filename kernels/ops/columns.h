@@ -4,7 +4,7 @@
 #include "kernel.h"
 #include "step.h"
 
-struct Gather {
+EXPORT struct Gather {
     // A pair of columns for each pair of `out`, padding included. NONE gives zero.
     const HalfChunk* order;
     u32* out;

@@ -3,6 +3,10 @@
 
 #include "../arch/types.h"
 
+// Marks a struct, an `enum class` or a u32 constant that the host's code gets too, under the same name in
+// `abi`. kernels/src/abi.rs reads them, and wants a field on each line, no padding and no template.
+#define EXPORT
+
 // What the host needs to launch a kernel. It is copied into the image's manifest at compile time, so no
 // tile size is written twice.
 struct Launch {
@@ -11,7 +15,11 @@ struct Launch {
     // The part of the output that one block covers, where the kernel is tiled.
     int rows = 0;
     int columns = 0;
+    // TUNED if it uses matrix instructions, which no other kernel may.
+    int form = 0;
 };
+
+constexpr int TUNED = 1;
 
 // Defines the kernel `name`, which calls `Algorithm::run` with its one argument, an `Algorithm::Arguments`.
 #ifdef DESCRIBE_LAUNCHES
@@ -27,7 +35,7 @@ struct Launch {
 
 // Rows of buffers and weights are padded with zeros to a multiple of this, so that loads are aligned and
 // a product's inner loop has no ragged end. Kernels must leave the padding zero.
-constexpr u32 ROW_ALIGNMENT = 32;
+EXPORT constexpr u32 ROW_ALIGNMENT = 32;
 
 DEVICE u32 stride_of(u32 width) { return (width + ROW_ALIGNMENT - 1) / ROW_ALIGNMENT * ROW_ALIGNMENT; }
 

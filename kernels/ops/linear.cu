@@ -5,7 +5,7 @@
 // The epilogue of a product that a vendor's library has left in `partials`, row-major and with the gate's
 // columns before up's. `columns` is a multiple of four, and a thread takes that many. Bound by memory.
 template <class Format>
-struct FinishProduct {
+struct FinishLinear {
     static constexpr Launch LAUNCH{256, 0, 1, 1024};
     using Arguments = LinearArguments;
 
@@ -27,5 +27,5 @@ struct FinishProduct {
 
 #define DEFINE(suffix, Format)                   \
     LINEAR_KERNELS(suffix, Format, DenseWeights) \
-    KERNEL(finish_product_##suffix, FinishProduct<Format>)
+    KERNEL(linear_finish_##suffix, FinishLinear<Format>)
 FOR_EACH_FORMAT(DEFINE)

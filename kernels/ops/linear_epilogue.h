@@ -1,14 +1,15 @@
 // What every form of Linear shares: its arguments, the merge of a split K, and the epilogue.
 #pragma once
 
+#include "activation.h"
 #include "reduce.h"
 
 // out[rows][columns] = epilogue(input[rows][depth] * transpose(weight))
-struct LinearArguments {
+EXPORT struct LinearArguments {
     const Chunk* input;
     // In a layout of linear_weights.h: `columns` rows, or if gated the gate's `columns` and then up's.
     const Chunk* weight;
-    // Null for none.
+    // One for each row of the weight, or null.
     const float* bias;
     void* out;
     // Where the blocks of a split K leave their sums and count themselves. Counters rest at zero.
@@ -23,9 +24,15 @@ struct LinearArguments {
     u32 splits;
     u32 gated;
     u32 out_is_f32;
-    // Powers of two that undo the input's scale and apply the output's, to keep f16 from overflowing.
+    // Each sum becomes sum * sum_scale + bias * bias_scale, and each result is multiplied by `out_scale`.
+    // Beside the epilogue's own factor, they undo the input's scale and apply the output's, which keep f16
+    // finite.
     float sum_scale;
+    float bias_scale;
     float out_scale;
+    // Whether `activation` applies.
+    u32 is_activated;
+    Activation activation;
     // For packed weights: the chunks in a slab, those of them that hold codes, and 2^31 over the steps in
     // a group, rounded up.
     u32 slab_chunks;
@@ -50,14 +57,38 @@ DEVICE u32 weight_row(const LinearArguments& a, u32 column) {
     return min(column / 32 * 16 + column % 16, a.columns - 1) + (column & 16 ? a.columns : 0);
 }
 
-DEVICE float silu(float x) { return x * arch::reciprocal(1.0f + arch::exp2(-LOG2_E * x)); }
+// What is added to the scaled sums of a row of the weight. Minus zero changes no bit.
+DEVICE float bias_of(const LinearArguments& a, u32 row) {
+    return a.bias ? a.bias[row] * a.bias_scale : -0.0f;
+}
 
-// `up` counts only in a gated product.
+// One result. `up` counts only in a gated product.
 DEVICE float apply_epilogue(const LinearArguments& a, float sum, float up, u32 column) {
-    sum *= a.sum_scale;
-    if (a.gated) sum = silu(sum) * (up * a.sum_scale);
-    if (a.bias) sum += a.bias[column];
+    sum = fma(sum, a.sum_scale, bias_of(a, column));
+    if (a.is_activated) sum = a.activation.of(sum);
+    if (a.gated) sum *= fma(up, a.sum_scale, bias_of(a, a.columns + column));
     return sum * a.out_scale;
+}
+
+// The same up to the activation, for one of a warp's columns of tiles, in place.
+template <int DOWN, int ACROSS>
+DEVICE void activate(const LinearArguments& a, arch::Sums (&sums)[DOWN][ACROSS], int n, u32 first_column) {
+    auto for_each_row = [&](int c, auto change) {
+        UNROLL for (int m = 0; m < DOWN; ++m) {
+            UNROLL for (int r = 0; r < arch::LANE_ROWS; ++r) sums[m][n].at[r][c] =
+                change(sums[m][n].at[r][c]);
+        }
+    };
+    float biases[4] = {-0.0f, -0.0f, -0.0f, -0.0f};
+    if (a.bias) {
+        UNROLL for (int c = 0; c < 4; ++c) {
+            biases[c] = bias_of(a, weight_row(a, first_column + 16 * n + arch::tile_column(c)));
+        }
+    }
+    UNROLL for (int c = 0; c < 4; ++c)
+        for_each_row(c, [&](float sum) { return fma(sum, a.sum_scale, biases[c]); });
+    if (!a.is_activated || (a.gated && n % 2)) return;
+    UNROLL for (int c = 0; c < 4; ++c) for_each_row(c, [&](float sum) { return a.activation.of(sum); });
 }
 
 // Leaves a warp's sums for the other blocks that share its tile. The last warp to arrive gets true, and the
@@ -103,7 +134,12 @@ DEVICE void finish_linear(const LinearArguments& a, arch::Sums (&sums)[DOWN][ACR
 
     u32 stride = stride_of(a.columns);
     UNROLL for (int n = 0; n < ACROSS; ++n) {
-        if (a.gated && n % 2) continue;
+        if (n % 2 == 0) {
+            UNROLL for (int pair = n; pair < min(n + 2, ACROSS); ++pair)
+                activate(a, sums, pair, first_column);
+        } else if (a.gated) {
+            continue;
+        }
         u32 tile = (first_column + 16 * n) >> a.gated;
         UNROLL for (int c = 0; c < 4; c += 2) {
             u32 column = tile + arch::tile_column(c);
@@ -113,9 +149,10 @@ DEVICE void finish_linear(const LinearArguments& a, arch::Sums (&sums)[DOWN][ACR
                     u32 row = first_row + 16 * m + arch::tile_row(r);
                     if (row >= a.rows) continue;
                     auto &sum = sums[m][n].at[r], &up = sums[m][min(n | 1, ACROSS - 1)].at[r];
-                    float low = apply_epilogue(a, sum[c], up[c], column);
-                    float high = apply_epilogue(a, sum[c + 1], up[c + 1], column + 1);
-                    if (column + 1 == a.columns) high = 0;
+                    auto result = [&](int c) {
+                        return (a.gated && n % 2 == 0 ? sum[c] * up[c] : sum[c]) * a.out_scale;
+                    };
+                    float low = result(c), high = column + 1 < a.columns ? result(c + 1) : 0.0f;
                     u64 pair = (u64(row) * stride + column) / 2;
                     if (a.out_is_f32) {
                         static_cast<Float2*>(a.out)[pair] = Float2{low, high};

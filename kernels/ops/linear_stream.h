@@ -15,7 +15,7 @@ struct StreamingLinear {
     static constexpr int DEPTH = PIECES == 1 ? Shape::DEPTH : Shape::DEPTH / 2;
     static constexpr int WARP_SUMS_BYTES = Shape::ROWS * Shape::COLUMNS * sizeof(float);
     static constexpr Launch LAUNCH{Shape::WARPS * arch::LANES, (Shape::WARPS - 1) * WARP_SUMS_BYTES,
-                                   Shape::ROWS, Shape::COLUMNS};
+                                   Shape::ROWS, Shape::COLUMNS, TUNED};
     using Arguments = LinearArguments;
     using Tiles = arch::Sums[DOWN][ACROSS];
 

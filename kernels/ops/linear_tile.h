@@ -25,7 +25,7 @@ struct TiledLinear {
     static constexpr int WEIGHT_COPIES = Shape::COLUMNS / ROWS_PER_COPY,
                          COPIES = INPUT_COPIES + WEIGHT_COPIES;
     static constexpr bool IS_PACKED = Weights::PIECES > 1;
-    static constexpr Launch LAUNCH{THREADS, STAGES* STAGE_BYTES, Shape::ROWS, Shape::COLUMNS};
+    static constexpr Launch LAUNCH{THREADS, STAGES* STAGE_BYTES, Shape::ROWS, Shape::COLUMNS, TUNED};
     using Arguments = LinearArguments;
     static_assert(ACROSS % 2 == 0, "a gate and its up must meet in one warp");
     static_assert(ROWS_PER_COPY % 16 == 0, "a thread's copies must be in the same row of their tiles");

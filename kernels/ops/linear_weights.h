@@ -27,11 +27,13 @@ struct DenseWeights {
     DEVICE static Chunk unpack(Piece piece) { return piece; }
 };
 
-// Slabs of 16 rows, so that a warp's loads are contiguous: [unit][row] of codes, and then [group][row] of
-// `Affine`. Rows are padded to four units. backend-gpu/src/packing.rs writes this.
+EXPORT constexpr u32 SLAB_ROWS = 16;
+
+// Slabs of rows, so that a warp's loads are contiguous: [unit][row] of codes, and then [group][row] of
+// `Affine`. Rows are padded to four units. backend-gpu/src/weights/packing.rs writes this.
 template <class Format, int BITS>
 struct PackedWeights {
-    static constexpr int PIECES = 16 / BITS, SLAB_ROWS = 16;
+    static constexpr int PIECES = 16 / BITS;
 
     struct Unit {
         Chunk codes;

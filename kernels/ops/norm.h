@@ -5,14 +5,19 @@
 #include "columns.h"
 #include "reduce.h"
 
-struct NormArguments {
+EXPORT struct NormArguments {
     Float4* residual;
-    // Null if there is nothing to add.
+    // Each of these four is null if its step is left out.
     const Float4* delta;
+    const Float4* delta_gain;
+    const float* factor;
     const Float4* gain;
     HalfChunk* out;
     u32 width;
+    float delta_epsilon;
     float epsilon;
+    // A power of two, which keeps f16 from overflowing.
+    float out_scale;
     // Of `out`, unless its order is null.
     Gather gather;
 };
@@ -22,23 +27,47 @@ struct AddRmsNorm {
     static constexpr Launch LAUNCH{512, REDUCE_BYTES};
     using Arguments = NormArguments;
 
+    DEVICE static float add_squares(Float4 x, float squares) {
+        UNROLL for (int j = 0; j < 4; ++j) squares = fma(x[j], x[j], squares);
+        return squares;
+    }
+
+    // What normalises a row, from each thread's sum of squares.
+    DEVICE static float norm_scale(const Arguments& a, float squares, float epsilon) {
+        squares = reduce_block<Sum, LAUNCH.threads>(squares);
+        return arch::rsqrt(fma(squares, arch::reciprocal(a.width), epsilon));
+    }
+
+    // A NaN scale must not reach the padding, where it would outlive this request.
+    DEVICE static Float4 clear_padding(const Arguments& a, u32 i, Float4 x) {
+        UNROLL for (int j = 1; j < 4; ++j) x[j] = 4 * i + j < a.width ? x[j] : 0.0f;
+        return x;
+    }
+
     DEVICE static void run_row(const Arguments& a, u32 index) {
         u64 row = u64(index) * (stride_of(a.width) / 4);
-        float squares = 0;
+        float delta_scale = 0, squares = 0;
+        if (a.delta_gain) {
+            NO_UNROLL for (u32 i = arch::thread(); 4 * i < a.width; i += LAUNCH.threads) {
+                delta_scale = add_squares(a.delta[row + i], delta_scale);
+            }
+            delta_scale = norm_scale(a, delta_scale, a.delta_epsilon);
+        }
+        float factor = a.factor ? *a.factor : 1.0f;
         for (u32 i = arch::thread(); 4 * i < a.width; i += LAUNCH.threads) {
             Float4 x = a.residual[row + i];
             if (a.delta) {
-                x += a.delta[row + i];
-                a.residual[row + i] = x;
+                Float4 delta = a.delta[row + i];
+                x += a.delta_gain ? clear_padding(a, i, delta * delta_scale * a.delta_gain[i]) : delta;
             }
-            UNROLL for (int j = 0; j < 4; ++j) squares = fma(x[j], x[j], squares);
+            x *= factor;
+            if (a.delta || a.factor) a.residual[row + i] = x;
+            squares = add_squares(x, squares);
         }
-        squares = reduce_block<Sum, LAUNCH.threads>(squares);
-        float scale = arch::rsqrt(fma(squares, arch::reciprocal(a.width), a.epsilon));
+        float scale = a.gain ? norm_scale(a, squares, a.epsilon) * a.out_scale : a.out_scale;
         for (u32 i = arch::thread(); 4 * i < a.width; i += LAUNCH.threads) {
-            Float4 y = a.residual[row + i] * scale * a.gain[i];
-            // A NaN scale must not reach the padding, where it would outlive this request.
-            UNROLL for (int j = 1; j < 4; ++j) y[j] = 4 * i + j < a.width ? y[j] : 0.0f;
+            Float4 y = a.residual[row + i] * scale;
+            y = clear_padding(a, i, a.gain ? y * a.gain[i] : y);
             a.out[row + i] = HalfChunk{Format::pack(y[0], y[1]), Format::pack(y[2], y[3])};
         }
         if (!a.gather.order) return;

@@ -5,29 +5,31 @@
 #include "kv_cache.h"
 #include "reduce.h"
 
+EXPORT struct RopeArguments {
+    const Row* rows;
+    // [position][pair] of (cosine, sine).
+    const float* turns;
+    const u16* qkv;
+    // Null if heads have no norms.
+    const float* query_gains;
+    const float* key_gains;
+    u16* queries;
+    char* keys;
+    char* values;
+    u32 heads;
+    u32 kv_heads;
+    u32 head_size;
+    // A head has two to this power threads, of which the last few may have no elements.
+    u32 lane_bits;
+    float epsilon;
+    u32 is_int8;
+};
+
 template <class Format, bool ALIGNED>
 struct RopeStoreKv {
     static constexpr int RUN = 8;
     static constexpr Launch LAUNCH{128};
-    struct Arguments {
-        const Row* rows;
-        // [position][pair] of (cosine, sine).
-        const float* turns;
-        const u16* qkv;
-        // Null if heads have no norms.
-        const float* query_gains;
-        const float* key_gains;
-        u16* queries;
-        char* keys;
-        char* values;
-        u32 heads;
-        u32 kv_heads;
-        u32 head_size;
-        // A head has two to this power threads, of which the last few may have no elements.
-        u32 lane_bits;
-        float epsilon;
-        u32 is_int8;
-    };
+    using Arguments = RopeArguments;
 
     template <class T, int N>
     struct alignas(16) Run {

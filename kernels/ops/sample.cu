@@ -6,43 +6,58 @@
 #include "reduce.h"
 #include "step.h"
 
-constexpr u32 MAX_ALTERNATIVES = 20;
+EXPORT constexpr u32 MAX_ALTERNATIVES = 20;
+
+// In place of a mask that is late: the draw is not made, and its logits are kept for its slot.
+EXPORT constexpr u32 HELD = ~1u;
 
 // A token's count is twice its uses in the output, plus one if it is in the prompt.
 constexpr u32 IN_PROMPT = 1, ONE_USE = 2;
 
-struct TokenValue {
+EXPORT struct TokenValue {
     u32 token;
     float value;
 };
 
-struct Sampled {
+EXPORT struct Sampled {
     // The token is NONE if the logits were not finite.
     TokenValue chosen;
     TokenValue alternatives[MAX_ALTERNATIVES];
     u32 stop_word;
 };
 
+template <int THREADS>
+DEVICE void copy_logits(float* to, u32 to_row, const float* from, u32 from_row, u32 vocabulary) {
+    u64 stride = stride_of(vocabulary);
+    for (u32 first = 4 * arch::thread(); first < vocabulary; first += 4 * THREADS) {
+        *reinterpret_cast<Float4*>(to + to_row * stride + first) =
+            *reinterpret_cast<const Float4*>(from + from_row * stride + first);
+    }
+}
+
+EXPORT struct SampleArguments {
+    const Output* outputs;
+    // An output has at most one for each thread.
+    const TokenValue* biases;
+    float* logits;
+    // [slot][token]
+    u32* counts;
+    float* held_logits;
+    u32* last_tokens;
+    Sampled* results;
+    // Null, or for each output NONE, HELD or where its mask starts in this same array.
+    const u32* masks;
+    // Null, or the stop word of collective_mailbox.h, which so needs no copy of its own to the host.
+    const u32* stop;
+    u32 vocabulary;
+    u32 unused;
+};
+
 struct Sample {
     static constexpr int THREADS = 1024, DIGIT_BITS = 10;
     static constexpr int HISTOGRAM = REDUCE_BYTES, FOUND = HISTOGRAM + THREADS * sizeof(u64);
     static constexpr Launch LAUNCH{THREADS, FOUND + 2 * sizeof(u64)};
-    struct Arguments {
-        const Output* outputs;
-        // An output has at most one for each thread.
-        const TokenValue* biases;
-        float* logits;
-        // [slot][token]
-        u32* counts;
-        u32* last_tokens;
-        Sampled* results;
-        // Null, or for each output NONE or where its mask starts in this same array.
-        const u32* masks;
-        // Null, or the stop word of collective_mailbox.h, which so needs no copy of its own to the host.
-        const u32* stop;
-        u32 vocabulary;
-        u32 unused;
-    };
+    using Arguments = SampleArguments;
 
     // Depths up to 32 become levels of 30 bits. Deeper tokens can never win the race.
     static constexpr float LEVELS_PER_DEPTH = 1 << 25;
@@ -229,6 +244,11 @@ struct Sample {
         Output output = a.outputs[arch::block_x()];
         if (output.action == Action::Skip) return;
         Sampled& result = a.results[arch::block_x()];
+        if (arch::thread() == 0) result.stop_word = a.stop ? *a.stop : 0;
+        if (a.masks && a.masks[arch::block_x()] == HELD) {
+            if (arch::thread() == 0) result.chosen = {NONE, 0};
+            return copy_logits<THREADS>(a.held_logits, output.slot, a.logits, arch::block_x(), a.vocabulary);
+        }
         Logits logits{a.logits + u64(arch::block_x()) * stride_of(a.vocabulary),
                       a.vocabulary,
                       nullptr,
@@ -259,7 +279,6 @@ struct Sample {
         if (arch::thread() != 0) return;
         bool has_logprob = token != NONE && output.alternatives != NONE;
         result.chosen = {token, has_logprob ? normaliser.of(logits.row[token]) : 0.0f};
-        result.stop_word = a.stop ? *a.stop : 0;
         if (output.action != Action::Score) a.last_tokens[output.slot] = token == NONE ? 0 : token;
         if (output.action == Action::DrawWithPenalties && token != NONE) {
             a.counts[u64(output.slot) * stride_of(a.vocabulary) + token] += ONE_USE;
@@ -267,15 +286,28 @@ struct Sample {
     }
 };
 
+// Puts the logits that were kept for each output's slot back in its row, for a redraw.
+struct RecallLogits {
+    static constexpr Launch LAUNCH{Sample::THREADS};
+    using Arguments = SampleArguments;
+
+    DEVICE static void run(const Arguments& a) {
+        u32 slot = a.outputs[arch::block_x()].slot;
+        copy_logits<LAUNCH.threads>(a.logits, arch::block_x(), a.held_logits, slot, a.vocabulary);
+    }
+};
+
+EXPORT struct CountTokensArguments {
+    const u32* tokens;
+    u32* counts;
+    u32 length;
+    u32 are_generated;
+};
+
 // Adds some of a request's history to its slot's counts, a token to a thread.
 struct CountTokens {
     static constexpr Launch LAUNCH{256};
-    struct Arguments {
-        const u32* tokens;
-        u32* counts;
-        u32 length;
-        u32 are_generated;
-    };
+    using Arguments = CountTokensArguments;
 
     DEVICE static void run(const Arguments& a) {
         u32 i = arch::block_x() * LAUNCH.threads + arch::thread();
@@ -289,4 +321,5 @@ struct CountTokens {
 };
 
 KERNEL(sample, Sample)
+KERNEL(recall_logits, RecallLogits)
 KERNEL(count_tokens, CountTokens)

@@ -5,8 +5,8 @@ use std::fs;
 use sha2::{Digest, Sha256};
 
 use crate::compile::build;
-use crate::manifest::{Manifest, Op, REFRESH};
-use crate::target::hex;
+use crate::manifest::{Manifest, REFRESH};
+use crate::target::{file_of, hex};
 use crate::{Result, Target, at, toolchain};
 
 /// The outcome of [`check`].
@@ -20,23 +20,17 @@ pub struct Verdict {
     pub compared_bytes: bool,
 }
 
-/// Rebuilds a target from its sources, and checks the committed images and the rebuilt ones.
-pub fn check(target: &Target) -> Result<Verdict> {
+/// Rebuilds some sources for a target, and checks the committed images and the rebuilt ones.
+pub fn check(target: &Target, sources: &[String]) -> Result<Verdict> {
     let folder = target.images();
-    let manifest = Manifest::read(&folder)?;
     let mut verdict = Verdict { compared_bytes: true, ..Verdict::default() };
-    let stale = manifest.stale(target)?;
-    if !stale.is_empty() {
-        verdict.faults.push(format!(
-            "the images of {} are older than their sources: run `{REFRESH}`",
-            stale.join(", ")
-        ));
-        return Ok(verdict);
-    }
-
     let compilers = toolchain::versions(target)?;
     let scratch = at(&std::env::temp_dir(), tempfile::tempdir())?;
-    for (op, committed) in &manifest.0 {
+    for source in sources {
+        let Some(committed) = &Manifest::current(target, source)? else {
+            verdict.faults.push(format!("the images of {source} are stale: run `{REFRESH}`"));
+            continue;
+        };
         for (name, hash) in &committed.images {
             let path = folder.join(format!("{name}.zz"));
             let image = miniz_oxide::inflate::decompress_to_vec_zlib(&at(&path, fs::read(&path))?);
@@ -47,25 +41,20 @@ pub fn check(target: &Target) -> Result<Verdict> {
         verdict.kernels += committed.kernels.len();
         verdict.faults.extend(faults(target, committed));
 
-        let rebuilt = build(target, op, scratch.path())?;
+        let rebuilt = build(target, &file_of(source), scratch.path())?;
         if committed.compilers != compilers {
             verdict.compared_bytes = false;
             verdict.faults.extend(faults(target, &rebuilt));
         } else if rebuilt != *committed {
-            verdict.faults.push(format!("{op} rebuilds to other bytes with the same compilers"));
+            verdict.faults.push(format!("{source} rebuilds to other bytes with the same compilers"));
         }
     }
     Ok(verdict)
 }
 
-fn is_tuned(name: &str) -> bool {
-    let has_product = name.starts_with("linear_") || name.starts_with("attention_");
-    has_product && !name.contains("_plain_")
-}
-
-fn faults(target: &Target, op: &Op) -> Vec<String> {
+fn faults(target: &Target, manifest: &Manifest) -> Vec<String> {
     let mut faults = vec![];
-    for (name, kernel) in &op.kernels {
+    for (name, kernel) in &manifest.kernels {
         if kernel.spilled_bytes > 0 {
             faults.push(format!("{name} spills {} bytes a thread", kernel.spilled_bytes));
         }
@@ -76,7 +65,7 @@ fn faults(target: &Target, op: &Op) -> Vec<String> {
                 target.shared_limit
             ));
         }
-        match (is_tuned(name), kernel.matrix_instructions) {
+        match (kernel.is_tuned, kernel.matrix_instructions) {
             (true, 0) => faults.push(format!("{name} is tuned but has no matrix instruction")),
             (false, 1..) => faults.push(format!("{name} must work without matrix instructions")),
             _ => {}
@@ -88,14 +77,12 @@ fn faults(target: &Target, op: &Op) -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::compile::build_with;
 
-    /// Each of these kernels breaks one rule, and is compiled beside the real ones of `norm`.
+    /// Each of these kernels breaks one rule.
     const BAD_KERNELS: &str = r#"
-        #include "ops/kernel.h"
-        template <int SHARED, int LIVE>
+        template <int SHARED, int LIVE, int FORM = 0>
         struct Bad {
-            static constexpr Launch LAUNCH{1024, SHARED};
+            static constexpr Launch LAUNCH{1024, SHARED, 0, 0, FORM};
             struct Arguments { volatile float* data; };
             DEVICE static void run(const Arguments& a) {
                 float live[LIVE];
@@ -105,17 +92,17 @@ mod tests {
         };
         KERNEL(spiller, Bad<0, 200>)
         KERNEL(hoarder, Bad<100 * 1024, 1>)
-        KERNEL(linear_without_matrices, Bad<0, 1>)
+        KERNEL(linear_without_matrices, Bad<0, 1, TUNED>)
     "#;
 
     #[test]
     fn a_spill_too_much_shared_memory_and_a_missing_matrix_instruction_each_fail_on_every_target() {
         let scratch = tempfile::tempdir().unwrap();
-        let header = scratch.path().join("bad.h");
-        fs::write(&header, BAD_KERNELS).unwrap();
+        let source = scratch.path().join("bad.cu");
+        let header = crate::target::root().join("ops/kernel.h");
+        fs::write(&source, format!("#include \"{}\"{BAD_KERNELS}", header.display())).unwrap();
         for target in &Target::ALL {
-            let flags = ["-I.", "-include", header.to_str().unwrap()];
-            let found = faults(target, &build_with(target, "norm", scratch.path(), &flags).unwrap());
+            let found = faults(target, &build(target, &source, scratch.path()).unwrap());
             let expected =
                 ["hoarder needs 102400 bytes", "linear_without_matrices is tuned but", "spiller spills"];
             assert_eq!(found.len(), expected.len(), "{}: {found:?}", target.name());

@@ -1,4 +1,4 @@
-//! Builds one op's images, and reads what the compilers say about them.
+//! Builds one source's images, and reads what the compilers say about them.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -6,82 +6,93 @@ use std::path::Path;
 
 use sha2::{Digest, Sha256};
 
-use crate::manifest::{Kernel, Manifest, Op};
-use crate::target::{Vendor, hex};
+use crate::abi::Abi;
+use crate::manifest::{Kernel, Manifest};
+use crate::target::{Vendor, file_of, hex, included_files, root, sources, stems};
 use crate::toolchain::{self, CLANG, PTXAS};
 use crate::{Error, Result, Target, at};
 
 type Kernels = BTreeMap<String, Kernel>;
 
-/// Rebuilds the committed images whose sources have changed, and returns those ops.
-pub fn refresh(target: &Target) -> Result<Vec<&'static str>> {
-    let folder = target.images();
+/// Rebuilds the committed images of those of `chosen` that have changed, and returns those. It deletes the
+/// images of sources that are gone.
+pub fn refresh(target: &Target, chosen: &[String]) -> Result<Vec<String>> {
+    let (folder, known) = (target.images(), sources()?);
     at(&folder, fs::create_dir_all(&folder))?;
-    let mut manifest = Manifest::read(&folder)?;
-    let stale = manifest.stale(target)?;
-    for op in &stale {
-        manifest.0.insert(op.to_string(), build(target, op, &folder)?);
+    for name in stems(&folder, "")? {
+        if !known.iter().any(|source| name.starts_with(&format!("{source}."))) {
+            at(name.as_ref(), fs::remove_file(folder.join(&name)))?;
+        }
     }
-    manifest.write(&folder)?;
-    Ok(stale)
+    let mut rebuilt = vec![];
+    for source in chosen {
+        if Manifest::current(target, source)?.is_none() {
+            build(target, &file_of(source), &folder)?.write(&folder, source)?;
+            rebuilt.push(source.clone());
+        }
+    }
+    Ok(rebuilt)
 }
 
-/// Compiles an op, and leaves its compressed images in `folder`.
-pub(crate) fn build(target: &Target, op: &str, folder: &Path) -> Result<Op> {
-    build_with(target, op, folder, &[])
-}
-
-pub(crate) fn build_with(target: &Target, op: &str, folder: &Path, flags: &[&str]) -> Result<Op> {
+/// Compiles a source's file, and leaves its compressed images in `folder`.
+pub(crate) fn build(target: &Target, source: &Path, folder: &Path) -> Result<Manifest> {
     let scratch = at(&std::env::temp_dir(), tempfile::tempdir())?;
     let file = |name: &str| scratch.path().join(name).display().to_string();
     let clang = |more: &[&str]| {
-        let arguments = target.arguments(op);
-        CLANG
-            .run(arguments.iter().map(String::as_str).chain(flags.iter().chain(more).copied()))
-            .map(|(stdout, _)| stdout)
+        let arguments = target.arguments();
+        CLANG.run(arguments.iter().map(String::as_str).chain(more.iter().copied())).map(|(stdout, _)| stdout)
     };
-    let source_hash = target.source_hash(op)?;
-    let mut kernels = launches(&clang(&["-DDESCRIBE_LAUNCHES", "-S", "-emit-llvm", "-o", "-"])?)?;
-    let assembly = clang(&["-S", "-o", "-"])?;
+    let (input, stem) =
+        (&*source.to_string_lossy(), source.file_stem().unwrap_or_default().to_string_lossy());
+    let source_hash = target.source_hash(source)?;
+    let (layout, abi) = (file("layout.cu"), Abi::of_files(included_files([root().join(source)])?)?);
+    at(layout.as_ref(), fs::write(&layout, abi.assertions))?;
+    let described =
+        clang(&["-DDESCRIBE_LAUNCHES", "-include", input, &layout, "-S", "-emit-llvm", "-o", "-"])?;
+    let mut kernels = launches(&described)?;
+    let assembly = clang(&[input, "-S", "-o", "-"])?;
     match target.vendor {
         Vendor::Nvidia => {
-            let ptx = file(&format!("{op}.ptx"));
+            let ptx = file(&format!("{stem}.ptx"));
             at(ptx.as_ref(), fs::write(&ptx, &assembly))?;
             count_matrix_instructions(&assembly, ".entry ", "mma.sync", &mut kernels);
             for machine in target.machines {
-                let cubin = file(&format!("{op}.{machine}.cubin"));
+                let cubin = file(&format!("{stem}.{machine}.cubin"));
                 let (_, report) = PTXAS.run(["-v", "-arch", machine, &ptx, "-o", &cubin])?;
                 read_ptxas_report(&report, &mut kernels);
             }
         }
         Vendor::Amd => {
-            clang(&["-o", &file(&format!("{op}.{}.hsaco", target.name()))])?;
+            clang(&[input, "-o", &file(&format!("{stem}.{}.hsaco", target.name()))])?;
             count_matrix_instructions(&assembly, "; -- Begin function ", "v_mfma", &mut kernels);
             read_amd_metadata(&assembly, &mut kernels);
         }
     }
     if let Some((name, _)) = kernels.iter().find(|(_, kernel)| kernel.registers == 0) {
-        return Err(Error(format!("the compiler's report on {op} says nothing of {name}")));
+        return Err(Error(format!("the compiler's report on {stem} says nothing of {name}")));
     }
 
     let mut images = BTreeMap::new();
-    for (_, name) in target.files(op) {
+    for (_, name) in target.files(&stem) {
         let image = at(name.as_ref(), fs::read(file(&name)))?;
         let path = folder.join(format!("{name}.zz"));
         at(&path, fs::write(&path, miniz_oxide::deflate::compress_to_vec_zlib(&image, 9)))?;
         images.insert(name, hex(&Sha256::digest(&image)));
     }
-    Ok(Op { source_hash, compilers: toolchain::versions(target)?, images, kernels })
+    Ok(Manifest { source_hash, compilers: toolchain::versions(target)?, images, kernels })
 }
 
-/// Reads lines of LLVM IR such as `@launch_sample = ... { i32 1024, i32 8464, i32 0, i32 0 }`.
+/// Reads lines of LLVM IR such as `@launch_sample = ... { i32 1024, i32 8464, i32 0, i32 0, i32 0 }`.
 fn launches(ir: &str) -> Result<Kernels> {
     let read = |line: &str| {
         let (name, rest) = line.split_once(' ')?;
         let fields = rest.split_once('{')?.1.split_once('}')?.0;
         let numbers: Vec<u32> = fields.split([' ', ',']).filter_map(|word| word.parse().ok()).collect();
-        let [threads, shared_bytes, rows, columns] = numbers.try_into().ok()?;
-        Some((name.to_owned(), Kernel { threads, shared_bytes, rows, columns, ..Kernel::default() }))
+        let [threads, shared_bytes, rows, columns, tuned] = numbers.try_into().ok()?;
+        Some((
+            name.to_owned(),
+            Kernel { threads, shared_bytes, rows, columns, is_tuned: tuned != 0, ..Kernel::default() },
+        ))
     };
     ir.lines()
         .filter_map(|line| line.strip_prefix("@launch_"))

@@ -1,50 +1,59 @@
-//! The build script of a GPU backend.
+//! The build scripts of the GPU backends.
 
 use std::fmt::Write;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use crate::abi::Abi;
 use crate::compile::build;
 use crate::manifest::{Kernel, Manifest, REFRESH};
-use crate::target::root;
+use crate::target::{file_of, root, sources};
 use crate::{Error, Result, Target, at};
 
-/// Writes `$OUT_DIR/ops.rs`: an expression of type `&[OpImages]` with a target's images and kernels.
-/// An op whose committed images are stale is compiled from source, or the build stops and says what
-/// to install.
+/// Writes `$OUT_DIR/images.rs`: an expression of type `&[Images]` with a target's images and kernels.
+/// A source whose committed images are stale is compiled, or the build stops and says what to install.
 pub fn embed(target: &Target) {
-    if let Err(error) = write_table(target) {
+    println!("cargo::rerun-if-changed={}", target.images().display());
+    generate("images.rs", |out| table(target, out));
+}
+
+/// Writes `$OUT_DIR/abi.rs`: Rust's side of all that the kernels' sources export.
+pub fn export_abi() {
+    generate("abi.rs", |_| Ok(Abi::whole()?.rust));
+}
+
+/// `text` is given the folder of the build's own files.
+fn generate(name: &str, text: impl FnOnce(&Path) -> Result<String>) {
+    for folder in ["arch", "ops"] {
+        println!("cargo::rerun-if-changed={}", root().join(folder).display());
+    }
+    let out = std::env::var_os("OUT_DIR").map(PathBuf::from).ok_or(Error("OUT_DIR is not set".into()));
+    if let Err(error) = out.and_then(|out| at(&out, fs::write(out.join(name), text(&out)?))) {
         for line in error.to_string().lines() {
             println!("cargo::error={line}");
         }
     }
 }
 
-fn write_table(target: &Target) -> Result<()> {
-    let committed = target.images();
-    for path in [&root().join("arch"), &root().join("ops"), &committed] {
-        println!("cargo::rerun-if-changed={}", path.display());
-    }
-    let out = PathBuf::from(std::env::var_os("OUT_DIR").ok_or(Error("OUT_DIR is not set".into()))?);
-    let mut manifest = Manifest::read(&committed)?;
-    let stale = manifest.stale(target)?;
-    for op in &stale {
-        println!(
-            "cargo::warning=the {} images of {op} are older than their sources: run `{REFRESH}`",
-            target.name()
-        );
-        manifest.0.insert(op.to_string(), build(target, op, &out)?);
-    }
-
+fn table(target: &Target, out: &Path) -> Result<String> {
     let mut table = String::from("&[\n");
-    for (op, entry) in &manifest.0 {
-        let folder = if stale.contains(&op.as_str()) { &out } else { &committed };
-        let _ = writeln!(table, "everyarch_backend_gpu::OpImages {{ op: {op:?}, images: &[");
-        for (kind, name) in target.files(op) {
+    for source in sources()? {
+        let (manifest, folder) = match Manifest::current(target, &source)? {
+            Some(manifest) => (manifest, target.images()),
+            None => {
+                println!(
+                    "cargo::warning=the {} images of {source} are stale: run `{REFRESH}`",
+                    target.name()
+                );
+                (build(target, &file_of(&source), out)?, out.to_owned())
+            }
+        };
+        let _ = writeln!(table, "everyarch_backend_gpu::Images {{ source: {source:?}, images: &[");
+        for (kind, name) in target.files(&source) {
             let _ = writeln!(table, "({kind:?}, include_bytes!({:?})),", folder.join(name + ".zz"));
         }
         table += "], kernels: &[\n";
-        for (name, Kernel { threads, shared_bytes, rows, columns, .. }) in &entry.kernels {
+        for (name, Kernel { threads, shared_bytes, rows, columns, .. }) in &manifest.kernels {
             let _ = writeln!(
                 table,
                 "everyarch_backend_gpu::KernelShape {{ name: {name:?}, threads: {threads}, \
@@ -53,6 +62,5 @@ fn write_table(target: &Target) -> Result<()> {
         }
         table += "] },\n";
     }
-    let path = out.join("ops.rs");
-    at(&path, fs::write(&path, table + "]\n"))
+    Ok(table + "]\n")
 }

@@ -1,9 +1,10 @@
 //! Compiles the GPU kernels in `ops/` for each architecture in `arch/`, and embeds the results in
 //! the backends. It runs at build time only, and knows nothing of models or drivers.
 //!
-//! Each backend crate commits its compressed images in `images/`, beside a manifest with the hash of
-//! their sources, so building the product needs only Rust.
+//! Each backend crate commits its compressed images in `images/`, beside a manifest for each source with its
+//! hash, so building the product needs only Rust.
 
+mod abi;
 mod audit;
 mod compile;
 mod embed;
@@ -13,8 +14,8 @@ mod toolchain;
 
 pub use audit::{Verdict, check};
 pub use compile::refresh;
-pub use embed::embed;
-pub use target::Target;
+pub use embed::{embed, export_abi};
+pub use target::{Target, sources};
 
 /// Why kernels could not be built or checked, with the fix where there is one.
 #[derive(Debug, thiserror::Error)]

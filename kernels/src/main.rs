@@ -1,19 +1,20 @@
-//! `refresh` rebuilds the committed kernel images that are stale, and `check` audits them all.
+//! `refresh` rebuilds the committed kernel images that are stale, and `check` audits them. Each takes the names
+//! of sources and of targets, and does all of either if none is named.
 
 use std::process::ExitCode;
 
-use everyarch_kernels::{Error, Target, check, refresh};
+use everyarch_kernels::{Error, Target, check, refresh, sources};
 
-fn refresh_target(target: &Target) -> Result<bool, Error> {
-    match refresh(target)?.as_slice() {
+fn refresh_target(target: &Target, sources: &[String]) -> Result<bool, Error> {
+    match refresh(target, sources)?.as_slice() {
         [] => println!("{}: up to date", target.name()),
-        ops => println!("{}: rebuilt {}", target.name(), ops.join(", ")),
+        rebuilt => println!("{}: rebuilt {}", target.name(), rebuilt.join(", ")),
     }
     Ok(true)
 }
 
-fn check_target(target: &Target) -> Result<bool, Error> {
-    let verdict = check(target)?;
+fn check_target(target: &Target, sources: &[String]) -> Result<bool, Error> {
+    let verdict = check(target, sources)?;
     for fault in &verdict.faults {
         eprintln!("error: {}: {fault}", target.name());
     }
@@ -28,21 +29,30 @@ fn check_target(target: &Target) -> Result<bool, Error> {
 }
 
 fn main() -> ExitCode {
+    let names: Vec<_> = std::env::args().skip(2).collect();
+    let mut sources = sources().inspect_err(|error| eprintln!("error: {error}")).unwrap_or_default();
+    let mut targets = Vec::from(Target::ALL);
+    let is_target = |name: &String| Target::ALL.iter().any(|target| target.name() == name);
+    let are_known = !sources.is_empty() && names.iter().all(|name| is_target(name) || sources.contains(name));
     let action = match std::env::args().nth(1).as_deref() {
-        Some("refresh") => refresh_target,
-        Some("check") => check_target,
+        Some("refresh") if are_known => refresh_target,
+        Some("check") if are_known => check_target,
         _ => {
-            eprintln!("usage: everyarch-kernels refresh|check");
+            eprintln!("usage: everyarch-kernels refresh|check [TARGET...] [SOURCE...]");
+            eprintln!("  targets: {}", Target::ALL.map(|target| target.name()).join(" "));
+            eprintln!("  sources: {}", sources.join(" "));
             return ExitCode::from(2);
         }
     };
-    let targets = Target::ALL;
-    let passed = std::thread::scope(|scope| {
-        let workers = targets.each_ref().map(|target| scope.spawn(move || action(target)));
-        workers.map(|worker| match worker.join() {
+    targets.retain(|target| names.iter().any(|name| name == target.name()) || !names.iter().any(is_target));
+    sources.retain(|source| names.contains(source) || names.iter().all(is_target));
+    let passed: Vec<_> = std::thread::scope(|scope| {
+        let workers: Vec<_> = targets.iter().map(|target| scope.spawn(|| action(target, &sources))).collect();
+        let outcomes = workers.into_iter().map(|worker| match worker.join() {
             Ok(outcome) => outcome.inspect_err(|error| eprintln!("error: {error}")).unwrap_or(false),
             Err(panic) => std::panic::resume_unwind(panic),
-        })
+        });
+        outcomes.collect()
     });
     if passed.contains(&false) { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }

@@ -1,4 +1,4 @@
-//! The record that is committed beside a backend's images: where they came from, and what is in them.
+//! The record that is committed beside each source's images: where they came from, and what is in them.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -6,16 +6,11 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use crate::target::OPS;
+use crate::target::file_of;
 use crate::{Error, Result, Target, at};
 
-const FILE: &str = "manifest.json";
-
-#[derive(Debug, Default, Deserialize, Serialize)]
-pub(crate) struct Manifest(pub(crate) BTreeMap<String, Op>);
-
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
-pub(crate) struct Op {
+pub(crate) struct Manifest {
     pub(crate) source_hash: String,
     pub(crate) compilers: String,
     /// The SHA-256 of each image, before compression.
@@ -31,6 +26,7 @@ pub(crate) struct Kernel {
     pub(crate) shared_bytes: u32,
     pub(crate) rows: u32,
     pub(crate) columns: u32,
+    pub(crate) is_tuned: bool,
     pub(crate) static_shared_bytes: u32,
     pub(crate) registers: u32,
     /// Bytes of a thread's spilled registers and stack.
@@ -39,32 +35,22 @@ pub(crate) struct Kernel {
 }
 
 impl Manifest {
-    /// An absent manifest is an empty one, in which every op is stale.
-    pub(crate) fn read(folder: &Path) -> Result<Self> {
-        let path = folder.join(FILE);
+    /// The committed one, unless there is none or the source has changed since.
+    pub(crate) fn current(target: &Target, source: &str) -> Result<Option<Self>> {
+        let path = target.images().join(format!("{source}.json"));
         if !path.exists() {
-            return Ok(Self::default());
+            return Ok(None);
         }
-        serde_json::from_slice(&at(&path, fs::read(&path))?).map_err(|error| {
+        let manifest: Self = serde_json::from_slice(&at(&path, fs::read(&path))?).map_err(|error| {
             Error(format!("{}: {error}\n  help: delete it, and run `{REFRESH}`", path.display()))
-        })
+        })?;
+        Ok((manifest.source_hash == target.source_hash(&file_of(source))?).then_some(manifest))
     }
 
-    pub(crate) fn write(&self, folder: &Path) -> Result<()> {
-        let path = folder.join(FILE);
+    pub(crate) fn write(&self, folder: &Path, source: &str) -> Result<()> {
+        let path = folder.join(format!("{source}.json"));
         let text = serde_json::to_string_pretty(self).map_err(|error| Error(error.to_string()))?;
         at(&path, fs::write(&path, text + "\n"))
-    }
-
-    /// The ops whose sources have changed since their images were built.
-    pub(crate) fn stale(&self, target: &Target) -> Result<Vec<&'static str>> {
-        let mut stale = vec![];
-        for &op in OPS {
-            if self.0.get(op).map(|entry| &entry.source_hash) != Some(&target.source_hash(op)?) {
-                stale.push(op);
-            }
-        }
-        Ok(stale)
     }
 }
 

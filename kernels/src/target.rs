@@ -1,6 +1,5 @@
 //! The architectures that kernels are built for, and the sources of each image.
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -8,18 +7,25 @@ use sha2::{Digest, Sha256};
 
 use crate::{Result, at};
 
-/// One file of `ops/` each, and so one image for each architecture.
-pub(crate) const OPS: &[&str] = &[
-    "attention",
-    "attention_packed",
-    "collective",
-    "linear",
-    "linear_packed",
-    "norm",
-    "rope",
-    "rows",
-    "sample",
-];
+/// The name of each `.cu` file of `ops/`, which becomes one image for each machine.
+pub fn sources() -> Result<Vec<String>> {
+    stems(&root().join("ops"), ".cu")
+}
+
+/// The names in a folder that end with `suffix`, sorted and without it.
+pub(crate) fn stems(folder: &Path, suffix: &str) -> Result<Vec<String>> {
+    let mut stems = vec![];
+    for entry in at(folder, fs::read_dir(folder))? {
+        stems.extend(at(folder, entry)?.file_name().to_string_lossy().strip_suffix(suffix).map(String::from));
+    }
+    stems.sort();
+    Ok(stems)
+}
+
+/// A source's file, relative to [`root`].
+pub(crate) fn file_of(source: &str) -> PathBuf {
+    format!("ops/{source}.cu").into()
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Vendor {
@@ -69,19 +75,19 @@ impl Target {
         root().with_file_name(self.backend).join("images")
     }
 
-    /// Each image of an op: what the host calls its kind, and its file's name before compression.
-    pub(crate) fn files(&self, op: &str) -> Vec<(&'static str, String)> {
+    /// Each image of a source: what the host calls its kind, and its file's name before compression.
+    pub(crate) fn files(&self, source: &str) -> Vec<(&'static str, String)> {
         let code = |extension| {
-            self.machines.iter().map(move |&machine| (machine, format!("{op}.{machine}.{extension}")))
+            self.machines.iter().map(move |&machine| (machine, format!("{source}.{machine}.{extension}")))
         };
         match self.vendor {
-            Vendor::Nvidia => code("cubin").chain([("ptx", format!("{op}.ptx"))]).collect(),
+            Vendor::Nvidia => code("cubin").chain([("ptx", format!("{source}.ptx"))]).collect(),
             Vendor::Amd => code("hsaco").collect(),
         }
     }
 
-    /// clang's arguments for an op, relative to [`root`], short of the output.
-    pub(crate) fn arguments(&self, op: &str) -> Vec<String> {
+    /// clang's arguments, relative to [`root`], short of the input and the output.
+    pub(crate) fn arguments(&self) -> Vec<String> {
         // A loop that stays rolled against a pragma is no error by itself: one that matters leaves an
         // array in memory, which the audit refuses.
         let common = "-std=c++20 -O3 -Wall -Wextra -Werror -Wno-pass-failed -ffp-contract=off \
@@ -96,20 +102,14 @@ impl Target {
                 "-x hip --offload-arch={name} -nogpuinc -nogpulib -mcode-object-version=4 --no-gpu-bundle-output"
             ),
         };
-        format!("{common} {vendor} -include arch/{name}.h ops/{op}.cu")
-            .split_whitespace()
-            .map(Into::into)
-            .collect()
+        format!("{common} {vendor} -include arch/{name}.h").split_whitespace().map(Into::into).collect()
     }
 
-    /// The hash of everything that decides an op's images, short of the compilers.
-    pub(crate) fn source_hash(&self, op: &str) -> Result<String> {
-        let mut files = BTreeSet::new();
-        for file in [format!("arch/{}.h", self.name()), format!("ops/{op}.cu")] {
-            collect_includes(&root().join(file), &mut files)?;
-        }
+    /// The hash of everything that decides a source's images, short of the compilers.
+    pub(crate) fn source_hash(&self, source: &Path) -> Result<String> {
+        let files = included_files([root().join(format!("arch/{}.h", self.name())), root().join(source)])?;
         let mut hash = Sha256::new();
-        hash.update(self.arguments(op).join(" ") + &self.machines.join(" "));
+        hash.update(self.arguments().join(" ") + &self.machines.join(" "));
         for file in files {
             // By line, so that a checkout with CRLF endings has the same hash.
             for line in at(&file, fs::read_to_string(&file))?.lines() {
@@ -130,14 +130,22 @@ pub(crate) fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-fn collect_includes(file: &Path, files: &mut BTreeSet<PathBuf>) -> Result<()> {
-    let file = at(file, file.canonicalize())?;
-    if files.insert(file.clone()) {
-        for line in at(&file, fs::read_to_string(&file))?.lines() {
-            if let Some(name) = line.strip_prefix("#include \"").and_then(|rest| rest.split('"').next()) {
-                collect_includes(&file.with_file_name(name), files)?;
+/// Some files and all that they include, each once and after what it includes.
+pub(crate) fn included_files(files: impl IntoIterator<Item = PathBuf>) -> Result<Vec<PathBuf>> {
+    fn visit(file: &Path, seen: &mut Vec<PathBuf>, ordered: &mut Vec<PathBuf>) -> Result<()> {
+        let file = at(file, file.canonicalize())?;
+        if !seen.contains(&file) {
+            seen.push(file.clone());
+            for line in at(&file, fs::read_to_string(&file))?.lines() {
+                if let Some(name) = line.strip_prefix("#include \"").and_then(|rest| rest.split('"').next()) {
+                    visit(&file.with_file_name(name), seen, ordered)?;
+                }
             }
+            ordered.push(file);
         }
+        Ok(())
     }
-    Ok(())
+    let (mut seen, mut ordered) = (vec![], vec![]);
+    files.into_iter().try_for_each(|file| visit(&file, &mut seen, &mut ordered))?;
+    Ok(ordered)
 }

@@ -8,7 +8,7 @@ use everyarch_backend_api::{Bytes, Error, Result, Settings};
 
 use super::copies::HostCopies;
 use super::crossover::{crossover, is_clearly_faster, timed_sizes};
-use super::mailbox::{Geometry, Mailboxes};
+use super::mailbox::{Geometry, Mailboxes, resident_blocks};
 use super::message::{CHUNK, Traffic};
 use super::nccl::{Api, CollectiveLibrary, Nccl};
 use super::trial::{Demands, prove};
@@ -16,8 +16,7 @@ use super::waiting::{DEFAULT_TIMEOUT, Watchdog, lock, patience};
 use super::wire::{Wire, wire_chunks};
 use super::{Links, Network, Proven, Route};
 use crate::Driver;
-use crate::kernels::Modules;
-use crate::resources::Stream;
+use crate::device::{Modules, Stream};
 
 /// What is left for NCCL's own buffers and kernels on each card.
 const LIBRARY_RESERVE: Bytes = Bytes(768 << 20);
@@ -70,6 +69,14 @@ fn small_bytes(ranks: usize) -> usize {
     ((512 << 10) / (ranks - 1)).min(256 << 10)
 }
 
+/// The most memory that the routes take on a card that can hold `resident` blocks of a rank at once.
+pub(crate) fn footprint(ranks: usize, resident: usize, traffic: Traffic, has_library: bool) -> Bytes {
+    let mailbox = Geometry::new(ranks, resident, traffic).bytes();
+    let wire = wire_chunks(ranks, traffic) * CHUNK;
+    let own = Bytes((mailbox.next_multiple_of(2 << 20) + wire.next_multiple_of(2 << 20)) as u64);
+    if has_library { own + LIBRARY_RESERVE } else { own }
+}
+
 impl Switchboard {
     pub(crate) fn new(members: Vec<Member>, library: CollectiveLibrary) -> Self {
         Self { members, library, api: OnceLock::new(), failed: Mutex::default() }
@@ -90,10 +97,7 @@ impl Switchboard {
 
     /// The most memory that the routes take on a rank's card.
     pub(crate) fn footprint(&self, traffic: Traffic, settings: Settings) -> Bytes {
-        let mailbox = Geometry::new(&self.members, traffic).bytes();
-        let wire = wire_chunks(self.members.len(), traffic) * CHUNK;
-        let own = Bytes((mailbox.next_multiple_of(2 << 20) + wire.next_multiple_of(2 << 20)) as u64);
-        self.api(settings).map_or(own, |_| own + LIBRARY_RESERVE)
+        footprint(self.members.len(), resident_blocks(&self.members), traffic, self.api(settings).is_some())
     }
 
     /// Whether every card claims that it can write to every other.

@@ -13,7 +13,7 @@ use super::message::CHUNK;
 use super::waiting::Meeting;
 use super::wire::Carrier;
 use crate::DevicePointer;
-use crate::resources::Stream;
+use crate::device::Stream;
 
 /// Chunks that one rank writes, and that all read after the next meeting.
 #[derive(Default)]

@@ -4,20 +4,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytemuck::{Pod, Zeroable};
 use everyarch_backend_api::Result;
 
-use super::message::{CHUNK, Columns, Content, Message, Terms, Traffic};
+use super::message::{CHUNK, Content, Message, Norm, Traffic};
 use super::waiting::within;
 use super::{Call, Member, Route};
-use crate::kernels::Kernel;
-use crate::launcher::Norm;
-use crate::resources::{Allocation, Mapped, Stream};
-use crate::{DevicePointer, abi};
+use crate::abi::{self, Deal, GatherPushArguments, SumArguments, SumNormArguments};
+use crate::device::{Allocation, DevicePointer, Kernel, Mapped, Stream};
 
 /// A block has this many flags.
-pub(crate) const MAX_RANKS: usize = 32;
-const MAX_BLOCKS: usize = 64;
+pub(crate) const MAX_RANKS: usize = abi::FLAG_STRIDE as usize;
+const MAX_BLOCKS: usize = abi::MAX_BLOCKS as usize;
 const FLAG_BYTES: usize = MAX_BLOCKS * MAX_RANKS * 4;
 /// A block is worth starting for a chunk to each of its threads.
 const LEAST_SPAN: usize = 256;
@@ -27,41 +24,15 @@ const ROUND_CHUNKS: usize = (128 << 10) / CHUNK;
 /// How long a card gets to take the order to stop. If it does not, its waits still time out.
 const STOP_PATIENCE: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Mail {
-    boxes: DevicePointer,
-    own: DevicePointer,
-    board: DevicePointer,
-    rounds: DevicePointer,
-    stop: DevicePointer,
-    patience_ns: u64,
-    rank: u32,
-    ranks: u32,
-    slot_chunks: u32,
-    on_host: u32,
+/// Blocks wait for each other, so all must be resident at once. Ranks that share a card also leave half of it
+/// free, for the kernels that come before the one that they wait for.
+pub(super) fn resident_blocks(members: &[Member]) -> usize {
+    let resident = members.iter().map(|member| match member.sharers(members) {
+        1 => member.multiprocessors,
+        sharers => member.multiprocessors / (2 * sharers),
+    });
+    resident.min().unwrap_or(1)
 }
-
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C)]
-struct Deal {
-    chunks: u32,
-    span: u32,
-    blocks: u32,
-    unused: u32,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct SumArguments(Mail, Terms, Deal);
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct SumAndNormArguments(SumArguments, abi::AddRmsNorm);
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct GatherArguments(Mail, DevicePointer, Columns, Deal);
 
 /// The size of every rank's mailbox.
 #[derive(Clone, Copy, Debug)]
@@ -72,15 +43,12 @@ pub(super) struct Geometry {
 }
 
 impl Geometry {
-    pub(super) fn new(members: &[Member], traffic: Traffic) -> Self {
-        // Blocks wait for each other, so all must be resident at once. Ranks that share a card also leave
-        // half of it free, for the kernels that come before the one that they wait for.
-        let resident = members.iter().map(|member| match member.sharers(members) {
-            1 => member.multiprocessors,
-            sharers => member.multiprocessors / (2 * sharers),
-        });
-        let largest = traffic.sum_chunks.max(traffic.gather_chunks);
-        Self::fitting(members.len(), resident.min().unwrap_or(1), largest)
+    pub(super) fn new(ranks: usize, resident: usize, traffic: Traffic) -> Self {
+        Self::fitting(ranks, resident, traffic.sum_chunks.max(traffic.gather_chunks))
+    }
+
+    fn among(members: &[Member], traffic: Traffic) -> Self {
+        Self::new(members.len(), resident_blocks(members), traffic)
     }
 
     fn fitting(ranks: usize, resident: usize, largest_chunks: usize) -> Self {
@@ -113,7 +81,7 @@ impl Geometry {
 
 /// What one rank launches with.
 struct Office {
-    mail: Mail,
+    mail: abi::Mailboxes,
     push: Kernel,
     scatter: Kernel,
     push_to_norm: Kernel,
@@ -136,7 +104,7 @@ pub(super) struct Mailboxes {
 impl Mailboxes {
     /// Every card must have been given access to the others.
     pub(super) fn on_cards(members: &[Member], streams: &[Arc<Stream>], traffic: Traffic) -> Result<Self> {
-        let geometry = Geometry::new(members, traffic);
+        let geometry = Geometry::among(members, traffic);
         let boxes = streams.iter().map(|stream| Allocation::coherent(stream, geometry.bytes()));
         let boxes = boxes.collect::<Result<Vec<_>>>()?;
         let addresses: Vec<_> = boxes.iter().map(Allocation::pointer).collect();
@@ -145,7 +113,7 @@ impl Mailboxes {
     }
 
     pub(super) fn on_host(members: &[Member], streams: &[Arc<Stream>], traffic: Traffic) -> Result<Self> {
-        let geometry = Geometry::new(members, traffic);
+        let geometry = Geometry::among(members, traffic);
         let memory = Mapped::zeroed(&members[0].driver, members.len() * geometry.bytes())?;
         let offices = Self::offices(members, streams, traffic, true, |member| {
             let first = memory.address_for(&*member.driver)?;
@@ -161,7 +129,7 @@ impl Mailboxes {
         on_host: bool,
         addresses: impl Fn(&Member) -> Result<Vec<DevicePointer>>,
     ) -> Result<Vec<Office>> {
-        let slot_chunks = Geometry::new(members, traffic).slot_chunks as u32;
+        let slot_chunks = Geometry::among(members, traffic).slot_chunks as u32;
         let office = |(rank, (member, stream)): (usize, (&Member, &Arc<Stream>))| {
             let addresses = addresses(member)?;
             let stop = Allocation::coherent(stream, 4)?;
@@ -170,7 +138,7 @@ impl Mailboxes {
             // This also waits for the zeros above, which must be there before another rank writes.
             boxes.write(bytemuck::cast_slice(&addresses))?;
             Ok(Office {
-                mail: Mail {
+                mail: abi::Mailboxes {
                     boxes: boxes.pointer(),
                     own: addresses[rank],
                     board: addresses[if on_host { 0 } else { rank }],
@@ -199,7 +167,7 @@ impl Mailboxes {
 impl Route for Mailboxes {
     unsafe fn carry(&self, call: &mut Call<'_>, Message { chunks, content }: Message) -> Result<()> {
         let office = &self.offices[call.rank];
-        let mail = Mail { patience_ns: call.patience.as_nanos() as u64, ..office.mail };
+        let mail = abi::Mailboxes { patience_ns: call.patience.as_nanos() as u64, ..office.mail };
         let (kernel, spans) = match content {
             Content::Sum(_) if call.one_shot => (&office.push, 1),
             Content::Sum(_) => (&office.scatter, self.geometry.ranks),
@@ -211,9 +179,9 @@ impl Route for Mailboxes {
         // the message.
         unsafe {
             match content {
-                Content::Sum(terms) => call.queue.launch(kernel, grid, &SumArguments(mail, terms, deal)),
+                Content::Sum(terms) => call.queue.launch(kernel, grid, &SumArguments { mail, terms, deal }),
                 Content::Gather { input, columns } => {
-                    call.queue.launch(kernel, grid, &GatherArguments(mail, input, columns, deal))
+                    call.queue.launch(kernel, grid, &GatherPushArguments { mail, input, columns, deal })
                 }
             }
         }
@@ -221,13 +189,13 @@ impl Route for Mailboxes {
 
     unsafe fn carry_to_norm(&self, call: &mut Call<'_>, sum: Message, norm: &Norm) -> Option<Result<()>> {
         let (office, Content::Sum(terms)) = (&self.offices[call.rank], sum.content) else { return None };
-        let mail = Mail { patience_ns: call.patience.as_nanos() as u64, ..office.mail };
+        let mail = abi::Mailboxes { patience_ns: call.patience.as_nanos() as u64, ..office.mail };
         let (kernel, spans) = match call.one_shot {
             true => (&office.push_to_norm, 1),
             false => (&office.scatter_to_norm, self.geometry.ranks),
         };
         let deal = self.geometry.deal_rows(sum.chunks, norm.rows, spans);
-        let arguments = SumAndNormArguments(SumArguments(mail, terms, deal), norm.arguments);
+        let arguments = SumNormArguments { sum: SumArguments { mail, terms, deal }, norm: norm.arguments };
         // SAFETY: as in `carry`, and the caller vouches for the norm.
         Some(unsafe { call.queue.launch(kernel, [deal.blocks as usize, 1, 1], &arguments) })
     }

@@ -17,20 +17,20 @@ mod wire;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use everyarch_backend_api::{Error, ErrorKind, Op, Program, Result};
+use everyarch_backend_api::{Error, ErrorKind, Program, Result};
 
-pub(crate) use choice::{Member, Switchboard};
+pub(crate) use choice::{Member, Switchboard, footprint};
 pub(crate) use mailbox::MAX_RANKS;
-pub(crate) use message::{Traffic, same_collectives};
+pub(crate) use message::{Content, Message, MessageSize, Norm, Traffic, same_collectives};
 pub use nccl::CollectiveLibrary;
 pub(crate) use waiting::Watched;
 
 use crate::DevicePointer;
-use crate::launcher::{Launcher, Norm, Queue};
-use crate::linear_plan::FEW_ROWS;
-use crate::resources::{Allocation, Stream};
+use crate::device::{Allocation, Queue, Stream};
+use crate::lowering::Launcher;
+use crate::ops::linear::FEW_ROWS;
 use crate::upload::Extent;
-use message::{CHUNK, Message, chunks_of, is_collective, is_normed};
+use message::CHUNK;
 use waiting::{Meeting, TIMEOUT_VARIABLE, Watchdog};
 
 /// One rank's part in one collective.
@@ -168,8 +168,7 @@ impl Links {
 
     /// Whether a graph can hold every collective of a step of this size.
     pub(crate) fn can_capture(&self, program: &Program, extent: Extent) -> bool {
-        let mut sizes = program.ops().iter().filter_map(|&op| chunks_of(program, op, extent));
-        sizes.all(|chunks| self.network.route(chunks).is_capturable)
+        MessageSize::all(program).all(|size| self.network.route(size.chunks(extent)).is_capturable)
     }
 
     /// To be held through anything that may wait for the device.
@@ -185,38 +184,29 @@ impl Links {
         meeting.map_or(Ok(()), |meeting| meeting.attend(self.network.patience))
     }
 
-    /// Queues ops: the collectives here, and the rest through `launcher`.
-    pub(crate) fn run(&self, launcher: &mut Launcher<'_>, mut ops: &[Op]) -> Result<()> {
-        while let Some(&op) = ops.first() {
-            let done = match Message::of(launcher, op) {
-                None => {
-                    let local = ops.iter().position(is_collective).unwrap_or(ops.len());
-                    launcher.run(&ops[..local]).map(|()| local)?
-                }
-                Some(Message { chunks: 0, .. }) => 1,
-                Some(message) => self.carry(launcher, message, ops)?,
-            };
-            ops = &ops[done..];
+    /// Queues the launcher's rank's part in a collective. If it is to do a norm too, it says whether the route
+    /// could, and queues nothing if not.
+    pub(crate) fn carry(launcher: &mut Launcher<'_>, message: Message, norm: Option<&Norm>) -> Result<bool> {
+        let alone = || Error::new(ErrorKind::Invalid, "a collective needs the other ranks' programs");
+        let links = launcher.links.ok_or_else(alone)?;
+        if message.chunks == 0 {
+            return Ok(true);
         }
-        Ok(())
-    }
-
-    /// Queues the collective that `ops` start with, and says how many of them went with it.
-    fn carry(&self, launcher: &mut Launcher<'_>, message: Message, ops: &[Op]) -> Result<usize> {
-        let (network, extent) = (&*self.network, launcher.layout.extent);
-        // A prompt's rows are better normed by the whole card than by the few blocks of a sum.
-        let norm = launcher.norm(&ops[1..]).filter(|_| extent.rows == extent.sequences && is_normed(ops));
+        let network = &*links.network;
         let (route, one_shot) =
             (&network.route(message.chunks).route, message.chunks * CHUNK <= network.one_shot_bytes);
-        let call = &mut Call { rank: self.rank, queue: launcher.queue, patience: network.patience, one_shot };
-        // SAFETY: the message and the norm name the launcher's buffers, which wait for the stream.
+        let call =
+            &mut Call { rank: links.rank, queue: launcher.queue, patience: network.patience, one_shot };
+        // SAFETY: the message and the norm name the program's buffers, which wait for the stream.
         let carried = unsafe {
-            let fused =
-                norm.and_then(|norm| Some(route.carry_to_norm(call, message, &norm)?.map(|()| 1 + norm.ops)));
-            fused.unwrap_or_else(|| route.carry(call, message).map(|()| 1))
+            match norm {
+                Some(norm) => route.carry_to_norm(call, message, norm),
+                None => Some(route.carry(call, message)),
+            }
         };
-        let done = network.check().and(carried)?;
-        self.meet(extent).map(|()| done)
+        let Some(carried) = carried else { return Ok(false) };
+        network.check().and(carried)?;
+        links.meet(launcher.upload.extent).map(|()| true)
     }
 
     /// Where the word that [`Self::check`] needs is, or null if it is always zero.

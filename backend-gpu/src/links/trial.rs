@@ -10,13 +10,11 @@ use std::time::{Duration, Instant};
 use everyarch_backend_api::{Error, ErrorKind, Result};
 
 use super::crossover::timed_sizes;
-use super::message::{CHUNK, Columns, Content, Message, Terms};
+use super::message::{CHUNK, Content, Message};
 use super::waiting::{Meeting, spawn, within};
 use super::{Call, Member, Proven, Route, read_stop_word, timed_out};
-use crate::abi::stride_of;
-use crate::kernels::Modules;
-use crate::launcher::Queue;
-use crate::resources::{Allocation, Event, Graph, Stream, StuckStream};
+use crate::abi::{Columns, stride_of};
+use crate::device::{Allocation, Event, Graph, Queue, Stream, StuckStream};
 
 /// Both parities of the mailboxes are used twice, and a graph is replayed on new values.
 const ROUNDS: usize = 2;
@@ -59,10 +57,7 @@ pub(super) fn prove(
 ) -> Result<(Proven, Vec<Arc<Stream>>)> {
     let streams = members.iter().map(|member| Stream::new(&member.driver)).collect::<Result<Vec<_>>>()?;
     let route = build(&streams)?;
-    let benches = members
-        .iter()
-        .zip(&streams)
-        .map(|(member, stream)| Bench::new(member, stream, members.len(), demands));
+    let benches = streams.iter().map(|stream| Bench::new(stream, members.len(), demands));
     let benches = benches.collect::<Result<_>>()?;
     let passed_eagerly = Arc::new(AtomicBool::new(false));
     let meeting = Meeting::new(members.len());
@@ -80,7 +75,6 @@ pub(super) fn prove(
 /// One rank's buffers.
 struct Bench {
     stream: Arc<Stream>,
-    modules: Arc<Modules>,
     /// One for each way to sum.
     sums: [Allocation; 2],
     part: Allocation,
@@ -93,11 +87,10 @@ fn whole_width(ranks: usize) -> usize {
 }
 
 impl Bench {
-    fn new(member: &Member, stream: &Arc<Stream>, ranks: usize, demands: Demands) -> Result<Self> {
+    fn new(stream: &Arc<Stream>, ranks: usize, demands: Demands) -> Result<Self> {
         let floats = |count: usize| Allocation::zeroed(stream, 4 * count);
         Ok(Self {
             stream: stream.clone(),
-            modules: member.modules.clone(),
             sums: [floats(SUM_ELEMENTS)?, floats(SUM_ELEMENTS)?],
             part: floats(ROWS * stride_of(WIDTH))?,
             whole: floats(ROWS * stride_of(whole_width(ranks)))?,
@@ -227,10 +220,10 @@ impl Trial {
     }
 
     fn queue_long_sum(&self, rank: usize, chunks: usize, one_shot: bool) -> Result<()> {
-        let Bench { stream, modules, long_sum, .. } = &self.benches[rank];
-        let queue = &mut Queue::new(stream, modules);
+        let Bench { stream, long_sum, .. } = &self.benches[rank];
+        let queue = &mut Queue::new(stream);
         let call = &mut Call { rank, queue, patience: self.demands.patience, one_shot };
-        let content = Content::Sum(Terms::new(long_sum.pointer(), 0.25));
+        let content = Content::sum(long_sum.pointer(), 0.25);
         // SAFETY: the buffer holds the longest sum, and waits for the stream.
         unsafe { self.route.carry(call, Message { chunks, content }) }
     }
@@ -244,9 +237,9 @@ impl Trial {
     }
 
     fn queue_collectives(&self, rank: usize) -> Result<()> {
-        let Bench { stream, modules, sums, part, whole, .. } = &self.benches[rank];
-        let queue = &mut Queue::new(stream, modules);
-        let sum = |values: &Allocation| Content::Sum(Terms::new(values.pointer(), 0.25));
+        let Bench { stream, sums, part, whole, .. } = &self.benches[rank];
+        let queue = &mut Queue::new(stream);
+        let sum = |values: &Allocation| Content::sum(values.pointer(), 0.25);
         let out_width = whole_width(self.benches.len()) as u32;
         let columns = Columns { out: whole.pointer(), width: WIDTH as u32, out_width };
         for (chunks, content, one_shot) in [

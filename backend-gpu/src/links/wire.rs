@@ -2,14 +2,12 @@
 
 use std::sync::Arc;
 
-use bytemuck::{Pod, Zeroable};
 use everyarch_backend_api::Result;
 
 use super::message::{CHUNK, Content, Message, Traffic};
 use super::{Call, Member, Route};
-use crate::DevicePointer;
-use crate::kernels::Kernel;
-use crate::resources::{Allocation, Stream};
+use crate::abi::{ConvertArguments, PlaceArguments};
+use crate::device::{Allocation, DevicePointer, Kernel, Stream};
 
 /// Pieces this large run at a link's full rate.
 const MOST_CHUNKS: usize = (64 << 20) / CHUNK;
@@ -33,16 +31,6 @@ pub(super) trait Carrier: Send + Sync + 'static {
     ) -> Result<()>;
     /// As [`Route::stop`].
     fn stop(&self);
-}
-
-/// The arguments of the kernels that pack, unpack and place. `buffer` is their `Terms` or `Columns`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Piece {
-    buffer: [u64; 2],
-    wire: DevicePointer,
-    first: u32,
-    count: u32,
 }
 
 struct End {
@@ -88,24 +76,27 @@ impl<C> Wire<C> {
 impl<C: Carrier> Route for Wire<C> {
     unsafe fn carry(&self, call: &mut Call<'_>, Message { chunks, content }: Message) -> Result<()> {
         let end = &self.ends[call.rank];
-        let (buffer, parts) = match content {
-            Content::Sum(terms) => (bytemuck::cast(terms), 1),
-            Content::Gather { columns, .. } => (bytemuck::cast(columns), self.ends.len()),
-        };
+        let parts = if matches!(content, Content::Sum(_)) { 1 } else { self.ends.len() };
         let (wire, most) = (end.wire.pointer(), self.chunks / parts);
         for first in (0..chunks).step_by(most) {
             let count = most.min(chunks - first);
-            let piece = Piece { buffer, wire, first: first as u32, count: count as u32 };
-            let grid = |kernel: &Kernel| [count.div_ceil(kernel.shape.threads as usize), parts, 1];
+            let grid = |kernel: &Kernel| [count.div_ceil(kernel.threads()), parts, 1];
             // SAFETY: the piece fits the wire, and the caller vouches for the message.
             unsafe {
-                if let Content::Gather { input, .. } = content {
-                    self.carrier.gather(call, input.plus(first * CHUNK), wire, count)?;
-                    call.queue.launch(&end.place, grid(&end.place), &piece)?;
-                } else {
-                    call.queue.launch(&end.pack, grid(&end.pack), &piece)?;
-                    self.carrier.sum(call, wire, count)?;
-                    call.queue.launch(&end.unpack, grid(&end.unpack), &piece)?;
+                match content {
+                    Content::Gather { input, columns } => {
+                        let piece =
+                            PlaceArguments { columns, wire, first: first as u32, count: count as u32 };
+                        self.carrier.gather(call, input.plus(first * CHUNK), wire, count)?;
+                        call.queue.launch(&end.place, grid(&end.place), &piece)?;
+                    }
+                    Content::Sum(terms) => {
+                        let piece =
+                            ConvertArguments { terms, wire, first: first as u32, count: count as u32 };
+                        call.queue.launch(&end.pack, grid(&end.pack), &piece)?;
+                        self.carrier.sum(call, wire, count)?;
+                        call.queue.launch(&end.unpack, grid(&end.unpack), &piece)?;
+                    }
                 }
             }
         }

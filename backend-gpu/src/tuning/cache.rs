@@ -46,7 +46,8 @@ fn short_hash<T: AsRef<[u8]>>(parts: impl IntoIterator<Item = T>) -> String {
 
 impl Cache {
     pub(super) fn open(folder: Option<&Path>, card: &Card) -> Self {
-        let images = card.ops.iter().flat_map(|op| op.images).filter(|image| image.0 == card.image);
+        let images =
+            card.sources.iter().flat_map(|source| source.images).filter(|image| image.0 == card.image);
         let identity = Identity {
             version: FORMAT_VERSION,
             everyarch: env!("CARGO_PKG_VERSION").into(),

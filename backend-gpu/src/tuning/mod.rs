@@ -1,36 +1,34 @@
-//! Times the ways to run a model's products and to split its contexts, on the card and with the model's own
-//! weights, and keeps the winners for later starts.
+//! Lets ops time the ways to run them, on the card and with the model's own weights, and keeps the winners for
+//! later starts.
 
 mod cache;
-mod contexts;
-mod products;
-mod track;
+mod trial;
 
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use everyarch_backend_api::{Error, ErrorKind, Limits, Program, Result};
+use everyarch_backend_api::{Error, ErrorKind, Program, Result, Weight};
 
 use self::cache::Cache;
-pub(crate) use self::track::Track;
-use crate::linear_plan::{Choice, FEW_ROWS, LinearOp, MAX_SPLITS, Variant};
-use crate::{Card, Driver};
+pub(crate) use self::trial::Trial;
+use crate::device::{Queue, Stream};
+use crate::lowering::{LoweredProgram, Target};
+use crate::ops::linear::Choice;
 
 const SECONDS_VARIABLE: &str = "EVERYARCH_TUNE_SECONDS";
 const CACHE_VARIABLE: &str = "EVERYARCH_CACHE_DIR";
-const LINEAR_VARIABLE: &str = "EVERYARCH_LINEAR";
 
 const DEFAULT_BUDGET: Duration = Duration::from_secs(2);
 /// With fewer weights than this, a product takes the time of a launch whichever kernel runs it.
 const LEAST_WEIGHTS: usize = 1 << 17;
 
-fn variable(name: &str) -> Option<String> {
+pub(crate) fn variable(name: &str) -> Option<String> {
     let text = std::env::var_os(name)?.to_string_lossy().trim().to_ascii_lowercase();
     (!text.is_empty()).then_some(text)
 }
 
-fn refusal(name: &str, text: &str, wanted: &str) -> Error {
+pub(crate) fn refusal(name: &str, text: &str, wanted: &str) -> Error {
     Error::new(ErrorKind::Unsupported, format!("{name} is {text:?}"))
         .help(format!("set it to {wanted}, or unset it"))
 }
@@ -43,28 +41,24 @@ fn budget() -> Result<Duration> {
     }
 }
 
-fn forced() -> Result<Option<Choice>> {
-    let Some(text) = variable(LINEAR_VARIABLE) else { return Ok(None) };
-    let kernels = |variant| (1..=MAX_SPLITS).map(move |splits| Choice::Kernel(variant, splits));
-    let mut choices = Variant::ALL.into_iter().flat_map(kernels).chain([Choice::Library]);
-    choices.find(|choice| choice.to_string() == text).map(Some).ok_or_else(|| {
-        let names = Variant::ALL.map(Variant::name).join(", ");
-        let wanted = format!("blas, or to KERNEL/SPLITS with 1 to {MAX_SPLITS} splits and one of {names}");
-        refusal(LINEAR_VARIABLE, &text, &wanted)
-    })
+/// Whether a weight is large enough to time its op. A program that is not a whole model is a test, and has none.
+pub(crate) fn is_worth_timing(program: &Program, weight: Weight) -> bool {
+    program.vocabulary().is_some() && weight.rows * weight.columns >= LEAST_WEIGHTS
 }
 
-/// The products that are worth timing. A program that is not a whole model is a test, and has none.
-fn worth_timing(program: &Program) -> impl Iterator<Item = LinearOp> {
-    LinearOp::all(program).filter(|op| {
-        let weight = program.weight(op.weight);
-        program.vocabulary().is_some() && weight.rows * weight.columns >= LEAST_WEIGHTS
-    })
+/// What one kind of op times.
+pub(crate) struct Tuning {
+    /// About how many contests it holds. The shortest goes first, so that a long one cannot take all the time.
+    pub(crate) contests: usize,
+    /// Holds them, and adopts the winners.
+    pub(crate) run: fn(&mut Trial<'_>, &mut Session) -> Result<()>,
 }
 
 /// One card's settings for tuning.
+#[derive(Default)]
 pub(crate) struct Tuner {
-    forced: Option<Choice>,
+    /// How the user asked for products to be run.
+    pub(crate) forced: Option<Choice>,
     budget: Duration,
     folder: Option<PathBuf>,
     /// Ranks that share a card would spoil each other's times.
@@ -75,18 +69,7 @@ impl Tuner {
     pub(crate) fn from_environment() -> Result<Self> {
         let chosen = std::env::var_os(CACHE_VARIABLE).filter(|folder| !folder.is_empty()).map(PathBuf::from);
         let folder = chosen.or_else(|| Some(dirs::cache_dir()?.join("everyarch")));
-        Ok(Self { forced: forced()?, budget: budget()?, folder, turn: Mutex::new(()) })
-    }
-
-    /// What the user asked for, unless it is missing. This is not asked as a card opens, where an error would
-    /// make `--device auto` go on to the CPU.
-    pub(crate) fn forced_on(&self, driver: &dyn Driver) -> Result<Option<Choice>> {
-        if self.forced == Some(Choice::Library) && driver.blas().is_none() {
-            let message = format!("{LINEAR_VARIABLE} is \"blas\", but cuBLAS is not loaded");
-            return Err(Error::new(ErrorKind::Unsupported, message)
-                .help("on an NVIDIA card, install it or name its file in EVERYARCH_CUBLAS; or unset it"));
-        }
-        Ok(self.forced)
+        Ok(Self { forced: Choice::from_environment()?, budget: budget()?, folder, turn: Mutex::new(()) })
     }
 
     /// Whether anything is timed for a program. One that is not a whole model is a test.
@@ -94,30 +77,28 @@ impl Tuner {
         !self.budget.is_zero() && program.vocabulary().is_some()
     }
 
-    /// Whether a vendor's library could serve any product, and so is worth loading.
-    pub(crate) fn wants_library(&self, program: &Program, limits: &Limits) -> bool {
-        let is_dense = |op: LinearOp| op.product(program, 1).bits == 16;
-        limits.tokens > FEW_ROWS
-            && self
-                .forced
-                .map_or_else(|| worth_timing(program).any(is_dense), |choice| choice == Choice::Library)
-    }
-
-    /// Puts the winners in the track's plans. What there is no time for keeps its rule until a later start.
-    pub(crate) fn tune(&self, card: &Card, track: &mut Track<'_>) -> Result<()> {
-        if worth_timing(track.program).next().is_none() {
+    /// Shapes that are not timed within the budget use the default kernel until a later start.
+    pub(crate) fn tune(
+        &self,
+        target: Target<'_>,
+        program: &Program,
+        lowered: &mut LoweredProgram,
+        stream: &Arc<Stream>,
+    ) -> Result<()> {
+        if !program.weights().any(|(_, weight)| is_worth_timing(program, weight)) {
             return Ok(());
         }
         let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
         let started = Instant::now();
-        let cache = Cache::open(self.folder.as_deref(), card);
-        let deadline = self.times(track.program).then(|| started + self.budget);
-        let mut season = Season { cache, deadline, held: 0, missed: 0 };
-        contexts::tune(track, &mut season)?;
-        if self.forced.is_none() && !track.plans.linear.is_plain() {
-            products::tune(track, &mut season, card.l2_bytes)?;
-        }
-        let Season { cache, held, missed, .. } = season;
+        let cache = Cache::open(self.folder.as_deref(), target.card);
+        let deadline = self.times(program).then(|| started + self.budget);
+        let mut session = Session { cache, deadline, held: 0, missed: 0 };
+        let LoweredProgram { ops, states, storage, upload, .. } = lowered;
+        let mut tunings: Vec<_> = states.iter().filter_map(|state| state.tuning()).collect();
+        tunings.sort_by_key(|tuning| tuning.contests);
+        let mut trial = Trial { target, program, ops, storage, states, upload, queue: Queue::new(stream) };
+        tunings.iter().try_for_each(|tuning| (tuning.run)(&mut trial, &mut session))?;
+        let Session { cache, held, missed, .. } = session;
         if held > 0 {
             let seconds = started.elapsed().as_secs_f64();
             tracing::info!(
@@ -131,7 +112,7 @@ impl Tuner {
 }
 
 /// The contests of one start.
-struct Season {
+pub(crate) struct Session {
     cache: Cache,
     /// `None` if nothing at all is to be timed.
     deadline: Option<Instant>,
@@ -139,9 +120,14 @@ struct Season {
     missed: usize,
 }
 
-impl Season {
+impl Session {
+    /// Whether anything is timed at this start.
+    pub(crate) fn is_timed(&self) -> bool {
+        self.deadline.is_some()
+    }
+
     /// The candidate that the cache names, or else what `contest` gives if there is time for it.
-    fn winner<T: Copy + ToString>(
+    pub(crate) fn winner<T: Copy + ToString>(
         &mut self,
         key: String,
         candidates: &[T],
@@ -163,7 +149,10 @@ impl Season {
 }
 
 /// The candidates that beat the first by more than noise would, fastest first.
-fn challengers<T: Copy>(candidates: &[T], mut time: impl FnMut(T) -> Result<Duration>) -> Result<Vec<T>> {
+pub(crate) fn challengers<T: Copy>(
+    candidates: &[T],
+    mut time: impl FnMut(T) -> Result<Duration>,
+) -> Result<Vec<T>> {
     const MARGIN: f64 = 0.98;
     let mut times = vec![Duration::MAX; candidates.len()];
     // Twice round, because a card's clocks rise under load, which would count against the first.

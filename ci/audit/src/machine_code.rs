@@ -137,10 +137,9 @@ pub(crate) fn read(card: &Card) -> Result<BTreeMap<String, Code>> {
         Arch::Sm(_) => ("cuda", "sm_90.cubin", NVIDIA),
     };
     let folder = in_repository(&format!("backend-{backend}/images"));
-    let manifest: BTreeMap<String, ManifestOp> =
-        serde_json::from_slice(&fs::read(folder.join("manifest.json"))?)?;
     let mut kernels = BTreeMap::new();
     for op in OPS {
+        let manifest: ManifestOp = serde_json::from_slice(&fs::read(folder.join(format!("{op}.json")))?)?;
         let image = miniz_oxide::inflate::decompress_to_vec_zlib(&fs::read(
             folder.join(format!("{op}.{suffix}.zz")),
         )?);
@@ -150,11 +149,11 @@ pub(crate) fn read(card: &Card) -> Result<BTreeMap<String, Code>> {
         let [before, after] = dialect.label;
         for section in lines.chunk_by(|_, line| !line.starts_with(before)) {
             let name = section[0].strip_prefix(before).and_then(|rest| rest.strip_suffix(after));
-            if let Some((name, launch)) = name.and_then(|name| manifest[op].kernels.get_key_value(name)) {
+            if let Some((name, launch)) = name.and_then(|name| manifest.kernels.get_key_value(name)) {
                 kernels.insert(name.clone(), dialect.code(card, name, launch, section));
             }
         }
-        let missing = manifest[op].kernels.keys().find(|name| !kernels.contains_key(*name));
+        let missing = manifest.kernels.keys().find(|name| !kernels.contains_key(*name));
         ensure!(missing.is_none(), "the disassembly of {op} lacks {missing:?}");
     }
     Ok(kernels)

@@ -20,10 +20,15 @@ fn every_shipped_image_decodes_and_has_its_kernels() {
             (3, "backend-cuda", "ptx"),
         ] {
             enter(device);
-            let manifest = fs::read(repository().join(backend).join("images/manifest.json")).unwrap();
-            let manifest: serde_json::Map<_, _> = serde_json::from_slice(&manifest).unwrap();
-            assert!(manifest.contains_key("linear"));
-            for (op, entry) in &manifest {
+            let files = fs::read_dir(repository().join(backend).join("images"))
+                .unwrap()
+                .map(|file| file.unwrap().path());
+            let manifests: Vec<_> =
+                files.filter(|file| file.extension().is_some_and(|end| end == "json")).collect();
+            assert!(manifests.iter().any(|file| file.ends_with("linear.json")));
+            for manifest in manifests {
+                let op = manifest.file_stem().unwrap().to_str().unwrap();
+                let entry: serde_json::Value = serde_json::from_slice(&fs::read(&manifest).unwrap()).unwrap();
                 let module = load(&shipped(backend, &format!("{op}.{kind}"))).unwrap();
                 for name in entry["kernels"].as_object().unwrap().keys() {
                     Kernel::find(module, name).unwrap();

@@ -1,0 +1,20 @@
+//! A card as its driver and libraries show it, and owners for what they hand out. Nothing here knows a program.
+
+mod blas;
+mod driver;
+mod images;
+mod libraries;
+mod pci;
+mod queue;
+mod resources;
+
+pub use self::blas::{BlasLibrary, Gemm};
+pub use self::driver::{DevicePointer, Driver, Handle};
+pub use self::images::{Images, KernelShape};
+pub(crate) use self::images::{Kernel, Modules};
+pub use self::libraries::{find_library, python_package_folders};
+pub use self::pci::{PciCard, pci_cards};
+pub(crate) use self::queue::{MAX_GRID, Queue, Tally};
+pub(crate) use self::resources::{
+    Allocation, Event, Graph, Mapped, Staging, Stream, StuckStream, between_captures, release,
+};

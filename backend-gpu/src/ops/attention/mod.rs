@@ -1,0 +1,205 @@
+//! `Attention`: tuned kernels for decode and prefill, whose work `planner` lists in each upload, or the plain one.
+
+mod planner;
+mod regrouping;
+mod tuning;
+
+use everyarch_backend_api::ops::Attention;
+use everyarch_backend_api::{Form, KvGroup, Op, OpKind, Result, Rows};
+
+use self::planner::{AttentionPlanner, Span, WorkCounts, WorkLists, cache_suffix, window_of};
+use crate::abi::{AttentionArguments, AttentionMerge, AttentionWork, stride_of};
+use crate::device::{Allocation, Kernel, MAX_GRID};
+use crate::kv_cache::KvCache;
+use crate::lowering::{Launcher, Lowered, Lowering, State, fusible_after};
+use crate::tuning::Tuning;
+use crate::upload::{Extent, Section, Upload};
+
+pub(super) fn lower(op: Attention, cx: &mut Lowering<'_>) -> Result<Lowered> {
+    let layer = Layer::new(op, cx)?;
+    let is_tuned = cx.state::<Groups>()?.all[layer.group].planner.is_some();
+    Ok(Lowered::new(move |launcher| layer.launch(launcher)).in_form(if is_tuned {
+        Form::Tuned
+    } else {
+        Form::Plain
+    }))
+}
+
+/// The attention after the op `rope` and the `GatherColumns` after that, as one launch, if they can be.
+pub(super) fn regrouping_after(rope: usize, cx: &mut Lowering<'_>) -> Result<Option<Layer>> {
+    let program = cx.program;
+    let Some(Op::Attention(op)) = fusible_after(program, rope) else { return Ok(None) };
+    let Some(Op::GatherColumns(gather)) = fusible_after(program, rope + 1) else { return Ok(None) };
+    let Some(places) = regrouping::invert(program.order(gather.order), program.shape(op.out).width) else {
+        return Ok(None);
+    };
+    let mut layer = Layer::new(op, cx)?;
+    layer.arguments = AttentionArguments {
+        // The gather's result may have the queries' buffer, which other blocks still read, so attention works in place.
+        queries: layer.arguments.out,
+        places: cx.allocator.table(places.len(), || places)?,
+        regrouped: cx.value(gather.out),
+        regrouped_stride: stride_of(program.shape(gather.out).width) as u32,
+        ..layer.arguments
+    };
+    Ok(Some(layer))
+}
+
+/// One op.
+#[derive(Clone, Copy)]
+pub(super) struct Layer {
+    group: usize,
+    pub(super) arguments: AttentionArguments,
+}
+
+impl Layer {
+    fn new(op: Attention, cx: &mut Lowering<'_>) -> Result<Self> {
+        if op.sinks.is_some() {
+            return Err(cx.target.unsupported("attention of this kind"));
+        }
+        let (group, index) = (cx.program.kv_group(op.kv), op.kv.group.index());
+        let [keys, values] = cx.state::<KvCache>()?.layer(op.kv);
+        let [partial_sums, partial_scales, counters] =
+            cx.state::<Groups>()?.all[index].workspace.each_ref().map(Allocation::pointer);
+        let arguments = AttentionArguments {
+            queries: cx.value(op.queries),
+            keys,
+            values,
+            out: cx.value(op.out),
+            partial_sums,
+            partial_scales,
+            counters,
+            kv_heads: group.kv_heads as u32,
+            group: (group.heads / group.kv_heads) as u32,
+            head_size: group.key_size as u32,
+            scale: match (group.key_size as f32).sqrt() {
+                root if group.score_scale == root.recip() => std::f32::consts::LOG2_E / root,
+                _ => std::f32::consts::LOG2_E * group.score_scale,
+            },
+            window: window_of(group) as u32,
+            ..Default::default()
+        };
+        Ok(Self { group: index, arguments })
+    }
+
+    pub(super) fn is_all_decode(&self, launcher: &Launcher<'_>) -> bool {
+        let group = &launcher.states.get::<Groups>().all[self.group];
+        group.planner.is_some() && group.grids.prefill == 0
+    }
+
+    pub(super) fn launch(&self, launcher: &mut Launcher<'_>) -> Result<()> {
+        let (upload, group) = (launcher.upload, &launcher.states.get::<Groups>().all[self.group]);
+        let by_row = AttentionArguments {
+            items: upload.at(launcher.states.get::<KvCache>().rows),
+            tables: upload.at(upload.tail),
+            merges: upload.at(group.merges),
+            ..self.arguments
+        };
+        let Some(planner) = &group.planner else {
+            let heads = (by_row.kv_heads * by_row.group) as usize;
+            return launcher.launch(&group.plain, [launcher.rows(Rows::Tokens), heads, 1], &by_row);
+        };
+        let lists = [
+            (&planner.decode, group.decode, group.grids.decode),
+            (&planner.prefill, group.prefill, group.grids.prefill),
+        ];
+        for (list, (kernel, items, blocks)) in lists.into_iter().enumerate() {
+            let (items, blocks) = (upload.at(items), blocks.min(MAX_GRID));
+            let item_count = upload.at(group.counts).plus(4 * list);
+            let arguments = AttentionArguments { items, item_count, item_stride: blocks as u32, ..by_row };
+            launcher.launch(kernel, [by_row.kv_heads as usize, blocks, 1], &arguments)?;
+        }
+        Ok(())
+    }
+}
+
+/// One KV group's kernels and workspace, and its work in the step.
+struct Group {
+    /// `None` where the plain kernel serves.
+    planner: Option<AttentionPlanner>,
+    plain: Kernel,
+    workspace: [Allocation; 3],
+    /// The lengths of the two lists of work below.
+    counts: Section<u32>,
+    decode: Section<AttentionWork>,
+    prefill: Section<AttentionWork>,
+    merges: Section<AttentionMerge>,
+    grids: WorkCounts,
+}
+
+impl Group {
+    fn new(group: &KvGroup, cx: &mut Lowering<'_>) -> Result<Self> {
+        let plain = cx.kernel(&format!("attention_plain{}", cache_suffix(group.format)))?;
+        if group.key_size > plain.columns() {
+            let what = format!("heads of size {}: the most is {}", group.key_size, plain.columns());
+            return Err(cx.target.unsupported(what).help("use --device cpu"));
+        }
+        let (planner, largest) = (AttentionPlanner::new(cx, group)?, Extent::largest(cx.target.limits));
+        let (parts, queries) = planner.as_ref().map_or((0, 0), |planner| {
+            (planner.capacity(largest.rows, largest.sequences).merges * group.kv_heads, planner.decode.rows())
+        });
+        let workspace = [
+            cx.allocator.scratch(parts * queries * group.key_size * 4)?,
+            cx.allocator.scratch(parts * queries * 8)?,
+            cx.allocator.zeroed(parts * 4)?,
+        ];
+        let (counts, decode, prefill, merges, grids) = Default::default();
+        let plain = plain.serving(OpKind::Attention, Form::Plain);
+        Ok(Self { planner, plain, workspace, counts, decode, prefill, merges, grids })
+    }
+}
+
+struct Groups {
+    all: Vec<Group>,
+    spans: Vec<Span>,
+}
+
+impl State for Groups {
+    fn new(cx: &mut Lowering<'_>) -> Result<Self> {
+        let all = cx.program.kv_groups().iter().map(|group| Group::new(group, cx)).collect::<Result<_>>()?;
+        Ok(Self { all, spans: Vec::with_capacity(Extent::largest(cx.target.limits).sequences) })
+    }
+
+    fn arrange(&mut self, extent: Extent, cursor: &mut usize) {
+        for group in &mut self.all {
+            let Some(planner) = &group.planner else { continue };
+            let room = planner.capacity(extent.rows, extent.sequences);
+            group.counts = Section::next(cursor, 2);
+            group.decode = Section::next(cursor, room.decode);
+            group.prefill = Section::next(cursor, room.prefill);
+            group.merges = Section::next(cursor, room.merges);
+            group.grids = planner.frozen_grids(extent.sequences);
+        }
+    }
+
+    fn pack(&mut self, upload: &Upload, bytes: &mut [u8]) {
+        for group in &mut self.all {
+            let Some(planner) = &group.planner else { continue };
+            // A graph has only the kernel of single tokens, so a sequence goes in pieces which that one takes.
+            let most = if upload.extent.is_graph { planner.decode_tokens() } else { u32::MAX };
+            self.spans.clear();
+            for (index, span) in upload.spans.iter().enumerate() {
+                self.spans.extend((0..span.tokens).step_by(most as usize).map(|first| Span {
+                    row: span.row + first,
+                    tokens: most.min(span.tokens - first),
+                    position: span.position + first,
+                    table: upload.table(0, index),
+                }));
+            }
+            let (decode, rest) = bytes[group.decode.range().start..].split_at_mut(group.decode.range().len());
+            let (prefill, rest) = rest.split_at_mut(group.prefill.range().len());
+            let lists = WorkLists {
+                decode: bytemuck::cast_slice_mut(decode),
+                prefill: bytemuck::cast_slice_mut(prefill),
+                merges: bytemuck::cast_slice_mut(&mut rest[..group.merges.range().len()]),
+            };
+            group.grids = planner.plan(&self.spans, lists);
+            let WorkCounts { decode, prefill, .. } = group.grids;
+            group.counts.of(bytes).copy_from_slice(&[decode, prefill].map(|count| count as u32));
+        }
+    }
+
+    fn tuning(&self) -> Option<Tuning> {
+        Some(Tuning { contests: self.all.len(), run: tuning::tune })
+    }
+}

@@ -1,0 +1,363 @@
+//! Picks the kernel and the split of K for a product: by rule, unless the card has timed the alternatives.
+
+use std::collections::HashMap;
+use std::fmt;
+
+use everyarch_backend_api::ops::Linear;
+use everyarch_backend_api::{Activation, Form, OpKind, Precision, Program, Result};
+
+use crate::abi::{ROW_ALIGNMENT, stride_of};
+use crate::device::Kernel;
+use crate::lowering::Lowering;
+use crate::tuning::{refusal, variable};
+use crate::weights::{MatrixFormat, Stored};
+
+pub(super) const LINEAR_VARIABLE: &str = "EVERYARCH_LINEAR";
+
+/// Past this, merging the parts costs more than spreading them saves.
+pub(super) const MAX_SPLITS: usize = 8;
+/// Up to this many rows, reading the weights is all that counts, and a library is not asked.
+pub(crate) const FEW_ROWS: usize = 32;
+/// A product takes the choice that was timed for the first of these that covers its rows, or for the last.
+pub(super) const ROW_CLASSES: [usize; 9] = [1, 16, 32, 64, 128, 256, 512, 1024, 2048];
+
+/// All that decides the best way to run a product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Product {
+    pub(super) rows: usize,
+    /// Of the output. A gated product's weight has twice as many rows.
+    pub(super) columns: usize,
+    pub(super) depth: usize,
+    pub(super) gated: bool,
+    pub(super) biased: bool,
+    pub(super) out_is_f32: bool,
+    /// It has an activation, and is not gated.
+    pub(super) activated: bool,
+    pub(super) format: MatrixFormat,
+}
+
+impl Product {
+    pub(super) fn of(program: &Program, op: Linear, rows: usize) -> Self {
+        let (out, weight) = (program.shape(op.out), program.weight(op.weight));
+        Self {
+            rows,
+            columns: out.width,
+            depth: weight.columns,
+            gated: op.epilogue.gated,
+            biased: op.epilogue.bias.is_some(),
+            out_is_f32: out.precision == Precision::Full,
+            activated: !op.epilogue.gated && op.epilogue.activation != Activation::Identity,
+            format: Stored::of(weight, program.dtype()).format(),
+        }
+    }
+
+    pub(super) fn steps(&self) -> usize {
+        stride_of(self.depth) / ROW_ALIGNMENT as usize
+    }
+
+    pub(super) fn weight_rows(&self) -> usize {
+        self.columns << u32::from(self.gated)
+    }
+
+    pub(super) fn has_epilogue(&self) -> bool {
+        self.gated || self.biased || self.activated
+    }
+
+    /// Of a row of f32 sums, before the epilogue.
+    pub(super) fn sum_row_bytes(&self) -> usize {
+        4 * self.weight_rows()
+    }
+
+    fn column_tiles(&self, kernel: &Kernel) -> usize {
+        self.columns.div_ceil(kernel.columns() >> u32::from(self.gated))
+    }
+
+    fn class(self) -> Self {
+        let [.., most] = ROW_CLASSES;
+        Self { rows: ROW_CLASSES.into_iter().find(|&rows| rows >= self.rows).unwrap_or(most), ..self }
+    }
+}
+
+impl fmt::Display for Product {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}x{}x{} {}-bit", self.rows, self.columns, self.depth, self.format.bits)?;
+        let marks = [
+            (self.gated, " gated"),
+            (self.biased, " biased"),
+            (self.activated, " activated"),
+            (self.out_is_f32, " to f32"),
+        ];
+        marks.iter().filter(|mark| mark.0).try_for_each(|mark| f.write_str(mark.1))
+    }
+}
+
+/// One of the tuned kernels, in any layout of weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd)]
+pub(crate) enum Variant {
+    Narrow,
+    Wide,
+    Tall,
+    Small,
+    Large,
+    /// No rule picks it: it runs only where it has won.
+    Huge,
+}
+
+impl Variant {
+    pub(super) const ALL: [Self; 6] =
+        [Self::Narrow, Self::Wide, Self::Tall, Self::Small, Self::Large, Self::Huge];
+
+    pub(super) fn name(self) -> &'static str {
+        ["stream_narrow", "stream_wide", "stream_tall", "tile_small", "tile_large", "tile_huge"]
+            [self as usize]
+    }
+
+    fn streams(self) -> bool {
+        self <= Self::Tall
+    }
+}
+
+/// A way to run a product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Choice {
+    /// With this many parts of K.
+    Kernel(Variant, usize),
+    Library,
+}
+
+impl Choice {
+    /// What the user asked for, if anything.
+    pub(crate) fn from_environment() -> Result<Option<Self>> {
+        let Some(text) = variable(LINEAR_VARIABLE) else { return Ok(None) };
+        let kernels = |variant| (1..=MAX_SPLITS).map(move |splits| Self::Kernel(variant, splits));
+        let mut choices = Variant::ALL.into_iter().flat_map(kernels).chain([Self::Library]);
+        choices.find(|choice| choice.to_string() == text).map(Some).ok_or_else(|| {
+            let names = Variant::ALL.map(Variant::name).join(", ");
+            let wanted =
+                format!("blas, or to KERNEL/SPLITS with 1 to {MAX_SPLITS} splits and one of {names}");
+            refusal(LINEAR_VARIABLE, &text, &wanted)
+        })
+    }
+}
+
+impl fmt::Display for Choice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Kernel(variant, splits) => write!(f, "{}/{splits}", variant.name()),
+            Self::Library => f.write_str("blas"),
+        }
+    }
+}
+
+/// How to launch a product.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct LinearPlan {
+    pub(super) kernel: Kernel,
+    pub(super) column_tiles: usize,
+    pub(super) splits: usize,
+    /// The most rows for one launch, so that their partial sums fit the workspace.
+    pub(super) launch_rows: usize,
+}
+
+/// The kernels for one layout of weights.
+struct Kernels {
+    /// By [`Variant`].
+    tuned: Vec<Kernel>,
+    plain: Kernel,
+}
+
+impl Kernels {
+    fn new(cx: &Lowering<'_>, MatrixFormat { suffix, .. }: MatrixFormat) -> Result<Self> {
+        let get = |variant: &str, form| {
+            Ok(cx.kernel(&format!("linear_{variant}{suffix}"))?.serving(OpKind::Linear, form))
+        };
+        let tuned =
+            Variant::ALL.iter().map(|variant| get(variant.name(), Form::Tuned)).collect::<Result<_>>()?;
+        Ok(Self { tuned, plain: get("plain", Form::Plain)? })
+    }
+}
+
+pub(super) struct LinearPlanner {
+    /// For each format that the program has. The dense one is first, and sizes the workspace.
+    kernels: Vec<(MatrixFormat, Kernels)>,
+    form: Form,
+    multiprocessors: usize,
+    pub(super) invariant: bool,
+    /// What the user asked for, wherever it can serve.
+    pub(super) forced: Option<Choice>,
+    /// Whether a library's session is open.
+    pub(super) has_library: bool,
+    /// By [`Product::class`].
+    winners: HashMap<Product, Choice>,
+}
+
+impl LinearPlanner {
+    pub(super) fn new(cx: &Lowering<'_>, formats: impl Iterator<Item = MatrixFormat>) -> Result<Self> {
+        let mut kernels = vec![];
+        for format in [MatrixFormat::DENSE].into_iter().chain(formats) {
+            if kernels.iter().all(|&(known, _)| known != format) {
+                kernels.push((format, Kernels::new(cx, format)?));
+            }
+        }
+        Ok(Self {
+            kernels,
+            form: cx.form(OpKind::Linear),
+            multiprocessors: cx.target.card.multiprocessors,
+            invariant: cx.target.settings.batch_invariant,
+            forced: cx.target.tuner.forced,
+            has_library: false,
+            winners: HashMap::new(),
+        })
+    }
+
+    pub(super) fn is_plain(&self) -> bool {
+        self.form == Form::Plain
+    }
+
+    /// The blocks that fill the card: two to a multiprocessor, so that one hides the other's waits.
+    fn full_grid(&self) -> usize {
+        2 * self.multiprocessors
+    }
+
+    /// Partial sums that the workspace holds. Ordinarily K is split only while the grid is not full.
+    pub(super) fn workspace_floats(&self) -> usize {
+        let (grids, large) =
+            (if self.invariant { 4 } else { 1 }, self.kernels[0].1.tuned[Variant::Large as usize]);
+        grids * self.full_grid().max(MAX_SPLITS) * large.rows() * large.columns()
+    }
+
+    /// A warp that counts itself holds a tile of 16 x 16 at least.
+    pub(super) fn counters(&self) -> usize {
+        self.workspace_floats() / 256
+    }
+
+    fn kernels(&self, product: Product) -> &Kernels {
+        let found = self.kernels.iter().find(|(format, _)| *format == product.format);
+        &found.expect("the planner was given every format").1
+    }
+
+    fn kernel(&self, product: Product, variant: Variant) -> Kernel {
+        self.kernels(product).tuned[variant as usize]
+    }
+
+    pub(super) fn plain_plan(&self, product: Product) -> LinearPlan {
+        let kernel = self.kernels(product).plain;
+        let column_tiles = product.columns.div_ceil(kernel.columns());
+        LinearPlan { kernel, column_tiles, splits: 1, launch_rows: product.rows }
+    }
+
+    pub(super) fn plan(&self, product: Product, variant: Variant, splits: usize) -> LinearPlan {
+        let kernel = self.kernel(product, variant);
+        let column_tiles = product.column_tiles(&kernel);
+        let floats_per_row = splits * column_tiles * kernel.columns();
+        let launch_rows = match splits {
+            1 => product.rows,
+            _ => self.workspace_floats() / floats_per_row / kernel.rows() * kernel.rows(),
+        };
+        LinearPlan { kernel, column_tiles, splits, launch_rows }
+    }
+
+    pub(super) fn choose(&self, product: Product) -> Choice {
+        let forced = self.forced.map(|choice| match choice {
+            Choice::Kernel(variant, _) if self.invariant => {
+                Choice::Kernel(variant, self.invariant_splits(product))
+            }
+            Choice::Kernel(variant, splits) => Choice::Kernel(variant, splits.min(product.steps())),
+            Choice::Library => choice,
+        });
+        (forced.into_iter().chain(self.winners.get(&product.class()).copied()))
+            .find(|&choice| self.allows(product, choice))
+            .unwrap_or_else(|| self.by_rule(product))
+    }
+
+    pub(super) fn adopt(&mut self, product: Product, winner: Choice) {
+        self.winners.insert(product.class(), winner);
+    }
+
+    pub(super) fn uses_library(&self) -> bool {
+        self.has_library
+            && self.forced.iter().chain(self.winners.values()).any(|&choice| choice == Choice::Library)
+    }
+
+    /// Where bits must not depend on the batch, the split is the one that suits a single row. The tiled
+    /// kernels then all give the same bits, so any of them may serve.
+    fn invariant_splits(&self, product: Product) -> usize {
+        self.splits(product, product.column_tiles(&self.kernel(product, Variant::Small)), 8)
+    }
+
+    /// As many as fill the card, while each keeps `least_steps`.
+    fn splits(&self, product: Product, blocks: usize, least_steps: usize) -> usize {
+        (self.full_grid() / blocks).min(product.steps() / least_steps).clamp(1, MAX_SPLITS)
+    }
+
+    fn by_rule(&self, product: Product) -> Choice {
+        let kernel = |variant| self.kernel(product, variant);
+        let fills_card = |variant| product.column_tiles(&kernel(variant)) >= self.full_grid();
+        let covers = |variant: Variant| {
+            product.rows <= kernel(variant).rows() && !(self.invariant && variant.streams())
+        };
+        // A streaming warp takes twice as much of K in a turn at 4 bits.
+        let turn = if product.format.bits == 4 { 32 } else { 16 };
+        // With the fewest steps that keep one of the kernel's blocks busy.
+        let (variant, least_steps) = if covers(Variant::Wide) && (product.gated || fills_card(Variant::Wide))
+        {
+            (Variant::Wide, turn)
+        } else if covers(Variant::Narrow) {
+            (Variant::Narrow, 2 * turn)
+        } else if covers(Variant::Tall) {
+            (Variant::Tall, turn)
+        } else if covers(Variant::Small) || (covers(Variant::Large) && !fills_card(Variant::Small)) {
+            (Variant::Small, 8)
+        } else {
+            (Variant::Large, 16)
+        };
+        let blocks = product.column_tiles(&kernel(variant)) * product.rows.div_ceil(kernel(variant).rows());
+        match self.invariant {
+            true => Choice::Kernel(variant, self.invariant_splits(product)),
+            false => Choice::Kernel(variant, self.splits(product, blocks, least_steps)),
+        }
+    }
+
+    /// Whether a choice gives the right result, and keeps to the batch-invariant setting.
+    fn allows(&self, product: Product, choice: Choice) -> bool {
+        let Choice::Kernel(variant, splits) = choice else {
+            let can_finish = !product.has_epilogue() || product.columns.is_multiple_of(4);
+            return self.has_library
+                && product.format == MatrixFormat::DENSE
+                && product.rows > FEW_ROWS
+                && can_finish;
+        };
+        let plan = self.plan(product, variant, splits);
+        // The streaming kernels sum K in another order than the tiled ones.
+        let keeps_bits = !variant.streams() && splits == self.invariant_splits(product);
+        (keeps_bits || !self.invariant)
+            && (!variant.streams() || product.rows <= plan.kernel.rows())
+            // A gate and its up must meet in one block.
+            && !(product.gated && variant == Variant::Narrow)
+            && splits <= product.steps()
+            && plan.launch_rows > 0
+    }
+
+    /// The choices that are worth timing. The rule's own comes first.
+    pub(super) fn candidates(&self, product: Product) -> Vec<Choice> {
+        let usual = self.by_rule(product);
+        let is_plausible = |variant, splits| {
+            let LinearPlan { kernel, launch_rows, .. } = self.plan(product, variant, splits);
+            let suits_rows = match variant {
+                Variant::Narrow | Variant::Wide | Variant::Tall => true,
+                Variant::Small => product.rows <= 8 * kernel.rows(),
+                Variant::Large | Variant::Huge => product.rows > kernel.rows() / 2,
+            };
+            let suits_card = splits == 1 || (launch_rows >= product.rows && product.steps() >= 8 * splits);
+            suits_rows && (suits_card || self.invariant)
+        };
+        let kernels = (Variant::ALL.into_iter())
+            .flat_map(|variant| (1..=MAX_SPLITS).map(move |splits| (variant, splits)))
+            .filter(|&(variant, splits)| is_plausible(variant, splits))
+            .map(|(variant, splits)| Choice::Kernel(variant, splits));
+        let others = kernels
+            .chain([Choice::Library])
+            .filter(|&choice| choice != usual && self.allows(product, choice));
+        [usual].into_iter().chain(others).collect()
+    }
+}

@@ -1,0 +1,59 @@
+//! A program before its first step, on which launches are timed.
+
+use std::time::Duration;
+
+use everyarch_backend_api::{Program, Result, Value};
+
+use crate::abi::RandomMatrixArguments;
+use crate::device::{Event, Graph, Queue};
+use crate::lowering::{Launcher, Lowered, States, Storage, Target};
+use crate::upload::Upload;
+
+pub(crate) struct Trial<'a> {
+    pub(crate) target: Target<'a>,
+    pub(crate) program: &'a Program,
+    pub(crate) ops: &'a [Lowered],
+    pub(crate) storage: &'a Storage,
+    pub(crate) states: &'a mut States,
+    pub(crate) upload: &'a mut Upload,
+    /// Not the executor's, whose counts are of the caller's steps.
+    pub(crate) queue: Queue,
+}
+
+impl Trial<'_> {
+    pub(crate) fn launcher(&mut self) -> Launcher<'_> {
+        Launcher { upload: self.upload, states: self.states, links: None, queue: &mut self.queue }
+    }
+
+    /// Fills the first rows of a 16-bit value. Zeros would flatter a kernel, since a card multiplies them on less
+    /// power.
+    pub(crate) fn randomise(&mut self, value: Value, rows: usize) -> Result<()> {
+        let out = self.storage.buffers[self.program.buffer(value).index()].pointer();
+        let width = self.program.shape(value).width as u32;
+        let kernel = self.target.modules.get("random_matrix", self.program.dtype())?;
+        let arguments = RandomMatrixArguments { out, width, seed: u32::MAX, bound: 1.0, unused: 0 };
+        self.launcher().launch(&kernel, [rows, 1, 1], &arguments)
+    }
+
+    /// The device's time for what `launch` queues. An untimed run comes first, which the timed one is queued
+    /// behind, so that the card does not wait for the host.
+    pub(crate) fn time(&mut self, launch: impl Fn(&mut Launcher<'_>) -> Result<()>) -> Result<Duration> {
+        let stream = self.queue.stream.clone();
+        let graph = self
+            .target
+            .settings
+            .graphs
+            .then(|| Graph::capture(&stream, || launch(&mut self.launcher())))
+            .transpose()?;
+        let mut run = || {
+            match &graph {
+                // SAFETY: nothing has changed since the capture.
+                Some(graph) => unsafe { graph.launch() },
+                None => launch(&mut self.launcher()),
+            }?;
+            Event::now(&stream)
+        };
+        let start = run()?;
+        run()?.since(&start)
+    }
+}

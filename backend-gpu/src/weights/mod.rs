@@ -1,0 +1,69 @@
+//! Puts a program's weights on the device: streamed from the host, or made there.
+
+mod packing;
+mod stored;
+
+use std::sync::Arc;
+
+use everyarch_backend_api::{Program, Result, Shard, WeightReader, Weights};
+
+use self::stored::Unpacked;
+pub(crate) use self::stored::{MatrixFormat, Stored};
+use crate::device::{Allocation, Event, Modules, Queue, Staging, Stream};
+
+/// One piece is read while another is copied. Ranks load at the same time, so they divide a piece's bytes,
+/// down to the least that still reads at full speed.
+const PIECE_BYTES: usize = 32 << 20;
+const LEAST_PIECE_BYTES: usize = 8 << 20;
+
+/// Fills `places`, which has one for each weight, and waits.
+pub(crate) fn load(
+    stream: &Arc<Stream>,
+    modules: &Modules,
+    shard: Shard<'_>,
+    places: &[Allocation],
+) -> Result<()> {
+    let Shard { program, weights } = shard;
+    match weights {
+        Weights::Stored(reader) => stream_from_host(stream, program, reader, places)?,
+        Weights::Random => {
+            let queue = &mut Queue::new(stream);
+            for ((id, weight), place) in program.weights().zip(places) {
+                Stored::of(weight, program.dtype()).make_random(queue, modules, id.index() as u32, place)?;
+            }
+        }
+    }
+    stream.synchronize()
+}
+
+fn stream_from_host(
+    stream: &Arc<Stream>,
+    program: &Program,
+    reader: &dyn WeightReader,
+    places: &[Allocation],
+) -> Result<()> {
+    let share = (PIECE_BYTES / program.rank().count).max(LEAST_PIECE_BYTES);
+    let stored = |weight| Stored::of(weight, program.dtype());
+    let piece_of = |weight| stored(weight).bytes().min(share).max(stored(weight).band().1);
+    let piece_bytes = program.weights().map(|(_, weight)| piece_of(weight)).max().unwrap_or(0);
+    let piece = || -> Result<_> { Ok((Staging::new(stream, piece_bytes), Event::now(stream)?)) };
+    let mut pieces = [piece()?, piece()?];
+    let unpacked = &mut Unpacked::default();
+
+    for ((id, weight), place) in program.weights().zip(places) {
+        let (band_rows, band_bytes) = stored(weight).band();
+        let piece_rows = piece_bytes / band_bytes * band_rows;
+        for first in (0..weight.rows).step_by(piece_rows) {
+            let rows = first..weight.rows.min(first + piece_rows);
+            pieces.swap(0, 1);
+            let (staging, copied) = &mut pieces[0];
+            copied.wait()?;
+            let bytes = &mut staging.bytes()[..rows.len().div_ceil(band_rows) * band_bytes];
+            stored(weight).read(reader, (id, rows), unpacked, bytes)?;
+            // SAFETY: the piece is not touched again until `copied` has been reached.
+            unsafe { place.upload(first / band_rows * band_bytes, bytes) }?;
+            copied.record()?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,160 @@
+//! How each encoding of a weight lies on the device. Nothing else on the host tells encodings apart, and
+//! `kernels/ops/linear_weights.h` reads them.
+
+use std::ops::Range;
+
+use everyarch_backend_api::{
+    DType, Encoding, QuantisedRows, Result, Weight, WeightId, WeightKind, WeightReader,
+};
+
+use super::packing::{SLAB_ROWS, Slab, affine};
+use crate::abi::{LinearArguments, RandomCodesArguments, RandomMatrixArguments, stride_of};
+use crate::device::{Allocation, Modules, Queue};
+
+/// What decides which of `Linear`'s kernels read a matrix.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct MatrixFormat {
+    /// The end of their names.
+    pub(crate) suffix: &'static str,
+    /// In an element.
+    pub(crate) bits: usize,
+}
+
+impl MatrixFormat {
+    pub(crate) const DENSE: Self = Self { suffix: "", bits: 16 };
+}
+
+#[derive(Clone, Copy)]
+enum Arrangement {
+    /// Padded, in this format.
+    Rows(DType),
+    Slabs(Slab),
+}
+
+/// One weight's form on the device.
+#[derive(Clone, Copy)]
+pub(crate) struct Stored {
+    weight: Weight,
+    dtype: DType,
+    arrangement: Arrangement,
+}
+
+/// Room for rows on their way from a reader to their device form.
+#[derive(Default)]
+pub(super) struct Unpacked {
+    codes: Vec<u8>,
+    zeros: Vec<u8>,
+    scales: Vec<f32>,
+}
+
+impl Stored {
+    pub(crate) fn of(weight: Weight, dtype: DType) -> Self {
+        let arrangement = match weight.encoding() {
+            None => Arrangement::Rows(DType::F32),
+            Some(Encoding::Dense) => Arrangement::Rows(dtype),
+            Some(Encoding::Integer(packing)) => Arrangement::Slabs(Slab::new(packing, weight.columns)),
+        };
+        Self { weight, dtype, arrangement }
+    }
+
+    /// The fewest rows that are stored apart from the rest, and their bytes.
+    pub(super) fn band(self) -> (usize, usize) {
+        match self.arrangement {
+            Arrangement::Rows(format) => (1, stride_of(self.weight.columns) * format.size()),
+            Arrangement::Slabs(slab) => (SLAB_ROWS, slab.bytes),
+        }
+    }
+
+    pub(crate) fn bytes(self) -> usize {
+        let (rows, bytes) = self.band();
+        self.weight.rows.div_ceil(rows).saturating_mul(bytes)
+    }
+
+    pub(crate) fn format(self) -> MatrixFormat {
+        match self.arrangement {
+            Arrangement::Rows(_) => MatrixFormat::DENSE,
+            Arrangement::Slabs(slab) if slab.packing.bits == 4 => MatrixFormat { suffix: "_int4", bits: 4 },
+            Arrangement::Slabs(_) => MatrixFormat { suffix: "_int8", bits: 8 },
+        }
+    }
+
+    /// Those of `Linear`'s arguments that describe the weight.
+    pub(crate) fn linear_arguments(self) -> LinearArguments {
+        let Arrangement::Slabs(slab) = self.arrangement else { return LinearArguments::default() };
+        LinearArguments {
+            slab_chunks: (slab.bytes / 16) as u32,
+            code_chunks: (slab.code_bytes / 16) as u32,
+            groups_per_step: slab.groups_per_step(),
+            ..Default::default()
+        }
+    }
+
+    /// Fills `out`, which is whole bands, with some rows.
+    pub(super) fn read(
+        self,
+        reader: &dyn WeightReader,
+        (id, rows): (WeightId, Range<usize>),
+        Unpacked { codes, zeros, scales }: &mut Unpacked,
+        out: &mut [u8],
+    ) -> Result<()> {
+        let (count, columns) = (rows.len(), self.weight.columns);
+        match self.arrangement {
+            Arrangement::Rows(format) => {
+                let (tight, padded) = (columns * format.size(), out.len() / count);
+                reader.read(id, rows, format, &mut out[..count * tight])?;
+                if padded != tight {
+                    for row in (0..count).rev() {
+                        out.copy_within(row * tight..(row + 1) * tight, row * padded);
+                        out[row * padded + tight..(row + 1) * padded].fill(0);
+                    }
+                }
+            }
+            Arrangement::Slabs(slab) => {
+                let groups = count * slab.packing.groups(columns);
+                codes.resize(count * columns, 0);
+                zeros.resize(groups, 0);
+                scales.resize(groups, 0.0);
+                reader.read_quantised(id, rows, QuantisedRows { codes, zeros, scales })?;
+                slab.pack(&QuantisedRows { codes, zeros, scales }, self.dtype, out);
+            }
+        }
+        Ok(())
+    }
+
+    /// Fills `place`, which has [`Self::bytes`], as [`Weights::Random`](everyarch_backend_api::Weights) says.
+    pub(super) fn make_random(
+        self,
+        queue: &mut Queue,
+        modules: &Modules,
+        seed: u32,
+        place: &Allocation,
+    ) -> Result<()> {
+        let Self { weight: Weight { kind, rows, columns, .. }, dtype, arrangement } = self;
+        let (out, bound) = (place.pointer(), (3.0 / columns as f32).sqrt());
+        match (kind, arrangement) {
+            (WeightKind::Gain | WeightKind::Bias, _) => {
+                let mut values = vec![f32::from(kind == WeightKind::Gain); columns];
+                values.resize(stride_of(columns), 0.0);
+                place.write(bytemuck::cast_slice(&values))
+            }
+            (_, Arrangement::Rows(_)) => {
+                let arguments = RandomMatrixArguments { out, width: columns as u32, seed, bound, unused: 0 };
+                // SAFETY: the allocation has this many padded rows.
+                unsafe { queue.launch(&modules.get("random_matrix", dtype)?, [rows, 1, 1], &arguments) }
+            }
+            (_, Arrangement::Slabs(slab)) => {
+                let zero = 1 << (slab.packing.bits - 1);
+                let arguments = RandomCodesArguments {
+                    out,
+                    slab_words: (slab.bytes / 4) as u32,
+                    code_words: (slab.code_bytes / 4) as u32,
+                    seed,
+                    affine: affine(dtype, bound / f32::from(zero), zero),
+                };
+                let grid = [rows.div_ceil(SLAB_ROWS), 1, 1];
+                // SAFETY: the allocation has this many slabs.
+                unsafe { queue.launch(&modules.get("random_codes", dtype)?, grid, &arguments) }
+            }
+        }
+    }
+}

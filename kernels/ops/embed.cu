@@ -1,0 +1,34 @@
+// Embed. A block takes one row, four elements to a thread at a time. Bound by launch time or by memory.
+
+#include "step.h"
+
+EXPORT struct EmbedArguments {
+    const u32* tokens;
+    const u32* last_tokens;
+    const HalfChunk* table;
+    Float4* out;
+    u32 width;
+    float scale;
+};
+
+template <class Format>
+struct Embed {
+    static constexpr Launch LAUNCH{256};
+    using Arguments = EmbedArguments;
+
+    DEVICE static void run(const Arguments& a) {
+        u32 token = a.tokens[arch::block_x()];
+        if (token & FROM_SLOT) token = a.last_tokens[token & ~FROM_SLOT];
+        u32 quads = stride_of(a.width) / 4;
+        for (u32 i = arch::thread(); i < quads; i += LAUNCH.threads) {
+            HalfChunk pairs = a.table[u64(token) * quads + i];
+            a.out[u64(arch::block_x()) * quads + i] =
+                Float4{Format::widen(pairs[0]), Format::widen(pairs[0] >> 16), Format::widen(pairs[1]),
+                       Format::widen(pairs[1] >> 16)} *
+                a.scale;
+        }
+    }
+};
+
+#define DEFINE(suffix, Format) KERNEL(embed_##suffix, Embed<Format>)
+FOR_EACH_FORMAT(DEFINE)
