@@ -2,17 +2,16 @@
 //
 // Grid: (tiles, KV heads).
 
-@group(0) @binding(0) var<storage> tiles: array<Tile>;
-@group(0) @binding(1) var<storage> partials: array<f32>;
-@group(0) @binding(2) var<storage, read_write> out: array<f32>;
+@group(0) @binding(2) var<storage> tiles: array<Tile>;
+@group(0) @binding(3) var<storage> partials: array<f32>;
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(local_invocation_index) index: u32, @builtin(workgroup_id) group: vec3u) {
-    let tile = tiles[args.first_tile + group.x];
-    for (var i = index; i < tile.lines * args.head_size; i += THREADS) {
-        let line = i / args.head_size;
-        let element = i % args.head_size;
-        let splits = (line_position(tile, line) - first_key(tile)) / args.span + 1u;
+    let tile = tiles[args.first + group.x];
+    for (var i = index; i < tile.lines * args.value_size; i += THREADS) {
+        let line = i / args.value_size;
+        let element = i % args.value_size;
+        let splits = (line_position(tile, line) - first_round(tile)) / args.span + 1u;
         var largest = LOWEST;
         for (var split = 0u; split < splits; split++) {
             largest = max(largest, partials[partial_start(group.x, group.y, split, line)]);
@@ -25,6 +24,6 @@ fn main(@builtin(local_invocation_index) index: u32, @builtin(workgroup_id) grou
             total += factor * partials[start + 1u];
             sum += factor * partials[start + 2u + element];
         }
-        out[line_start(tile, group.y, line) + element] = sum / total;
+        finish(line_query(tile, group.y, line), element, sum, total, largest);
     }
 }

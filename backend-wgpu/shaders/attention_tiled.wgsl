@@ -8,37 +8,46 @@
 //   - for sums, it takes one pack of the values for one quad of lines, and one position in LANES.
 // A masked position adds an exact zero, so a line's bits do not depend on its neighbours.
 //
+// Workgroup memory holds 8 KiB of queries. A tile with more, such as 16 lines of 256 or 8 of 512,
+// takes its heads in SLICES: each round stages the queries slice by slice, and a thread sums one pack
+// of each slice. That costs less than a second tile's reads of the cache.
+//
 // Grid: (tiles, KV heads, splits). With more than one split, attention_merge.wgsl finishes.
 
-const LINES = 4u * QUADS;
-const LANES = THREADS / (PACKS * QUADS);
-const HEAD = 8u * PACKS;
-// Below any score, and finite when one is subtracted from it.
-const MASKED = -1e30f;
+// Packs in a slice. The last slice may be short.
+const KEY_SLICE = (KEY_PACKS + SLICES - 1u) / SLICES;
+const VALUE_SLICE = (VALUE_PACKS + SLICES - 1u) / SLICES;
+const LANES = THREADS / (VALUE_SLICE * QUADS);
 
-@group(0) @binding(0) var<storage> tiles: array<Tile>;
-@group(0) @binding(1) var<storage> blocks: array<u32>;
-@group(0) @binding(2) var<storage> queries: array<f32>;
-@group(0) @binding(3) var<storage, read_write> out: array<f32>;
-@group(0) @binding(4) var<storage, read_write> partials: array<f32>;
+@group(0) @binding(2) var<storage> tiles: array<Tile>;
+@group(0) @binding(3) var<storage, read_write> partials: array<f32>;
+@group(0) @binding(4) var<storage> queries: array<f32>;
 
-// First the queries as [quad][element], and at the end the sums as [lane][quad][element].
+// One slice: of the queries as [quad][element], and at the end of the sums as [lane][quad][element].
 var<workgroup> stage: array<vec4f, 8u * THREADS>;
 // Each position's weight, as [quad][position].
 var<workgroup> weights: array<vec4f, QUADS * THREADS>;
 // The largest score and the total weight of each quad.
 var<workgroup> summary: array<array<vec4f, 2>, QUADS>;
 
-fn load_queries(tile: Tile, kv_head: u32, index: u32) {
-    for (var i = index; i < QUADS * HEAD; i += THREADS) {
-        var quad = vec4f();
-        for (var j = 0u; j < 4u; j++) {
-            let line = i / HEAD * 4u + j;
-            if line < tile.lines && i % HEAD < args.head_size {
-                quad[j] = queries[line_start(tile, kv_head, line) + i % HEAD] * args.scale;
-            }
+// Lines past the tile's last repeat it, and are never stored.
+fn quad_starts(tile: Tile, kv_head: u32, quad: u32) -> vec4u {
+    var starts: vec4u;
+    for (var j = 0u; j < 4u; j++) {
+        starts[j] = query_start(line_query(tile, kv_head, min(4u * quad + j, tile.lines - 1u)), args.key_size);
+    }
+    return starts;
+}
+
+fn stage_queries(starts: vec4u, quad: u32, slice: u32, index: u32) {
+    const SIZE = 8u * KEY_SLICE;
+    for (var i = index; i < SIZE; i += THREADS) {
+        var four = vec4f();
+        if slice * SIZE + i < args.key_size {
+            let at = starts + slice * SIZE + i;
+            four = vec4f(queries[at.x], queries[at.y], queries[at.z], queries[at.w]) * args.scale;
         }
-        stage[i] = quad;
+        stage[quad * SIZE + i] = four;
     }
 }
 
@@ -47,19 +56,20 @@ fn add_scores(scores: vec4f, key: vec4f, at: u32) -> vec4f {
     return fma(key.wwww, stage[at + 3u], fma(key.zzzz, stage[at + 2u], first_two));
 }
 
-fn store_lines(tile: Tile, group: vec3u, index: u32) {
-    for (var i = index; i < QUADS * HEAD; i += THREADS) {
-        let quad = i / HEAD;
-        let element = i % HEAD;
+fn store_slice(tile: Tile, group: vec3u, slice: u32, index: u32) {
+    const SIZE = 8u * VALUE_SLICE;
+    for (var i = index; i < QUADS * SIZE; i += THREADS) {
+        let quad = i / SIZE;
+        let element = slice * SIZE + i % SIZE;
         var sums = stage[i];
         for (var lane = 1u; lane < LANES; lane++) {
-            sums += stage[lane * QUADS * HEAD + i];
+            sums += stage[lane * QUADS * SIZE + i];
         }
         let largest = summary[quad][0];
         let total = summary[quad][1];
-        for (var j = 0u; j < 4u && 4u * quad + j < tile.lines && element < args.head_size; j++) {
+        for (var j = 0u; j < 4u && 4u * quad + j < tile.lines && element < args.value_size; j++) {
             if args.splits == 1u {
-                out[line_start(tile, group.y, 4u * quad + j) + element] = sums[j] / total[j];
+                finish(line_query(tile, group.y, 4u * quad + j), element, sums[j], total[j], largest[j]);
             } else {
                 let start = partial_start(group.x, group.y, group.z, 4u * quad + j);
                 partials[start + 2u + element] = sums[j];
@@ -73,29 +83,35 @@ fn store_lines(tile: Tile, group: vec3u, index: u32) {
 
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread, @builtin(workgroup_id) group: vec3u) {
-    let tile = tiles[args.first_tile + group.x];
-    let start = first_key(tile) + group.z * args.span;
+    let tile = tiles[args.first + group.x];
+    let start = first_round(tile) + group.z * args.span;
     let end = min(start + args.span, line_position(tile, tile.lines - 1u) + 1u);
     if start >= end {
         return;
     }
-    let earliest = max(tile.position + 1u, args.window) - args.window;
-    load_queries(tile, group.y, thread.index);
-    workgroupBarrier();
+    // No line sees an earlier position, and the table may have no entry for one.
+    let earliest = first_key(tile.position);
+    let origin = table_origin(tile.sequence);
 
-    let piece = thread.index % PACKS;
-    let quad = thread.index / PACKS % QUADS;
-    let lane = thread.index / (PACKS * QUADS);
+    let piece = thread.index % VALUE_SLICE;
+    let quad = thread.index / VALUE_SLICE % QUADS;
+    let lane = thread.index / (VALUE_SLICE * QUADS);
 
+    var starts: array<vec4u, QUADS>;
     var positions: array<vec4u, QUADS>;
     var largest: array<vec4f, QUADS>;
     // Over this thread's keys only, until the end.
     var totals: array<vec4f, QUADS>;
     for (var q = 0u; q < QUADS; q++) {
+        starts[q] = quad_starts(tile, group.y, q);
         positions[q] = tile.position + (tile.first_line % args.sharing + 4u * q + vec4u(0u, 1u, 2u, 3u)) / args.sharing;
         largest[q] = vec4f(MASKED);
+        if SLICES == 1u {
+            stage_queries(starts[q], q, 0u, thread.index);
+        }
     }
-    var sums: array<vec4f, 8>;
+    var sums: array<vec4f, 8u * SLICES>;
+    workgroupBarrier();
 
     for (var first = start; first < end; first += THREADS) {
         let position = first + thread.index;
@@ -103,25 +119,35 @@ fn main(thread: Thread, @builtin(workgroup_id) group: vec3u) {
         for (var q = 0u; q < QUADS; q++) {
             scores[q] = vec4f();
         }
-        if earliest <= position && position < end {
-            let head = head_place(blocks[tile.table + position / BLOCK], group.y);
-            for (var p = 0u; p < PACKS; p++) {
-                let key = unpack(cache_load(key_place(head, position, p)));
+        for (var s = 0u; s < SLICES; s++) {
+            if SLICES > 1u {
+                workgroupBarrier();
                 for (var q = 0u; q < QUADS; q++) {
-                    let at = q * HEAD + 8u * p;
-                    scores[q] = add_scores(add_scores(scores[q], key.low, at), key.high, at + 4u);
+                    stage_queries(starts[q], q, s, thread.index);
+                }
+                workgroupBarrier();
+            }
+            if earliest <= position && position < end {
+                let head = head_place(origin, position, group.y);
+                for (var p = 0u; p < min(KEY_SLICE, KEY_PACKS - s * KEY_SLICE); p++) {
+                    let key = unpack(cache_load(key_place(head, position, s * KEY_SLICE + p)));
+                    for (var q = 0u; q < QUADS; q++) {
+                        let at = 8u * (q * KEY_SLICE + p);
+                        scores[q] = add_scores(add_scores(scores[q], key.low, at), key.high, at + 4u);
+                    }
                 }
             }
         }
 
         var shrink = vec4f(1.0);
         for (var q = 0u; q < QUADS; q++) {
+            let score = capped(scores[q]);
             let is_past = vec4u(position) <= min(positions[q], vec4u(end - 1u));
             let seen = is_past & (positions[q] - position < vec4u(args.window));
             // The barriers in here also end the last round's reads of `weights`.
-            let now = max(largest[q], group_max(thread, select(vec4f(MASKED), scores[q], seen)));
+            let now = max(largest[q], group_max(thread, select(vec4f(MASKED), score, seen)));
             let factor = select(vec4f(1.0), exp(largest[q] - now), now > largest[q]);
-            let weight = select(vec4f(), exp(scores[q] - now), seen);
+            let weight = select(vec4f(), exp(score - now), seen);
             largest[q] = now;
             totals[q] = fma(totals[q], factor, weight);
             weights[q * THREADS + thread.index] = weight;
@@ -129,20 +155,21 @@ fn main(thread: Thread, @builtin(workgroup_id) group: vec3u) {
         }
         workgroupBarrier();
 
-        for (var e = 0u; e < 8u; e++) {
+        for (var e = 0u; e < 8u * SLICES; e++) {
             sums[e] *= shrink;
         }
+        let skipped = ceil_div(max(earliest, first + lane) - (first + lane), LANES) * LANES;
         let count = select(0u, min(end - first, THREADS), lane < LANES);
-        for (var i = lane; i < count; i += LANES) {
-            if first + i < earliest {
-                continue;
-            }
-            let head = head_place(blocks[tile.table + (first + i) / BLOCK], group.y);
-            let value = unpack(cache_load(value_place(head, i, piece)));
+        for (var i = lane + skipped; i < count; i += LANES) {
+            let head = head_place(origin, first + i, group.y);
             let weight = weights[quad * THREADS + i];
-            for (var e = 0u; e < 4u; e++) {
-                sums[e] = fma(vec4f(value.low[e]), weight, sums[e]);
-                sums[e + 4u] = fma(vec4f(value.high[e]), weight, sums[e + 4u]);
+            for (var s = 0u; s < SLICES; s++) {
+                // Past a short slice it repeats the last pack, whose sums are never stored.
+                let value = unpack(cache_load(value_place(head, i, min(s * VALUE_SLICE + piece, VALUE_PACKS - 1u))));
+                for (var e = 0u; e < 4u; e++) {
+                    sums[8u * s + e] = fma(vec4f(value.low[e]), weight, sums[8u * s + e]);
+                    sums[8u * s + e + 4u] = fma(vec4f(value.high[e]), weight, sums[8u * s + e + 4u]);
+                }
             }
         }
     }
@@ -153,9 +180,14 @@ fn main(thread: Thread, @builtin(workgroup_id) group: vec3u) {
             summary[q] = array(largest[q], total);
         }
     }
-    for (var e = 0u; e < 8u; e++) {
-        stage[8u * thread.index + e] = sums[e];
+    for (var s = 0u; s < SLICES; s++) {
+        if s > 0u {
+            workgroupBarrier();
+        }
+        for (var e = 0u; e < 8u; e++) {
+            stage[8u * thread.index + e] = sums[8u * s + e];
+        }
+        workgroupBarrier();
+        store_slice(tile, group, s, thread.index);
     }
-    workgroupBarrier();
-    store_lines(tile, group, thread.index);
 }

@@ -8,6 +8,7 @@ struct Args {
     packs: u32,
     first_token: u32,
     tokens: u32,
+    scale: f32,
 }
 
 const LAST_SAMPLED = 0xffffffffu;
@@ -24,7 +25,8 @@ fn main(@builtin(local_invocation_index) index: u32, @builtin(workgroup_id) grou
     let entry = select(row.token, last_tokens[row.slot], row.token == LAST_SAMPLED) - args.first_token;
     if entry < args.tokens {
         for (var k = index; k < args.packs; k += THREADS) {
-            out[group.x * args.packs + k] = unpack(table[entry * args.packs + k]);
+            let e = unpack(table[entry * args.packs + k]);
+            out[group.x * args.packs + k] = Eight(e.low * args.scale, e.high * args.scale);
         }
     }
 }

@@ -1,30 +1,42 @@
-// The norms of RopeStoreKv, in place, before rope_store_kv.wgsl. A workgroup takes one query head or one
-// key head. They are apart because every binding there is one fewer for the parts of the cache.
+// The norms of RopeStoreKv, which rope_store_kv.wgsl then reads. A workgroup takes one head. Values
+// that have no norm are copied.
 //
-// Grid: (rows, heads + KV heads).
+// Grid: (rows, heads + 2 * KV heads).
 
 struct Args {
-    heads: u32,
-    kv_heads: u32,
-    head_size: u32,
+    given: Heads,
+    normed: Heads,
+    norms_values: u32,
     epsilon: f32,
 }
 
 var<immediate> args: Args;
-@group(0) @binding(0) var<storage, read_write> qkv: array<f32>;
+@group(0) @binding(0) var<storage> qkv: array<f32>;
 @group(0) @binding(1) var<storage> query_gains: array<f32>;
 @group(0) @binding(2) var<storage> key_gains: array<f32>;
+@group(0) @binding(3) var<storage, read_write> out: array<f32>;
 
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread, @builtin(workgroup_id) group: vec3u) {
-    let stride = 8u * ceil_div((args.heads + 2u * args.kv_heads) * args.head_size, 8u);
-    let start = group.x * stride + group.y * args.head_size;
-    var squares = 0.0;
-    for (var i = thread.index; i < args.head_size; i += THREADS) {
-        squares = fma(qkv[start + i], qkv[start + i], squares);
+    let head = group.y;
+    let size = head_size(args.given, head);
+    let start = head_start(args.given, group.x, head);
+    var scale = 1.0;
+    if !is_value(args.given, head) || args.norms_values != 0u {
+        var squares = 0.0;
+        for (var i = thread.index; i < size; i += THREADS) {
+            squares = fma(qkv[start + i], qkv[start + i], squares);
+        }
+        scale = inverseSqrt(group_sum(thread, vec4f(squares)).x / f32(size) + args.epsilon);
     }
-    let scale = inverseSqrt(group_sum(thread, vec4f(squares)).x / f32(args.head_size) + args.epsilon);
-    for (var i = thread.index; i < args.head_size; i += THREADS) {
-        qkv[start + i] = qkv[start + i] * scale * select(key_gains[i], query_gains[i], group.y < args.heads);
+    let out_start = head_start(args.normed, group.x, head);
+    for (var i = thread.index; i < size; i += THREADS) {
+        var gain = 1.0;
+        if head < args.given.queries {
+            gain = query_gains[i];
+        } else if !is_value(args.given, head) {
+            gain = key_gains[i];
+        }
+        out[out_start + i] = qkv[start + i] * scale * gain;
     }
 }

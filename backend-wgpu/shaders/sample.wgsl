@@ -15,8 +15,8 @@ struct Args {
     slots: u32,
 }
 
-// Mirrors src/sampler.rs, as does Answer.
-struct Question {
+// Mirrors src/ops/sample/records.rs, as does SampleResult.
+struct SampleParams {
     slot: u32,
     // The token to score, or NONE to draw one.
     scored: u32,
@@ -43,7 +43,7 @@ struct Candidate {
     value: f32,
 }
 
-struct Answer {
+struct SampleResult {
     chosen: Candidate,
     largest: f32,
     // The sum of exp(logit - largest).
@@ -61,13 +61,13 @@ const BINS = 256u;
 const UNIT = 1073741824.0;
 
 var<immediate> args: Args;
-@group(0) @binding(0) var<storage> questions: array<Question>;
+@group(0) @binding(0) var<storage> all_params: array<SampleParams>;
 @group(0) @binding(1) var<storage> biases: array<vec2u>;
 @group(0) @binding(2) var<storage> logits: array<vec4u>;
 @group(0) @binding(3) var<storage, read_write> counts: array<vec4u>;
 @group(0) @binding(4) var<storage, read_write> adjusted: array<vec4f>;
 @group(0) @binding(5) var<storage, read_write> last_tokens: array<u32>;
-@group(0) @binding(6) var<storage, read_write> answers: array<Answer>;
+@group(0) @binding(6) var<storage, read_write> results: array<SampleResult>;
 @group(0) @binding(7) var<storage> masks: array<u32>;
 
 // 64-bit sums.
@@ -75,7 +75,7 @@ var<workgroup> bins_low: array<atomic<u32>, BINS>;
 var<workgroup> bins_high: array<atomic<u32>, BINS>;
 var<workgroup> bins: array<f32, BINS>;
 
-var<private> question: Question;
+var<private> params: SampleParams;
 var<private> quads: u32;
 // Where the output's row starts in `logits`, and its slot's in `counts` and `adjusted`.
 var<private> row: u32;
@@ -131,12 +131,12 @@ fn report_logprobs(thread: Thread, output: u32, likeliest: Candidate) {
     }
     let total = dot(group_sum(thread, sums), vec4f(1.0));
     if thread.index == 0u {
-        answers[output].largest = likeliest.value;
-        answers[output].total = total;
-        answers[output].top[0] = likeliest;
+        results[output].largest = likeliest.value;
+        results[output].total = total;
+        results[output].top[0] = likeliest;
     }
     var last = likeliest;
-    for (var rank = 1u; rank < question.logprobs; rank++) {
+    for (var rank = 1u; rank < params.logprobs; rank++) {
         var best = Candidate(NONE, LOWEST);
         for (var i = thread.index; i < quads; i += THREADS) {
             let x = raw(i);
@@ -145,7 +145,7 @@ fn report_logprobs(thread: Thread, output: u32, likeliest: Candidate) {
         }
         last = group_best(thread, best);
         if thread.index == 0u {
-            answers[output].top[rank] = last;
+            results[output].top[rank] = last;
         }
     }
 }
@@ -155,8 +155,8 @@ fn adjust(thread: Thread) -> Candidate {
     for (var i = thread.index; i < quads; i += THREADS) {
         adjusted[slot_row + i] = select(vec4f(LOWEST), clamp(raw(i), vec4f(-BOUND), vec4f(BOUND)), inside(i));
     }
-    for (var b = 0u; b < question.biases; b++) {
-        let bias = biases[question.first_bias + b];
+    for (var b = 0u; b < params.biases; b++) {
+        let bias = biases[params.first_bias + b];
         if bias.x / 4u % THREADS == thread.index {
             let at = slot_row + bias.x / 4u;
             let sum = clamp(adjusted[at][bias.x % 4u] + bitcast<f32>(bias.y), -BOUND, BOUND);
@@ -166,18 +166,18 @@ fn adjust(thread: Thread) -> Candidate {
     var best = Candidate(NONE, LOWEST);
     for (var i = thread.index; i < quads; i += THREADS) {
         var x = adjusted[slot_row + i];
-        if question.mask != NONE {
-            let bits = vec4u(masks[question.mask + i / 8u] >> (i % 8u * 4u)) & vec4u(1u, 2u, 4u, 8u);
+        if params.mask != NONE {
+            let bits = vec4u(masks[params.mask + i / 8u] >> (i % 8u * 4u)) & vec4u(1u, 2u, 4u, 8u);
             x = select(x, vec4f(LOWEST), bits == vec4u());
             adjusted[slot_row + i] = x;
         }
         let allowed = x > vec4f(LOWEST);
-        if question.has_penalties != 0u {
+        if params.has_penalties != 0u {
             let count = counts[slot_row + i];
             let times = vec4f(count & vec4u(GENERATED));
-            let repeated = select(x * question.repetition_penalty, x / question.repetition_penalty, x > vec4f());
+            let repeated = select(x * params.repetition_penalty, x / params.repetition_penalty, x > vec4f());
             x = select(x, repeated, count != vec4u());
-            x -= select(vec4f(), times * question.frequency_penalty + question.presence_penalty, times > vec4f());
+            x -= select(vec4f(), times * params.frequency_penalty + params.presence_penalty, times > vec4f());
             x = select(vec4f(LOWEST), clamp(x, vec4f(-BOUND), vec4f(BOUND)), allowed);
             adjusted[slot_row + i] = x;
         }
@@ -189,14 +189,14 @@ fn adjust(thread: Thread) -> Candidate {
 // The bits of each token's depth, which sort as the depths do, or NONE for a forbidden token.
 fn depth_bits(quad: u32, largest: f32) -> vec4u {
     let x = adjusted[slot_row + quad];
-    let bits = bitcast<vec4u>((largest - x) / question.temperature) & vec4u(0x7fffffffu);
+    let bits = bitcast<vec4u>((largest - x) / params.temperature) & vec4u(0x7fffffffu);
     return select(vec4u(NONE), bits, x > vec4f(LOWEST));
 }
 
 // The depth at which the tokens down to `deepest` first number top_k or, by weight, hold top_p.
 fn cut(thread: Thread, largest: f32, deepest: u32, by_weight: bool) -> u32 {
     var found = 0u;
-    var wanted = f32(question.top_k);
+    var wanted = f32(params.top_k);
     for (var level = 0u; level < 4u; level++) {
         let shift = 24u - 8u * level;
         let settled = ~(0xffffffffu >> (8u * level));
@@ -225,7 +225,7 @@ fn cut(thread: Thread, largest: f32, deepest: u32, by_weight: bool) -> u32 {
         }
         let total = group_sum(thread, vec4f(share)).x;
         if by_weight && level == 0u {
-            wanted = question.top_p * total;
+            wanted = params.top_p * total;
         }
         // The first bin that reaches what is wanted or, if none does, the last that holds anything.
         var digit = 0u;
@@ -247,7 +247,7 @@ fn cut(thread: Thread, largest: f32, deepest: u32, by_weight: bool) -> u32 {
 fn arrival(tokens: vec4u) -> vec4f {
     var noise: vec4u;
     for (var j = 0u; j < 4u; j++) {
-        noise[j] = scramble(scramble(tokens[j] ^ question.key[0]) + question.key[1]);
+        noise[j] = scramble(scramble(tokens[j] ^ params.key[0]) + params.key[1]);
     }
     let u = min((vec4f(noise) + 0.5) / 4294967296.0, vec4f(0.99999994));
     let series = u * (1.0 + u * (0.5 + u * (1.0 / 3.0 + u * (0.25 + u * (0.2 + u / 6.0)))));
@@ -255,15 +255,15 @@ fn arrival(tokens: vec4u) -> vec4f {
 }
 
 fn draw(thread: Thread, likeliest: Candidate) -> u32 {
-    if question.temperature == 0.0 && question.biases == 0u && question.mask == NONE && question.has_penalties == 0u {
+    if params.temperature == 0.0 && params.biases == 0u && params.mask == NONE && params.has_penalties == 0u {
         return likeliest.token;
     }
     let heaviest = adjust(thread);
-    if question.temperature == 0.0 || heaviest.token == NONE {
+    if params.temperature == 0.0 || heaviest.token == NONE {
         return heaviest.token;
     }
-    var deepest = bitcast<u32>(question.deepest);
-    for (var rule = u32(question.top_k == 0u); rule < 1u + u32(question.top_p < 1.0); rule++) {
+    var deepest = bitcast<u32>(params.deepest);
+    for (var rule = u32(params.top_k == 0u); rule < 1u + u32(params.top_p < 1.0); rule++) {
         deepest = cut(thread, heaviest.value, deepest, rule == 1u);
     }
     var best = Candidate(NONE, LOWEST);
@@ -280,21 +280,21 @@ fn draw(thread: Thread, likeliest: Candidate) -> u32 {
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread, @builtin(workgroup_id) group: vec3u) {
     let output = args.first_output + group.x;
-    question = questions[output];
-    if question.slot - args.first_slot >= args.slots {
+    params = all_params[output];
+    if params.slot - args.first_slot >= args.slots {
         return;
     }
     quads = 2u * ceil_div(args.vocabulary, 8u);
     row = group.x * quads;
-    slot_row = (question.slot - args.first_slot) * quads;
+    slot_row = (params.slot - args.first_slot) * quads;
 
     let likeliest = survey(thread);
     var token = NONE;
     if likeliest.token != NONE {
-        if question.logprobs != NONE {
+        if params.logprobs != NONE {
             report_logprobs(thread, output, likeliest);
         }
-        token = question.scored;
+        token = params.scored;
         if token == NONE {
             token = draw(thread, likeliest);
         }
@@ -302,10 +302,10 @@ fn main(thread: Thread, @builtin(workgroup_id) group: vec3u) {
 
     let valid = select(token, 0u, token == NONE);
     if valid / 4u % THREADS == thread.index {
-        answers[output].chosen = Candidate(token, raw(valid / 4u)[valid % 4u]);
-        if question.scored == NONE {
-            last_tokens[question.slot] = valid;
-            if question.has_penalties != 0u && token != NONE {
+        results[output].chosen = Candidate(token, raw(valid / 4u)[valid % 4u]);
+        if params.scored == NONE {
+            last_tokens[params.slot] = valid;
+            if params.has_penalties != 0u && token != NONE {
                 counts[slot_row + token / 4u][token % 4u] += 1u;
             }
         }

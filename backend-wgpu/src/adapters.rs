@@ -4,21 +4,15 @@ use std::fs::{self, OpenOptions};
 use std::io;
 use std::path::Path;
 
-use everyarch_backend_api::{Capabilities, DeviceClass, Error, ErrorKind, Found, Result};
+use everyarch_backend_api::{Error, ErrorKind, Found, Result};
 use wgpu::{Adapter, Backends, DeviceType, Features, InstanceFlags};
 
+use crate::gpu::WORKGROUP_BYTES;
+use crate::launch::MAX_ARGS;
 use crate::memory;
+use crate::refusals::CAPABILITIES;
 
 pub(crate) const BACKEND: &str = "wgpu";
-pub(crate) const CAPABILITIES: Capabilities = Capabilities {
-    class: DeviceClass::PortableGpu,
-    tensor_parallel: false,
-    integer_weights: false,
-    int8_kv: false,
-    flushes_f16: false,
-    commits_on_use: false,
-    step_tokens: 512,
-};
 
 /// Every Vulkan adapter, discrete cards first and software last, and then any GPU that this user may
 /// not open. Empty where there is no Vulkan.
@@ -80,10 +74,10 @@ fn shortfall(name: &str, features: Features, limits: &wgpu::Limits) -> Option<Er
     let widest = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
     let needs = [
         ("threads in a workgroup", widest, 256),
-        ("bytes of workgroup memory", limits.max_compute_workgroup_storage_size, 16_384),
+        ("bytes of workgroup memory", limits.max_compute_workgroup_storage_size, WORKGROUP_BYTES),
         ("storage buffers in a shader", limits.max_storage_buffers_per_shader_stage, 8),
         ("workgroups in a dimension", limits.max_compute_workgroups_per_dimension, 65_535),
-        ("bytes of push constants", push_constants, 36),
+        ("bytes of push constants", push_constants, size_of::<[u32; MAX_ARGS]>() as u32),
     ];
     let (what, offered, needed) = needs.into_iter().find(|(_, offered, needed)| offered < needed)?;
     let message = format!("{name} allows {offered} {what}, and the kernels need {needed}");

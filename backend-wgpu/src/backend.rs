@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use everyarch_backend_api::conformance::{Fault, SelfTests};
 use everyarch_backend_api::{
-    Backend, DType, DeviceInfo, Executor, Footprint, Form, Limits, Memory, OpKind, Peaks, Program, Result,
-    Settings, Shard,
+    Backend, DType, DeviceInfo, Executor, Footprint, Form, Limits, Memory, Peaks, Program, Result, Settings,
+    Shard,
 };
 use wgpu::Features;
 
-use crate::adapters::{BACKEND, CAPABILITIES};
+use crate::adapters::BACKEND;
+use crate::executor::WgpuExecutor;
 use crate::gpu::Gpu;
-use crate::layout::Layout;
-use crate::plan::Choices;
-use crate::runner::WgpuRunner;
+use crate::memory_plan::MemoryPlan;
+use crate::refusals::CAPABILITIES;
 use crate::{Options, memory, peaks};
 
 pub(crate) struct WgpuBackend {
@@ -78,21 +78,16 @@ impl Backend for WgpuBackend {
     }
 
     fn footprint(&self, program: &Program, limits: &Limits, _: Settings) -> Result<Footprint> {
-        Ok(Layout::new(&self.gpu, self.part_limit, program, limits)?.footprint(program))
+        Ok(MemoryPlan::new(&self.gpu, self.part_limit, program, limits)?.footprint())
     }
 
     fn load(&self, shards: &[Shard<'_>], limits: &Limits, settings: Settings) -> Result<Box<dyn Executor>> {
-        let Shard { program, weights } = shards[0];
-        let layout = Layout::new(&self.gpu, self.part_limit, program, limits)?;
+        let program = shards[0].program;
+        let plan = MemoryPlan::new(&self.gpu, self.part_limit, program, limits)?;
         let is_tuned = settings.form == Form::Tuned;
         let faults = if is_tuned { self.faults(program, settings.batch_invariant)? } else { Vec::new() };
-        let form = |op| if faults.iter().any(|fault| fault.op == op) { Form::Plain } else { settings.form };
-        let choices = Choices {
-            linear: form(OpKind::Linear),
-            attention: form(OpKind::Attention),
-            batch_invariant: settings.batch_invariant,
-        };
-        Ok(Box::new(WgpuRunner::new(&self.gpu, program, weights, limits, &layout, choices)?))
+        let faulty: Vec<_> = faults.iter().map(|fault| fault.op).collect();
+        Ok(Box::new(WgpuExecutor::new(&self.gpu, shards[0], limits, &plan, settings, &faulty)?))
     }
 }
 

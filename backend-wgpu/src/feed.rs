@@ -1,13 +1,14 @@
 //! Turns a [`Step`] into the arrays that kernels read, and copies them to the device.
 
+use std::collections::BTreeMap;
+
 use bytemuck::{Pod, Zeroable, cast_slice};
-use everyarch_backend_api::{BLOCK_TOKENS, Bias, Limits, MAX_BIASES, Program, Result, Step};
+use everyarch_backend_api::{Bias, BlockTable, Limits, MAX_BIASES, Program, Result, Step};
 use wgpu::{Buffer, BufferUsages, CommandEncoder};
 
 use crate::gpu::{Gpu, Mapping, failed};
 use crate::launch::Extent;
-use crate::sampler::Question;
-use crate::tiles::{self, Tile, Tiling};
+use crate::ops::{SampleParams, Tile, Tiling, most_tiles_in_row};
 
 /// Mirrors `Row` in `include/types.wgsl`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -16,64 +17,62 @@ struct Row {
     token: u32,
     slot: u32,
     position: u32,
-    table: u32,
+    sequence: u32,
 }
 
 /// One of the arrays.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Section {
     Rows,
-    Blocks,
     Tiles,
     OutputRows,
-    Questions,
+    SampleParams,
     Biases,
-    /// Each row's cosines and sines, for one KV group.
+    /// One cache's block table, as `include/cache.wgsl` describes it.
+    Table(usize),
+    /// For one KV group, each row's cosine and sine of the pairs that turn, and then its queries' scale.
     Turns(usize),
 }
 
-impl Section {
-    fn index(self) -> usize {
-        match self {
-            Self::Rows => 0,
-            Self::Blocks => 1,
-            Self::Tiles => 2,
-            Self::OutputRows => 3,
-            Self::Questions => 4,
-            Self::Biases => 5,
-            Self::Turns(group) => 6 + group,
-        }
-    }
-}
-
-/// The most bytes in each [`Section`], in order.
-pub(crate) struct Capacities(Vec<usize>);
+/// The most bytes in each [`Section`].
+pub(crate) struct Capacities(Vec<(Section, usize)>);
 
 impl Capacities {
     pub(crate) fn new(program: &Program, limits: &Limits) -> Self {
         let groups = program.kv_groups();
-        let tiles = limits.tokens * groups.iter().map(tiles::most_in_row).sum::<usize>();
+        let tiles = limits.tokens * groups.iter().map(most_tiles_in_row).sum::<usize>();
         let mut bytes = vec![
-            limits.tokens * size_of::<Row>(),
-            limits.sequences * limits.context.div_ceil(BLOCK_TOKENS) * size_of::<u32>(),
-            tiles.max(1) * size_of::<Tile>(),
-            limits.outputs * size_of::<u32>(),
-            limits.outputs * size_of::<Question>(),
-            limits.outputs.min(limits.sequences) * MAX_BIASES * size_of::<Bias>(),
+            (Section::Rows, limits.tokens * size_of::<Row>()),
+            (Section::Tiles, tiles.max(1) * size_of::<Tile>()),
+            (Section::OutputRows, limits.outputs * size_of::<u32>()),
+            (Section::SampleParams, limits.outputs * size_of::<SampleParams>()),
+            (Section::Biases, limits.outputs.min(limits.sequences) * MAX_BIASES * size_of::<Bias>()),
         ];
-        bytes.extend(groups.iter().map(|group| limits.tokens * group.key_size * size_of::<f32>()));
+        for (index, cache) in program.caches().iter().enumerate() {
+            let words = limits.sequences * (1 + cache.most_blocks(limits.context, limits.tokens));
+            bytes.push((Section::Table(index), words * size_of::<u32>()));
+        }
+        for (index, group) in groups.iter().enumerate() {
+            let pairs = limits.tokens * (group.rope.frequencies.len() + 1);
+            bytes.push((Section::Turns(index), pairs * size_of::<[f32; 2]>()));
+        }
         Self(bytes)
     }
 
     pub(crate) fn total(&self) -> usize {
-        self.0.iter().sum()
+        self.0.iter().map(|(_, bytes)| bytes).sum()
     }
 }
 
-/// The arrays, on the host and on the device. Steps run in order, so the device needs one copy.
+/// Steps run in order, so the device needs one copy of an array.
+struct Array {
+    host: Vec<u8>,
+    device: Buffer,
+}
+
+/// The arrays, on the host and on the device.
 pub(crate) struct Feed {
-    host: Vec<Vec<u8>>,
-    device: Vec<Buffer>,
+    arrays: BTreeMap<Section, Array>,
     tiles: Vec<Tile>,
 }
 
@@ -81,17 +80,34 @@ fn extend<T: Pod>(bytes: &mut Vec<u8>, items: impl IntoIterator<Item = T>) {
     items.into_iter().for_each(|item| bytes.extend_from_slice(bytemuck::bytes_of(&item)));
 }
 
+fn rows(step: &Step) -> impl Iterator<Item = Row> {
+    step.positions().zip(&step.tokens).map(|((sequence, position), &token)| Row {
+        token,
+        slot: step.sequences[sequence].slot.0,
+        position: position as u32,
+        sequence: sequence as u32,
+    })
+}
+
+/// Each sequence's origin, then the blocks.
+fn table_words(table: &BlockTable) -> impl Iterator<Item = u32> {
+    let origins = table
+        .spans
+        .iter()
+        .map(|span| (table.spans.len() + span.start).wrapping_sub(span.first_entry * table.parts) as u32);
+    origins.chain(table.blocks.iter().map(|block| block.0))
+}
+
 impl Feed {
     pub(crate) fn new(gpu: &Gpu, capacities: &Capacities) -> Result<Self> {
-        Ok(Self {
-            host: capacities.0.iter().map(|&bytes| Vec::with_capacity(bytes)).collect(),
-            device: capacities.0.iter().map(|&bytes| gpu.storage(bytes)).collect::<Result<_>>()?,
-            tiles: Vec::new(),
-        })
+        let arrays = capacities.0.iter().map(|&(section, bytes)| {
+            Ok((section, Array { host: Vec::with_capacity(bytes), device: gpu.storage(bytes)? }))
+        });
+        Ok(Self { arrays: arrays.collect::<Result<_>>()?, tiles: Vec::new() })
     }
 
     pub(crate) fn buffer(&self, section: Section) -> &Buffer {
-        &self.device[section.index()]
+        &self.arrays[&section].device
     }
 
     /// Fills the host's arrays from `step`, and says in `extent` how much work it is.
@@ -107,30 +123,24 @@ impl Feed {
         extent.tile_lists.clear();
         extent.tile_lists.extend(tilings.iter().map(|tiling| tiling.cut(step, &mut self.tiles)));
 
-        let rows = step.sequences.iter().enumerate().flat_map(|(index, sequence)| {
-            let (slot, table) = (
-                sequence.slot.0,
-                step.tables.first().map_or(0, |table| {
-                    table.spans[index].start.wrapping_sub(table.spans[index].first_entry) as u32
-                }),
-            );
-            let tokens = step.tokens[sequence.rows.clone()].iter().zip(sequence.position..);
-            tokens.map(move |(&token, position)| Row { token, slot, position, table })
-        });
-        let host = &mut self.host;
-        host.iter_mut().for_each(Vec::clear);
-        extend(&mut host[Section::Rows.index()], rows.clone());
-        extend(
-            &mut host[Section::Blocks.index()],
-            step.tables.iter().flat_map(|table| &table.blocks).map(|block| block.0),
-        );
-        host[Section::Tiles.index()].extend_from_slice(cast_slice(&self.tiles));
-        extend(&mut host[Section::OutputRows.index()], step.outputs.iter().map(|output| output.row as u32));
-        extend(&mut host[Section::Questions.index()], step.outputs.iter().map(Question::new));
-        host[Section::Biases.index()].extend_from_slice(cast_slice(&step.biases));
-        for (index, group) in program.kv_groups().iter().enumerate() {
-            let turns = rows.clone().flat_map(|row| group.rope.turns(row.position as usize, false));
-            extend(&mut host[Section::Turns(index).index()], turns);
+        for (&section, Array { host, .. }) in &mut self.arrays {
+            host.clear();
+            match section {
+                Section::Rows => extend(host, rows(step)),
+                Section::Tiles => host.extend_from_slice(cast_slice(&self.tiles)),
+                Section::OutputRows => extend(host, step.outputs.iter().map(|output| output.row as u32)),
+                Section::SampleParams => extend(host, step.outputs.iter().map(SampleParams::new)),
+                Section::Biases => host.extend_from_slice(cast_slice(&step.biases)),
+                Section::Table(_) if step.is_redraw() => {}
+                Section::Table(cache) => extend(host, table_words(&step.tables[cache])),
+                Section::Turns(group) => {
+                    let rope = &program.kv_groups()[group].rope;
+                    for (sequence, position) in step.positions() {
+                        extend(host, rope.turns(position, step.sequences[sequence].long_rope));
+                        extend(host, [rope.query_scale(position), 0.0]);
+                    }
+                }
+            }
         }
     }
 
@@ -140,7 +150,9 @@ impl Feed {
         staging.mapping.take().map_or(Ok(()), Mapping::finish)?;
         let mut view = staging.buffer.get_mapped_range_mut(..).map_err(failed)?;
         let mut start = 0;
-        for (bytes, target) in self.host.iter().zip(&self.device).filter(|(bytes, _)| !bytes.is_empty()) {
+        for Array { host: bytes, device: target } in
+            self.arrays.values().filter(|array| !array.host.is_empty())
+        {
             view.slice(start..start + bytes.len()).copy_from_slice(bytes);
             encoder.copy_buffer_to_buffer(&staging.buffer, start as u64, target, 0, bytes.len() as u64);
             start += bytes.len();

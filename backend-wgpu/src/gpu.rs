@@ -8,12 +8,14 @@ use everyarch_backend_api::{Error, ErrorKind, Result};
 use wgpu::{Buffer, BufferUsages, CommandEncoder, ComputePipeline, ErrorFilter, Features, SubmissionIndex};
 
 use crate::Options;
-use crate::shaders::Kernel;
+use crate::kernel::Kernel;
 
 /// Larger buffers get an allocation of their own, so little memory is lost between them.
 const SHARED_ALLOCATION: u64 = 16 << 20;
 /// Keeps every index of a kernel within 32 bits, and every buffer within what drivers allocate.
 const LARGEST_BINDING: u64 = 1 << 30;
+/// The workgroup memory that WebGPU promises. No more is asked for, so a kernel that needs more fails anywhere.
+pub(crate) const WORKGROUP_BYTES: u32 = 16 << 10;
 
 pub(crate) struct Gpu {
     pub(crate) adapter: wgpu::Adapter,
@@ -23,7 +25,7 @@ pub(crate) struct Gpu {
     pub(crate) binding_limit: usize,
     /// The first failure that no call could be blamed for. The device is not used after it.
     failure: Arc<OnceLock<Error>>,
-    pipelines: Mutex<HashMap<Kernel, ComputePipeline>>,
+    pub(crate) pipelines: Mutex<HashMap<Kernel, ComputePipeline>>,
 }
 
 /// A request to map a buffer, which is answered when the device has finished with it.
@@ -73,7 +75,7 @@ impl Gpu {
             limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(LARGEST_BINDING);
         let request = adapter.request_device(&wgpu::DeviceDescriptor {
             required_features: wanted & adapter.features(),
-            required_limits: limits,
+            required_limits: wgpu::Limits { max_compute_workgroup_storage_size: WORKGROUP_BYTES, ..limits },
             memory_hints: wgpu::MemoryHints::Manual {
                 suballocated_device_memory_block_size: SHARED_ALLOCATION..SHARED_ALLOCATION,
             },
@@ -176,21 +178,19 @@ impl Gpu {
     }
 
     /// Compiles `kernel`, the first time that it is asked for.
-    pub(crate) fn pipeline(&self, kernel: Kernel) -> Result<ComputePipeline> {
-        self.pipeline_from(kernel, || kernel.source(self.device.features()))
-    }
-
-    pub(crate) fn pipeline_from(
-        &self,
-        kernel: Kernel,
-        source: impl FnOnce() -> String,
-    ) -> Result<ComputePipeline> {
+    pub(crate) fn pipeline(&self, kernel: &Kernel) -> Result<ComputePipeline> {
         let mut pipelines = self.pipelines.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(pipeline) = pipelines.get(&kernel) {
+        if let Some(pipeline) = pipelines.get(kernel) {
             return Ok(pipeline.clone());
         }
-        let (label, source) = (Some(kernel.name()), wgpu::ShaderSource::Wgsl(source().into()));
-        let pipeline = self.checked(|| {
+        let pipeline = self.compile(kernel.name, &kernel.source(self.device.features()))?;
+        pipelines.insert(kernel.clone(), pipeline.clone());
+        Ok(pipeline)
+    }
+
+    pub(crate) fn compile(&self, name: &str, source: &str) -> Result<ComputePipeline> {
+        let (label, source) = (Some(name), wgpu::ShaderSource::Wgsl(source.into()));
+        self.checked(|| {
             // SAFETY: every index in a kernel comes from a checked `Program` or a validated `Step`, no
             // integer divisor is zero, and every loop counts up to such a bound.
             let module = unsafe {
@@ -210,8 +210,6 @@ impl Gpu {
                 },
                 cache: None,
             }))
-        })?;
-        pipelines.insert(kernel, pipeline.clone());
-        Ok(pipeline)
+        })
     }
 }

@@ -3,20 +3,20 @@
 
 mod adapters;
 mod backend;
+mod executor;
 mod feed;
 mod gpu;
+mod kernel;
 mod launch;
-mod layout;
 mod memory;
+mod memory_plan;
+mod ops;
 mod peaks;
-mod plan;
+mod pool;
 mod profile;
 mod refusals;
-mod runner;
-mod sampler;
-mod shaders;
+mod storage;
 mod tensor;
-mod tiles;
 mod weights;
 
 pub use adapters::probe;

@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 use everyarch_backend_api::{DType, Peaks, Result};
 
 use crate::gpu::Gpu;
+use crate::kernel::{ROW_THREADS, kernel};
 use crate::launch::{Call, float};
-use crate::layout::COLUMN_GROUP;
-use crate::shaders::{Kernel, ROW_THREADS};
+use crate::memory_plan::COLUMN_GROUP;
+use crate::weights::random_kernel;
 
 /// Four times the largest cache of a GPU, where the device has that much to spare.
 const STREAMED_BYTES: usize = 512 << 20;
@@ -31,13 +32,19 @@ pub(crate) fn measure(gpu: &Gpu, free: usize) -> Result<Peaks> {
             let args = [piece, 0, groups, GROUP_BYTES / size_of::<f32>(), 0];
             run(
                 gpu,
-                &[Call::new(gpu, Kernel::Random(DType::F32), &[&source], &args)?],
+                &[Call::new(gpu, &random_kernel(DType::F32), &[&source], &args)?],
                 groups / COLUMN_GROUP,
                 1,
             )?;
-            reads.push(Call::new(gpu, Kernel::PeakBandwidth, &[&source, &sink], &[0])?);
+            reads.push(Call::new(
+                gpu,
+                &kernel!("peak_bandwidth").threads(ROW_THREADS),
+                &[&source, &sink],
+                &[0],
+            )?);
         }
-        let sums = [Call::new(gpu, Kernel::PeakArithmetic, &[&sink], &[float(-1.0)])?];
+        let kernel = kernel!("peak_arithmetic").threads(ROW_THREADS);
+        let sums = [Call::new(gpu, &kernel, &[&sink], &[float(-1.0)])?];
         Ok(Peaks {
             bandwidth: groups_per_second(gpu, &reads, groups)? * GROUP_BYTES as f64,
             arithmetic: Some(groups_per_second(gpu, &sums, ARITHMETIC_GROUPS)? * GROUP_OPERATIONS as f64),

@@ -50,10 +50,21 @@ pub(crate) struct Tensor {
 }
 
 impl Tensor {
+    /// The buffer that holds a row, and the row's offset in it.
+    fn locate(&self, row: usize) -> (&wgpu::Buffer, u64) {
+        let Split { row_bytes, part_rows, .. } = self.split;
+        (&self.parts[row / part_rows].buffer, (row % part_rows * row_bytes) as u64)
+    }
+
+    /// Records the copy of one row to a tensor of the same width.
+    pub(crate) fn copy_row(&self, encoder: &mut wgpu::CommandEncoder, row: usize, to: &Self, to_row: usize) {
+        let ((source, start), (target, offset)) = (self.locate(row), to.locate(to_row));
+        encoder.copy_buffer_to_buffer(source, start, target, offset, self.split.row_bytes as u64);
+    }
+
     /// Sets rows from `first` on, within one part, ahead of the next submission.
     pub(crate) fn write(&self, gpu: &Gpu, first: usize, bytes: &[u8]) {
-        let Split { row_bytes, part_rows, .. } = self.split;
-        let offset = first % part_rows * row_bytes;
-        gpu.queue.write_buffer(&self.parts[first / part_rows].buffer, offset as u64, bytes);
+        let (buffer, offset) = self.locate(first);
+        gpu.queue.write_buffer(buffer, offset, bytes);
     }
 }

@@ -6,9 +6,9 @@ use std::ops::Range;
 use everyarch_backend_api::{DType, Program, Result, Weight, WeightKind, WeightReader, Weights};
 
 use crate::gpu::Gpu;
+use crate::kernel::{Kernel, kernel};
 use crate::launch::Call;
-use crate::layout::{COLUMN_GROUP, Layout, Stored};
-use crate::shaders::Kernel;
+use crate::memory_plan::{COLUMN_GROUP, MemoryPlan, Stored};
 use crate::tensor::Tensor;
 
 /// Bytes in one upload. The host reads the next while the device copies this one.
@@ -17,12 +17,12 @@ const CHUNK: usize = 8 << 20;
 pub(crate) fn load(
     gpu: &Gpu,
     program: &Program,
-    layout: &Layout,
+    plan: &MemoryPlan,
     source: Weights<'_>,
 ) -> Result<HashMap<Stored, Tensor>> {
     let mut loader = Loader { gpu, read: Vec::new(), arranged: Vec::new(), copying: None };
     let mut tensors = HashMap::new();
-    for &(stored, split) in &layout.weights {
+    for &(stored, split) in &plan.weights {
         let (weight, tensor) = (program.weight(stored.id), split.allocate(gpu)?);
         let dtype = if weight.encoding().is_some() { program.dtype() } else { DType::F32 };
         let target = Target { stored, weight, dtype, tensor: &tensor };
@@ -90,13 +90,17 @@ impl Loader<'_> {
     }
 }
 
+pub(crate) fn random_kernel(dtype: DType) -> Kernel {
+    kernel!("random").format(dtype)
+}
+
 fn randomize(gpu: &Gpu, &Target { stored, weight, dtype, tensor }: &Target<'_>) -> Result<()> {
     let mut encoder = gpu.encoder();
     for part in &tensor.parts {
         let rows = part.within(weight.rows);
         let gate_rows = if stored.gated { weight.rows / 2 } else { 0 };
         let args = [stored.id.index(), rows.start, rows.len(), weight.columns, gate_rows];
-        let call = Call::new(gpu, Kernel::Random(dtype), &[&part.buffer], &args)?;
+        let call = Call::new(gpu, &random_kernel(dtype), &[&part.buffer], &args)?;
         call.record(
             &mut encoder.begin_compute_pass(&Default::default()),
             &[],

@@ -10,21 +10,53 @@ struct Args {
     first_column: u32,
     columns: u32,
     out_stride: u32,
-    epilogue: u32,
+    has_bias: u32,
+    scale: f32,
+    activation: u32,
+    parameter: f32,
+    // Half the rows of a gated weight, and otherwise 0.
+    gate_rows: u32,
 }
-
-const BIASED = 1u;
-const GATED = 2u;
 
 var<immediate> args: Args;
 @group(0) @binding(0) var<storage> input: array<Eight>;
 @group(0) @binding(1) var<storage> weight: array<Pack>;
-@group(0) @binding(2) var<storage> bias: array<vec4f>;
+@group(0) @binding(2) var<storage> bias: array<f32>;
 @group(0) @binding(3) var<storage, read_write> out: array<f32>;
 
 // Adds the products of four inputs with four rows' weights, which `w` holds one input to a column.
 fn accumulate(sums: vec4f, x: vec4f, w: mat4x4f) -> vec4f {
     return fma(x.wwww, w[3], fma(x.zzzz, w[2], fma(x.yyyy, w[1], fma(x.xxxx, w[0], sums))));
+}
+
+// `factor * sigmoid(x)`.
+fn logistic(factor: vec4f, x: vec4f) -> vec4f {
+    return factor / (1.0 + exp(min(-x, vec4f(80.0))));
+}
+
+// The standard normal distribution function, by Abramowitz and Stegun's 7.1.26: within 1e-7.
+fn normal(x: vec4f) -> vec4f {
+    let z = min(abs(x) * 0.70710678, vec4f(9.0));
+    let t = 1.0 / (1.0 + 0.3275911 * z);
+    let series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
+    let tail = 0.5 * series * exp(-z * z);
+    return select(1.0 - tail, tail, x < vec4f());
+}
+
+// The cases are numbered in src/ops/linear.rs.
+fn activate(x: vec4f) -> vec4f {
+    var y: vec4f;
+    switch args.activation {
+        case 1u: { y = logistic(x, args.parameter * x); }
+        case 2u: { y = x * normal(x); }
+        // (1 + tanh(u)) / 2 is sigmoid(2u).
+        case 3u: { y = logistic(x, x * (1.59576912 + 0.07135481627 * x * x)); }
+        case 4u: { y = max(x, vec4f()); }
+        case 5u: { y = max(x, vec4f()) * max(x, vec4f()); }
+        case 6u: { y = logistic(vec4f(1.0), x); }
+        default: { y = soft_cap(x, args.parameter); }
+    }
+    return select(y, x, is_nan(x));
 }
 
 // Stores the sums of four columns of the part, from `column` on.
@@ -34,12 +66,19 @@ fn finish(row: u32, column: u32, sums: vec4f) {
     }
     var first = args.first_column + column;
     var count = min(args.columns - column, 4u);
-    var results = sums;
-    if args.epilogue == BIASED {
-        results += bias[first / 4u];
-    } else if args.epilogue == GATED {
-        let gated = sums.xz / (1.0 + exp(min(-sums.xz, vec2f(80.0)))) * sums.yw;
-        results = gated.xyxy;
+    var terms = sums;
+    if args.has_bias != 0u {
+        let stored = first + min(vec4u(0u, 1u, 2u, 3u), vec4u(count - 1u));
+        let at = select(stored, stored / 2u + stored % 2u * args.gate_rows, args.gate_rows != 0u);
+        terms += vec4f(bias[at.x], bias[at.y], bias[at.z], bias[at.w]);
+    }
+    terms *= args.scale;
+    var results = terms;
+    if args.activation != 0u {
+        results = activate(terms);
+    }
+    if args.gate_rows != 0u {
+        results = results.xzxz * terms.ywyw;
         first /= 2u;
         count /= 2u;
     }

@@ -1,4 +1,5 @@
-// What every kernel may name. The records mirror the structs of src/feed.rs and src/tiles.rs.
+// What every kernel may name. The records mirror the structs of src/feed.rs, src/pool.rs and
+// src/ops/attention/tiles.rs.
 //
 // Activations are row-major f32. Every row, of activations or weights, is padded with zeros to a
 // multiple of eight elements, and no kernel may leave anything else in the padding.
@@ -13,8 +14,8 @@ struct Row {
     token: u32,
     slot: u32,
     position: u32,
-    // Where its sequence's block table starts.
-    table: u32,
+    // Its sequence's index in the step.
+    sequence: u32,
 }
 
 // Some consecutive lines of one sequence. A line is one token's query for one head, among the
@@ -25,7 +26,18 @@ struct Tile {
     lines: u32,
     // The position of the first line's token.
     position: u32,
-    table: u32,
+    sequence: u32,
+}
+
+// Where one layer's keys and values are in the pool.
+struct Page {
+    // Blocks in an entry of its table, and the one among them that holds it.
+    entry_blocks: u32,
+    part: u32,
+    // Blocks in each buffer of its region, packs in each of them, and its own first pack there.
+    buffer_blocks: u32,
+    block_packs: u32,
+    offset: u32,
 }
 
 // Stands for minus infinity, which WGSL does not promise to keep.
@@ -33,6 +45,16 @@ const LOWEST = -3.4028234e38f;
 
 fn ceil_div(a: u32, b: u32) -> u32 {
     return (a + b - 1u) / b;
+}
+
+// By bits, because a compiler may assume that no float is NaN.
+fn is_nan(x: vec4f) -> vec4<bool> {
+    return (bitcast<vec4u>(x) & vec4u(0x7fffffffu)) > vec4u(0x7f800000u);
+}
+
+// Some devices' tanh overflows far from zero, where it is 1 to the last bit.
+fn soft_cap(x: vec4f, cap: f32) -> vec4f {
+    return select(cap * tanh(clamp(x / cap, vec4f(-15.0), vec4f(15.0))), x, is_nan(x));
 }
 
 // MurmurHash3's finaliser.
@@ -48,5 +70,5 @@ fn round_bits(values: vec4f, dropped: u32) -> vec4u {
     let bits = bitcast<vec4u>(values);
     let mask = (1u << dropped) - 1u;
     let rounded = (bits + (mask >> 1u) + ((bits >> vec4u(dropped)) & vec4u(1u))) & vec4u(~mask);
-    return select(rounded, vec4u(0x7fc00000u), (bits & vec4u(0x7fffffffu)) > vec4u(0x7f800000u));
+    return select(rounded, vec4u(0x7fc00000u), is_nan(values));
 }

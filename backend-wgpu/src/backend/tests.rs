@@ -8,7 +8,7 @@ use everyarch_backend_api::{
 
 use super::*;
 use crate::adapters;
-use crate::shaders::{CacheShape, Kernel};
+use crate::kernel::{Kernel, kernel};
 
 const LIMITS: Limits = Limits { tokens: 40, sequences: 1, outputs: 1, context: 48, blocks: 3 };
 
@@ -17,11 +17,19 @@ fn backend() -> WgpuBackend {
     WgpuBackend::open(adapter, Options::default()).unwrap()
 }
 
-/// Compiles `kernel` with a mistake, which the backend then takes for its own.
-fn plant(backend: &WgpuBackend, kernel: Kernel, right: &str, wrong: &str) {
-    let source = kernel.source(backend.gpu.device.features());
-    assert!(source.contains(right), "{} no longer has `{right}`", kernel.name());
-    backend.gpu.pipeline_from(kernel, || source.replace(right, wrong)).unwrap();
+/// Puts a mistake in the layer's kernels of this name, before the self-test has seen them.
+fn plant(backend: &mut WgpuBackend, name: &str, right: &str, wrong: &str) {
+    let untried = backend.self_tests.take();
+    layer(backend).unwrap();
+    backend.self_tests = untried;
+    let gpu = &backend.gpu;
+    for (kernel, pipeline) in
+        gpu.pipelines.lock().unwrap().iter_mut().filter(|(kernel, _)| kernel.name == name)
+    {
+        let source = kernel.source(gpu.device.features());
+        assert!(source.contains(right), "{name} no longer has `{right}`");
+        *pipeline = gpu.compile(name, &source.replace(right, wrong)).unwrap();
+    }
 }
 
 fn layer(backend: &WgpuBackend) -> Result<Runner> {
@@ -47,8 +55,8 @@ fn kernels_of_a_step(backend: &WgpuBackend) -> Vec<String> {
 
 #[test]
 fn a_wrong_linear_gives_way_to_its_plain_form_and_attention_stays_tuned() {
-    let backend = backend();
-    plant(&backend, Kernel::LinearTiled(DType::BF16), "next < args.packs", "next + 1u < args.packs");
+    let mut backend = backend();
+    plant(&mut backend, "linear_tiled", "next < args.packs", "next + 1u < args.packs");
     assert_eq!(kernels_of_a_step(&backend), ["linear_plain", "attention_tiled"]);
 
     // The suite's only complaint is the form: it compares the values first.
@@ -63,9 +71,8 @@ fn a_wrong_linear_gives_way_to_its_plain_form_and_attention_stays_tuned() {
 
 #[test]
 fn a_wrong_attention_gives_way_to_its_plain_form_and_linear_stays_tuned() {
-    let backend = backend();
-    let cache = CacheShape { dtype: DType::BF16, packs: 8, parts: 1 };
-    plant(&backend, Kernel::AttentionTiled { cache, quads: 4 }, "sums[e] *= shrink;", "");
+    let mut backend = backend();
+    plant(&mut backend, "attention_tiled", "sums[e] *= shrink;", "");
     assert_eq!(kernels_of_a_step(&backend), ["linear_tiled", "attention_plain"]);
 }
 
@@ -86,7 +93,7 @@ fn a_lost_device_is_an_error_from_every_call() {
 fn what_wgpu_refuses_is_an_error_that_leaves_the_device_usable() {
     let gpu = backend().gpu;
     assert_eq!(gpu.storage(1 << 60).unwrap_err().kind, ErrorKind::Device);
-    let error = gpu.pipeline_from(Kernel::GatherRows, || "fn main(".into()).unwrap_err();
+    let error = gpu.pipeline(&Kernel::new("gather_rows", "fn main(")).unwrap_err();
     assert!(error.message.contains("gather_rows"), "{error}");
-    gpu.pipeline(Kernel::GatherRows).unwrap();
+    gpu.pipeline(&kernel!("gather_rows")).unwrap();
 }

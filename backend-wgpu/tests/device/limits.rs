@@ -2,7 +2,8 @@
 
 use everyarch_backend_api::{
     Backend, BlockId, Bytes, DType, Encoding, ErrorKind, KvFormat, KvGroup, Limits, Masks, Packing,
-    Precision, Probe, ProgramBuilder, Rank, Rope, Rows, Runner, Settings, SlotId, Step, StepResult, Weights,
+    Precision, Probe, ProgramBuilder, Rank, Rope, Rows, Runner, Settings, Shard, SlotId, Step, StepResult,
+    Weights,
 };
 use everyarch_backend_wgpu::probe;
 
@@ -92,6 +93,14 @@ fn a_cache_in_more_parts_than_can_be_bound_is_refused_with_a_size_that_fits() {
 }
 
 #[test]
+fn an_embedding_table_of_more_than_4_gib_is_taken_at_its_own_size() {
+    let p = ProgramBuilder::new(DType::BF16);
+    _ = p.embed(p.matrix(262_144, 10_752));
+    let footprint = open(|_| {}).footprint(&p.finish().unwrap(), &limits(16), Settings::default()).unwrap();
+    assert_eq!(footprint.weights, Bytes(262_144 * 10_752 * 2));
+}
+
+#[test]
 fn the_cache_stays_16_bit() {
     let p = ProgramBuilder::new(DType::BF16);
     let cache = p.kv_group(KvGroup::new(4, 1, 1, Rope::new(vec![0.1; 32])));
@@ -109,7 +118,8 @@ fn what_only_native_backends_run_is_refused_by_name_with_the_fix() {
     let refuses = |p: ProgramBuilder, name: &str, fix: &str| {
         let (program, settings) = (p.finish().unwrap(), Settings::default());
         let planned = backend.footprint(&program, &limits(16), settings).err();
-        for error in [planned, backend.prepare(&program, Weights::Random, &limits(16), settings).err()] {
+        let shards = [Shard { program: &program, weights: Weights::Random }];
+        for error in [planned, backend.load(&shards, &limits(16), settings).err()] {
             let error = error.unwrap();
             assert!(error.kind == ErrorKind::Unsupported && error.message.contains(name), "{error}");
             assert!(error.help.is_some_and(|help| help.contains(fix)), "{name}");
@@ -120,9 +130,6 @@ fn what_only_native_backends_run_is_refused_by_name_with_the_fix() {
     let p = ProgramBuilder::new(DType::F16);
     _ = p.linear(input(&p), p.encoded(8, 3 * 64, Encoding::Integer(Packing { bits: 4, group: 32 })));
     refuses(p, "quantised weights", "16-bit checkpoint");
-    let p = ProgramBuilder::new(DType::F16);
-    _ = p.gather_columns(input(&p), vec![1, 0]);
-    refuses(p, "act-order", "16-bit checkpoint");
     let p = ProgramBuilder::new(DType::F16);
     let mut group = KvGroup::new(1, 1, 1, Rope::new(vec![0.1; 32]));
     group.format = KvFormat::Int8;

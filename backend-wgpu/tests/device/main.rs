@@ -2,6 +2,7 @@
 
 mod conformance;
 mod limits;
+mod redraws;
 
 use everyarch_backend_api::Backend;
 use everyarch_backend_wgpu::{Options, open_with};

@@ -1,4 +1,4 @@
-//! The host's side of `sample.wgsl`: its questions, its answers and its counts.
+//! The host's side of `sample.wgsl`: its parameters, its results and its counts.
 
 use bytemuck::{Pod, Zeroable};
 use everyarch_backend_api::sampling::{MAX_DEPTH, Sampling};
@@ -7,10 +7,10 @@ use everyarch_backend_api::{Choice, MAX_TOP_LOGPROBS, Output, Restore, Sampled, 
 const NONE: u32 = u32::MAX;
 const IN_PROMPT: u32 = 1 << 31;
 
-/// Mirrors `Question` in `sample.wgsl`.
+/// Mirrors `SampleParams` in `sample.wgsl`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Question {
+pub(crate) struct SampleParams {
     slot: u32,
     scored: u32,
     logprobs: u32,
@@ -28,7 +28,7 @@ pub(crate) struct Question {
     key: [u32; 2],
 }
 
-impl Question {
+impl SampleParams {
     pub(crate) fn new(output: &Output) -> Self {
         let (scored, sampling) = match output.choice {
             Choice::Draw(sampling) => (NONE, sampling),
@@ -52,6 +52,11 @@ impl Question {
             key: sampling.key(output.position),
         }
     }
+
+    /// Keeps the draw from being made, by giving it a slot that no launch has. Returns the slot that it had.
+    pub(crate) fn hold(&mut self) -> usize {
+        std::mem::replace(&mut self.slot, NONE) as usize
+    }
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -61,26 +66,28 @@ struct Candidate {
     logit: f32,
 }
 
-/// Mirrors `Answer` in `sample.wgsl`.
+/// Mirrors `SampleResult` in `sample.wgsl`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Answer {
+pub(crate) struct SampleResult {
     chosen: Candidate,
     largest: f32,
     total: f32,
     top: [Candidate; MAX_TOP_LOGPROBS],
 }
 
-impl Answer {
+impl SampleResult {
     /// The last subtraction is done here, so that a token has the same bits wherever it appears.
-    pub(crate) fn to_sampled(self, question: &Question, vocabulary: usize) -> Sampled {
-        let mut sampled =
-            Sampled { token: Some(self.chosen.token).filter(|&token| token != NONE), ..Sampled::default() };
-        if sampled.token.is_some() && question.logprobs != NONE {
+    pub(crate) fn to_sampled(self, params: &SampleParams, vocabulary: usize) -> Sampled {
+        if params.slot == NONE || self.chosen.token == NONE {
+            return Sampled::default();
+        }
+        let mut sampled = Sampled { token: Some(self.chosen.token), ..Sampled::default() };
+        if params.logprobs != NONE {
             let log_total = self.total.ln();
             let logprob = |candidate: Candidate| candidate.logit - self.largest - log_total;
             sampled.logprob = logprob(self.chosen);
-            sampled.top_len = vocabulary.min(question.logprobs as usize);
+            sampled.top_len = vocabulary.min(params.logprobs as usize);
             for (place, candidate) in sampled.top[..sampled.top_len].iter_mut().zip(self.top) {
                 *place = (candidate.token, logprob(candidate));
             }
@@ -90,7 +97,7 @@ impl Answer {
 }
 
 /// Fills `counts` with a slot's word for each token.
-pub(crate) fn count(restore: &Restore, history: &[TokenId], counts: &mut [u32]) {
+pub(crate) fn count_tokens(restore: &Restore, history: &[TokenId], counts: &mut [u32]) {
     counts.fill(0);
     for &token in &history[restore.prompt.clone()] {
         counts[token as usize] = IN_PROMPT;

@@ -7,11 +7,14 @@ use std::ops::Range;
 
 use everyarch_backend_api::{KvGroup, Limits, Step};
 
-use crate::shaders::{PACK, THREADS};
+use crate::kernel::THREADS;
+use crate::pool::head_packs;
 
 /// Lines in a vector.
 const QUAD: usize = 4;
 const MAX_QUADS: usize = 4;
+/// A thread keeps 32 sums for each slice of a head, and more than 64 would spill from most cards' registers.
+const MAX_SLICES: usize = 2;
 /// Contexts are split until a launch has about this many workgroups, enough to fill a large card.
 const BUSY_GROUPS: usize = 1024;
 /// A shorter split would cost more to merge than it saves.
@@ -24,7 +27,7 @@ pub(crate) struct Tile {
     first_line: u32,
     lines: u32,
     position: u32,
-    table: u32,
+    sequence: u32,
 }
 
 /// The tiles of one launch.
@@ -55,36 +58,41 @@ fn sharing(group: &KvGroup) -> usize {
 }
 
 /// How many keys a query sees, as a kernel's argument.
-pub(crate) fn window(group: &KvGroup) -> usize {
+pub(super) fn window(group: &KvGroup) -> usize {
     group.window.unwrap_or(usize::MAX).min(u32::MAX as usize)
 }
 
-/// Every pack of every quad needs a thread.
-fn widest(group: &KvGroup) -> usize {
-    (THREADS / group.key_size.div_ceil(PACK)).min(MAX_QUADS)
+/// The most quads in a tile. Every pack of a slice of every quad needs a thread.
+fn widest(group: &KvGroup, slices: usize) -> usize {
+    (THREADS / head_packs(group)[0].div_ceil(slices)).min(MAX_QUADS)
+}
+
+/// The fewest slices in which a tile of `quads` can take a head.
+pub(super) fn slices(group: &KvGroup, quads: usize) -> usize {
+    (1..MAX_SLICES).find(|&slices| widest(group, slices) >= quads).unwrap_or(MAX_SLICES)
 }
 
 /// Whether the tiled kernel can take heads of this size.
-pub(crate) fn fits(group: &KvGroup) -> bool {
-    widest(group) > 0
+pub(super) fn fits(group: &KvGroup) -> bool {
+    widest(group, MAX_SLICES) > 0
 }
 
 /// The most tiles that one row can add to a step.
-pub(crate) fn most_in_row(group: &KvGroup) -> usize {
+pub(crate) fn most_tiles_in_row(group: &KvGroup) -> usize {
     sharing(group).div_ceil(QUAD)
 }
 
 /// Room for the results of any launch's splits.
-pub(crate) fn partial_bytes(group: &KvGroup, limits: &Limits) -> usize {
-    let tiles = limits.tokens * most_in_row(group) * group.kv_heads;
+pub(super) fn partial_bytes(group: &KvGroup, limits: &Limits) -> usize {
+    let tiles = limits.tokens * most_tiles_in_row(group) * group.kv_heads;
     let splits = tiles.saturating_mul(limits.context.div_ceil(MIN_SPAN)).min(BUSY_GROUPS);
-    splits * MAX_QUADS * QUAD * (group.key_size + 2) * size_of::<f32>()
+    splits * MAX_QUADS * QUAD * (group.value_size + 2) * size_of::<f32>()
 }
 
 impl Tiling {
     /// The tilings that between them take every sequence in `band`.
     pub(crate) fn covering(group: &KvGroup, band: Range<usize>, batch_invariant: bool) -> Vec<Self> {
-        let (sharing, wide) = (sharing(group), widest(group));
+        let (sharing, wide) = (sharing(group), widest(group, MAX_SLICES));
         let narrow = sharing.div_ceil(QUAD);
         let tiling = |quads, takes| Self {
             quads,
@@ -106,7 +114,7 @@ impl Tiling {
     pub(crate) fn cut(&self, step: &Step, tiles: &mut Vec<Tile>) -> TileList {
         let (first, width) = (tiles.len(), self.quads * QUAD);
         let mut longest = 1;
-        for (sequence, span) in step.sequences.iter().zip(&step.tables[0].spans) {
+        for (index, sequence) in (0..).zip(&step.sequences) {
             let rows = sequence.rows.start.max(self.band.start)..sequence.rows.end.min(self.band.end);
             if !self.takes.contains(&rows.len()) {
                 continue;
@@ -120,7 +128,7 @@ impl Tiling {
                 first_line: ((rows.start - self.band.start) * self.sharing + line) as u32,
                 lines: width.min(lines - line) as u32,
                 position: (position + line / self.sharing) as u32,
-                table: span.start.wrapping_sub(span.first_entry) as u32,
+                sequence: index,
             }));
         }
         let count = tiles.len() - first;
