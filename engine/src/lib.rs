@@ -41,5 +41,5 @@ pub use everyarch_backend_api::{
 };
 pub use model::{Checkpoint, ModelConfig};
 pub use request::{Request, RequestError};
-pub use scheduler::Simulation;
+pub use scheduler::{KvPool, Simulation};
 pub use update::{FinishReason, Logprobs, Update};

@@ -170,19 +170,11 @@ impl Guides {
         }
     }
 
-    /// Fills `masks` for a step of about `seconds`, and lists in `late` the draws that have none.
-    pub(super) fn masks(
-        &mut self,
-        draws: &[GuidedDraw],
-        seconds: f64,
-        masks: &mut Masks,
-        late: &mut Vec<GuidedDraw>,
-    ) {
+    /// Fills the empty `masks` for a step of about `seconds`. Draws that have none are held.
+    pub(super) fn masks(&mut self, draws: &[GuidedDraw], seconds: f64, masks: &mut Masks) {
         self.patience =
             LEAST_PATIENCE.max(Duration::try_from_secs_f64(PATIENCE * seconds).unwrap_or_default());
         let deadline = Instant::now() + self.patience;
-        masks.outputs.clear();
-        masks.words.clear();
         for &draw in draws {
             while self.by_id.get(&draw.id).is_some_and(|guide| matches!(guide.state, State::Making))
                 && let Ok(made) = self.made.1.recv_timeout(deadline.saturating_duration_since(Instant::now()))
@@ -196,7 +188,7 @@ impl Guides {
                 }
                 guide => {
                     guide.into_iter().for_each(|guide| guide.is_late = true);
-                    late.push(draw);
+                    masks.held.push(draw.output);
                 }
             }
         }

@@ -73,10 +73,7 @@ impl HostMemory {
         // The rest goes as soon as the steps in flight let go of it.
         self.next_look = if self.resident > room { now } else { now + PERIOD };
 
-        if scheduler.is_cramped()
-            && scheduler.stats().held_by == Some(Hold::KvPool)
-            && now >= self.next_warning
-        {
+        if scheduler.stats().held_by == Some(Hold::HostMemory) && now >= self.next_warning {
             let pool = self.block * room * backend.ranks();
             tracing::warn!("the host is short of memory, so the KV pool is held to {pool} and requests wait");
             self.next_warning = now + WARNING_PERIOD;

@@ -1,15 +1,14 @@
 //! Divides a device's memory among the weights, the working buffers and the KV pool.
 
 use everyarch_backend_api::{
-    BLOCK_TOKENS, Backend, Bytes, DeviceClass, Error, ErrorKind, Footprint, KvFormat, Limits, Result,
-    Settings,
+    Backend, Bytes, Cache, DeviceClass, Error, ErrorKind, Footprint, KvFormat, Limits, Result, Settings,
 };
 
 use super::EngineOptions;
 use super::budget::Budget;
 use crate::checkpoint::MAX_POSITIONS;
 use crate::model::{Model, Placement};
-use crate::{Checkpoint, Quantization};
+use crate::{Checkpoint, KvPool, Quantization};
 
 /// Outputs that a step has at least, so that scoring a prompt moves at a useful pace.
 const SCORES_PER_STEP: usize = 128;
@@ -63,7 +62,7 @@ impl<'a> Planner<'a> {
 
     /// What the smallest step takes.
     pub(super) fn least(&self, shards: &[Model]) -> Result<Footprint> {
-        self.footprint(shards, &LEAST)
+        self.footprint(shards, &Limits { blocks: fewest_blocks(shards), ..LEAST })
     }
 
     pub(super) fn plan(&self, shards: &[Model]) -> Result<MemoryPlan> {
@@ -71,10 +70,15 @@ impl<'a> Planner<'a> {
         check_options(options)?;
         let budget = Budget::new(backend, checkpoint.name(), options.memory_share)?;
         let footprint = |limits: &Limits| self.footprint(shards, limits);
-        let least = self.least(shards)?;
+        let (least, caches) = (self.least(shards)?, shards[0].program.caches());
+        let pool = |blocks| KvPool::new(caches, blocks);
+        let fewest_blocks = fewest_blocks(shards);
+        let too_small = |taken: Footprint, ways_out: &[String]| {
+            budget.too_small(&Footprint { block: taken.block * fewest_blocks, ..taken }, ways_out)
+        };
         let blocks_beside = |taken: Bytes| budget.blocks(taken, least.block);
-        if blocks_beside(least.weights + least.scratch) == 0 {
-            return Err(budget.too_small(&least, &self.smaller_placements(&budget)));
+        if blocks_beside(least.weights + least.scratch) < fewest_blocks {
+            return Err(too_small(least, &self.smaller_placements(&budget)));
         }
 
         let usual_tokens = backend.info().capabilities.step_tokens;
@@ -83,8 +87,8 @@ impl<'a> Planner<'a> {
         let tokens = options.max_batched_tokens.unwrap_or(usual_tokens.max(sequences)).min(MAX_STEP_TOKENS);
         let cap = options
             .max_total_tokens
-            .map_or(MAX_BLOCKS, |tokens| tokens.div_ceil(BLOCK_TOKENS).min(MAX_BLOCKS));
-        let mut limits = fit(tokens, sequences, context, cap.min(blocks_beside(least.weights)));
+            .map_or(MAX_BLOCKS, |tokens| KvPool::of_tokens(caches, tokens).blocks().min(MAX_BLOCKS));
+        let mut limits = fit(caches, tokens, sequences, context, cap.min(blocks_beside(least.weights)));
 
         // The step's size is only a cap, and must not take the memory that the pool is for.
         let allowance = (budget.bytes.0 - least.weights.0) / 8;
@@ -98,7 +102,7 @@ impl<'a> Planner<'a> {
                 // Each place has logits and penalty counts as wide as the vocabulary.
                 && taken.scratch.0 > least.scratch.0 + allowance
                 && blocks < limits.blocks
-                && blocks * BLOCK_TOKENS < limits.sequences * SHORT_REQUEST
+                && pool(blocks).tokens() < limits.sequences * SHORT_REQUEST
                 && limits.sequences > FEWEST_SEQUENCES
             {
                 sequences = (limits.sequences * 3 / 4).max(FEWEST_SEQUENCES);
@@ -106,22 +110,25 @@ impl<'a> Planner<'a> {
                 break;
             }
             let tokens = tokens.max(usual_tokens).max(limits.sequences).min(limits.tokens);
-            limits = fit(tokens, sequences, context, limits.blocks);
+            limits = fit(caches, tokens, sequences, context, limits.blocks);
             taken = footprint(&limits)?;
         }
         let blocks = blocks_beside(taken.weights + taken.scratch).min(limits.blocks);
-        if blocks == 0 {
-            return Err(budget.too_small(&taken, &["a lower --max-num-seqs or --max-model-len".into()]));
+        if blocks < fewest_blocks {
+            return Err(too_small(taken, &["a lower --max-num-seqs or --max-model-len".into()]));
         }
-        let limits = fit(limits.tokens, sequences, context, blocks);
+        let limits = fit(caches, limits.tokens, sequences, context, blocks);
 
         let mut shortfall = None;
         if limits.context < context {
-            let (pool, size) = (blocks * BLOCK_TOKENS, taken.block * blocks);
-            let cause = match blocks == cap {
+            let (pool, size, longest) = (pool(blocks).tokens(), taken.block * blocks, limits.context);
+            let mut cause = match blocks == cap {
                 true => format!("--max-total-tokens caps the KV pool at {pool} tokens"),
                 false => format!("{} has room for a KV pool of {pool} tokens ({size})", budget.device),
             };
+            if longest > pool {
+                cause += ", and only layers with a sliding window give theirs back";
+            }
             if options.max_model_len.is_some() {
                 let more = match (blocks == cap, options.kv_format) {
                     (true, _) => "raise --max-total-tokens",
@@ -132,10 +139,10 @@ impl<'a> Planner<'a> {
                     ErrorKind::OutOfMemory,
                     format!("--max-model-len is {context}, but {cause}"),
                 )
-                .help(format!("use --max-model-len {pool} or less, or {more}")));
+                .help(format!("use --max-model-len {longest} or less, or {more}")));
             }
             shortfall = Some(format!(
-                "the context is {pool} tokens rather than the model's {context}, because {cause}"
+                "the context is {longest} tokens rather than the model's {context}, because {cause}"
             ));
         }
         Ok(MemoryPlan { limits, footprint: footprint(&limits)?, shortfall })
@@ -157,8 +164,10 @@ impl<'a> Planner<'a> {
     /// The flags with which the model would fit, and the size of its weights under each.
     fn smaller_placements(&self, budget: &Budget<'_>) -> Vec<String> {
         let fitting_weights = |placement| {
-            let least = self.least(&self.checkpoint.expected_shards(placement).ok()?).ok()?;
-            (budget.blocks(least.weights + least.scratch, least.block) > 0).then_some(least.weights)
+            let shards = self.checkpoint.expected_shards(placement).ok()?;
+            let least = self.least(&shards).ok()?;
+            (budget.blocks(least.weights + least.scratch, least.block) >= fewest_blocks(&shards))
+                .then_some(least.weights)
         };
         let mut ways_out = Vec::new();
         let capabilities = self.backend.info().capabilities;
@@ -187,12 +196,18 @@ impl<'a> Planner<'a> {
     }
 }
 
+/// The pool of the shortest request.
+fn fewest_blocks(shards: &[Model]) -> usize {
+    KvPool::of_tokens(shards[0].program.caches(), 1).blocks()
+}
+
 /// Lowers each number to what the others let it use.
-fn fit(tokens: usize, sequences: usize, context: usize, blocks: usize) -> Limits {
-    let context = context.min(blocks * BLOCK_TOKENS);
-    let sequences = sequences.min(tokens).min(blocks);
-    let blocks = blocks.min(sequences * context.div_ceil(BLOCK_TOKENS));
-    let tokens = tokens.min(blocks * BLOCK_TOKENS);
+fn fit(caches: &[Cache], tokens: usize, sequences: usize, context: usize, blocks: usize) -> Limits {
+    let pool = KvPool::new(caches, blocks);
+    let context = context.min(pool.longest_request());
+    let sequences = sequences.min(tokens).min(pool.requests(1));
+    let blocks = blocks.min(sequences * pool.written_blocks(context));
+    let tokens = tokens.min(pool.tokens_in(blocks));
     Limits { tokens, sequences, outputs: sequences.max(SCORES_PER_STEP).min(tokens), context, blocks }
 }
 

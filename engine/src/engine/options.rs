@@ -19,15 +19,15 @@ pub struct EngineOptions {
     pub kv_format: KvFormat,
     /// Small sums over ranks may go through peer memory in our own kernel.
     pub custom_all_reduce: bool,
-    /// The most tokens in a prompt and its output together. By default the model's own, or the KV
-    /// pool's size if that is less.
+    /// The most tokens in a prompt and its output together. By default the model's own, or the longest
+    /// that the KV pool holds if that is less.
     pub max_model_len: Option<usize>,
     /// Lets `max_model_len` pass the model's own. The server sets it from
     /// `VLLM_ALLOW_LONG_MAX_MODEL_LEN=1`.
     pub allow_long_max_model_len: bool,
     /// The most requests that run at once; the rest wait.
     pub max_num_seqs: Option<usize>,
-    /// A cap on the KV pool, in tokens. It is rounded up to whole blocks.
+    /// A cap on the KV pool, in tokens that every layer keeps. It is rounded up to whole blocks.
     pub max_total_tokens: Option<usize>,
     /// A cap on the tokens in one step.
     pub max_batched_tokens: Option<usize>,

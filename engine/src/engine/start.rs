@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, mpsc};
 
-use everyarch_backend_api::{BLOCK_TOKENS, Backend, Error, ErrorKind, Limits, Result, Shard, Weights};
+use everyarch_backend_api::{Backend, Error, ErrorKind, Limits, Result, Shard, Weights};
 use tokio::sync::watch;
 
 use super::callers::Callers;
@@ -17,7 +17,7 @@ use super::watchdog::Watchdog;
 use super::{Engine, EngineInfo, EngineOptions, Shared, Stats};
 use crate::request::Rules;
 use crate::scheduler::Scheduler;
-use crate::{Checkpoint, LoadFormat};
+use crate::{Checkpoint, KvPool, LoadFormat};
 
 /// The memory that unused prefixes may take on a CPU, unless one context takes more.
 const CPU_CACHE_BYTES: u64 = 1 << 30;
@@ -50,14 +50,12 @@ impl Engine {
             .iter()
             .enumerate()
             .map(|(rank, model)| Shard { program: &model.program, weights: weights(rank) });
-        if models[0].program.caches().len() > 1 {
-            return Err(Error::new(ErrorKind::Unsupported, "the model has several kinds of cache"));
-        }
         let mut runner = backend.prepare_shards(&shards.collect::<Vec<_>>(), &plan.limits, settings)?;
         let cost = warm_up(&mut runner, &plan.limits)?;
 
         let vocabulary = checkpoint.config().vocab_size;
         let MemoryPlan { limits, footprint, .. } = plan;
+        let kv_pool = KvPool::new(models[0].program.caches(), limits.blocks);
         let info = EngineInfo {
             device: backend.info().clone(),
             ranks: placement.ranks,
@@ -70,7 +68,8 @@ impl Engine {
             max_model_len: limits.context,
             max_num_seqs: limits.sequences,
             max_batched_tokens: limits.tokens,
-            max_total_tokens: limits.blocks * BLOCK_TOKENS,
+            max_total_tokens: kv_pool.tokens(),
+            kv_pool,
             weight_bytes: footprint.weights,
             kv_bytes: footprint.block * limits.blocks,
             scratch_bytes: footprint.scratch,
@@ -89,7 +88,7 @@ impl Engine {
             runner,
             backend,
             program: models[0].program.clone(),
-            scheduler: Scheduler::new(limits, models[0].program.caches(), options.itl_target, idle_blocks),
+            scheduler: Scheduler::for_program(&models[0].program, limits, options.itl_target, idle_blocks),
             host_memory,
             cost,
             guides: Guides::new(vocabulary, commands.clone()),
@@ -121,7 +120,7 @@ fn idle_blocks(info: &EngineInfo, limits: &Limits) -> usize {
         return limits.blocks;
     }
     let block = info.kv_bytes.0 * info.ranks as u64 / limits.blocks as u64;
-    ((CPU_CACHE_BYTES / block.max(1)) as usize).max(limits.context.div_ceil(BLOCK_TOKENS))
+    ((CPU_CACHE_BYTES / block.max(1)) as usize).max(info.kv_pool.request_blocks(limits.context))
 }
 
 fn no_thread(error: std::io::Error) -> Error {

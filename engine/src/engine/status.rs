@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use everyarch_backend_api::{Bytes, DType, DeviceInfo, Form, KernelUse, KvFormat};
 
-use crate::{EngineOptions, Update, Work};
+use crate::{EngineOptions, KvPool, Update, Work};
 
 /// What was decided at start-up.
 #[derive(Clone, Debug)]
@@ -32,8 +32,10 @@ pub struct EngineInfo {
     pub max_num_seqs: usize,
     /// The most tokens in one step.
     pub max_batched_tokens: usize,
-    /// The KV pool's size, in tokens.
+    /// The KV pool's size, in tokens that every layer keeps. With sliding windows a request may be longer.
     pub max_total_tokens: usize,
+    /// What the KV pool holds.
+    pub kv_pool: KvPool,
     /// Device memory for the weights.
     pub weight_bytes: Bytes,
     /// Device memory for the KV pool. A CPU commits it only as it is used.
@@ -52,13 +54,15 @@ pub struct Stats {
     pub running: usize,
     /// Requests that wait for one.
     pub waiting: usize,
-    /// The part of the KV pool that is held, in tokens.
+    /// The part of the KV pool that is held, in [its tokens](crate::KvPool).
     pub kv_tokens: usize,
     /// The part that nobody holds but that keeps a prefix, until it is needed.
     pub idle_cached_tokens: usize,
+    /// The part that the host has memory for, if that is less than the whole pool.
+    pub host_room_tokens: Option<usize>,
     /// Why requests were left waiting when the last step was planned.
     pub held_by: Option<Hold>,
-    /// Steps given to the device, apart from the warm-up.
+    /// Steps that ran the model, apart from the warm-up.
     pub steps: u64,
     /// Prompt tokens of the requests that have been admitted, each counted once.
     pub prompt_tokens: u64,
@@ -78,7 +82,7 @@ pub struct Stats {
     /// the host is the limit.
     pub host: Duration,
     /// By [`Hold`].
-    pub(crate) held_steps: [u64; 4],
+    pub(crate) held_steps: [u64; 5],
 }
 
 /// What keeps a request waiting.
@@ -93,6 +97,8 @@ pub enum Hold {
     StepTokens,
     /// The step has all the prompt that the streams' pace allows.
     Pace,
+    /// The same as `KvPool`, but the host has no memory for the rest of the pool.
+    HostMemory,
 }
 
 impl Stats {

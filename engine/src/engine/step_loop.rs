@@ -18,7 +18,7 @@ use super::trace::Recorder;
 use super::watchdog::Watchdog;
 use super::{Kernels, Stats};
 use crate::request::ValidRequest;
-use crate::scheduler::{Event, GuidedDraw, NotFinite, RequestId, Scheduler};
+use crate::scheduler::{Event, NotFinite, RequestId, Scheduler};
 use crate::{Cost, CostModel, Update, Work};
 
 /// The most commands that are obeyed between two steps, so that a flood of arrivals stalls no stream.
@@ -84,7 +84,6 @@ pub(super) struct StepLoop {
     waited: Duration,
     step: Step,
     masks: Masks,
-    late: Vec<GuidedDraw>,
     results: StepResult,
     events: Vec<Event>,
 }
@@ -92,22 +91,9 @@ pub(super) struct StepLoop {
 impl StepLoop {
     pub(super) fn new(parts: Parts) -> Self {
         let (flights, recorders, peaks_wanted, busy, waited) = Default::default();
-        let (step, masks, late, results, events) = Default::default();
+        let (step, masks, results, events) = Default::default();
         let landed = Instant::now();
-        Self {
-            parts,
-            flights,
-            recorders,
-            peaks_wanted,
-            landed,
-            busy,
-            waited,
-            step,
-            masks,
-            late,
-            results,
-            events,
-        }
+        Self { parts, flights, recorders, peaks_wanted, landed, busy, waited, step, masks, results, events }
     }
 
     /// Serves until it is stopped or fails.
@@ -196,8 +182,8 @@ impl StepLoop {
             }
             let seconds = self.expected_seconds();
             let Parts { scheduler, guides, .. } = &mut self.parts;
-            guides.masks(scheduler.guided_draws(), seconds, &mut self.masks, &mut self.late);
-            self.late.drain(..).for_each(|draw| scheduler.void(draw));
+            guides.masks(scheduler.guided_draws(), seconds, &mut self.masks);
+            scheduler.hold(&self.masks.held);
         }
         self.parts.runner.sample(&self.masks)
     }
@@ -208,7 +194,10 @@ impl StepLoop {
         let asked = Instant::now();
         self.parts.runner.wait(&mut self.results)?;
         let (work, took) = self.commit(asked, &[]);
-        self.parts.cost.observe(&work, took);
+        // A redraw runs no layer, and would make steps look cheap.
+        if work.tokens > 0 {
+            self.parts.cost.observe(&work, took);
+        }
         Ok(())
     }
 
@@ -229,8 +218,10 @@ impl StepLoop {
         let took = self.landed - started;
         self.busy += took;
         self.waited += self.landed - asked;
-        self.recorders.iter_mut().for_each(|recorder| recorder.record(started, took, work, ops));
-        self.parts.scheduler.commit(&self.results.samples, &mut self.events);
+        if work.tokens > 0 {
+            self.recorders.iter_mut().for_each(|recorder| recorder.record(started, took, work, ops));
+        }
+        self.parts.scheduler.commit(&self.results, &mut self.events);
         self.publish();
         (work, took)
     }

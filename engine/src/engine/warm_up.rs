@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use everyarch_backend_api::sampling::Sampling;
 use everyarch_backend_api::{
-    BLOCK_TOKENS, BlockId, Choice, Limits, Masks, Result, Runner, SlotId, Step, StepResult,
+    BLOCK_TOKENS, BlockId, Cache, CacheKind, Choice, Limits, Masks, Result, Runner, SlotId, Step, StepResult,
 };
 
-use crate::{CostModel, Work};
+use crate::{CostModel, KvPool, Work};
 
 /// No further step starts after this long. A model that knows little is cautious, and learns in service.
 const BUDGET: Duration = Duration::from_millis(600);
@@ -19,6 +19,10 @@ const ARITHMETIC_BOUND: u32 = 2;
 const LONG_CONTEXT: usize = 2048;
 
 pub(super) fn warm_up(runner: &mut Runner, limits: &Limits) -> Result<CostModel> {
+    let caches = runner.program().caches();
+    let states = caches.iter().filter(|cache| cache.kind == CacheKind::State).map(|cache| cache.parts);
+    let pool_tokens =
+        KvPool::new(caches, limits.blocks - states.sum::<usize>()).tokens() / BLOCK_TOKENS * BLOCK_TOKENS;
     let mut cost = CostModel::new(runner.program());
     let (work, cold) = time(runner, 0, 1)?;
     if cold > 2 * BUDGET {
@@ -32,7 +36,7 @@ pub(super) fn warm_up(runner: &mut Runner, limits: &Limits) -> Result<CostModel>
         Ok(took)
     };
     let decode = measure(0, 1)?;
-    let most = limits.tokens.min(limits.context);
+    let most = limits.tokens.min(limits.context).min(pool_tokens);
     let mut longest = 0;
     for tokens in PROMPTS.map(|tokens| tokens.min(most)) {
         if tokens == longest || started.elapsed() > BUDGET {
@@ -43,7 +47,7 @@ pub(super) fn warm_up(runner: &mut Runner, limits: &Limits) -> Result<CostModel>
             break;
         }
     }
-    if longest >= BLOCK_TOKENS && limits.context >= 4 * BLOCK_TOKENS {
+    if longest >= BLOCK_TOKENS && limits.context.min(pool_tokens) >= 4 * BLOCK_TOKENS {
         let context = (LONG_CONTEXT.min(limits.context) / BLOCK_TOKENS - 1) * BLOCK_TOKENS;
         // One token tells the reading of a context from the arithmetic on it.
         for tokens in [1, BLOCK_TOKENS] {
@@ -55,22 +59,38 @@ pub(super) fn warm_up(runner: &mut Runner, limits: &Limits) -> Result<CostModel>
     Ok(cost)
 }
 
-/// Runs `tokens` new ones after `context`. A context is the first block over and over, so it must have
+/// Runs `tokens` new ones after `context`. A context is the first entry over and over, so it must have
 /// been written, and takes no more memory.
 fn time(runner: &mut Runner, context: usize, tokens: usize) -> Result<(Work, Duration)> {
-    let mut table = vec![BlockId(0); context / BLOCK_TOKENS];
-    table.extend((u32::from(context > 0)..).map(BlockId).take(tokens.div_ceil(BLOCK_TOKENS)));
+    let caches = runner.program().caches();
+    let tables = tables(caches, context / BLOCK_TOKENS, tokens.div_ceil(BLOCK_TOKENS));
     let mut step = Step::default();
     step.push_sequence(
         SlotId(0),
         context as u32,
         &vec![0; tokens],
-        runner.program().caches().iter().map(|&cache| (cache, &table[..])),
+        caches.iter().copied().zip(tables.iter().map(Vec::as_slice)),
     );
+    step.sequences[0].long_rope =
+        runner.program().short_context().is_some_and(|short| context + tokens > short);
     step.push_output(tokens - 1, Choice::Draw(Sampling::GREEDY), None, &[]);
     let started = Instant::now();
     runner.forward(&step)?;
     runner.sample(&Masks::default())?;
     runner.wait(&mut StepResult::default())?;
     Ok((Work::of(&step, runner.program().window()), started.elapsed()))
+}
+
+/// For each cache, its first entry `old` times and then `new` that are written. They take the pool's lowest blocks.
+fn tables(caches: &[Cache], old: usize, new: usize) -> Vec<Vec<BlockId>> {
+    let (mut tables, mut pool) = (vec![Vec::new(); caches.len()], (0..).map(BlockId));
+    for entry in 0..(old + new).max(2) {
+        for (table, cache) in tables.iter_mut().zip(caches) {
+            match entry > 0 && (entry < old || cache.kind == CacheKind::State) {
+                true => table.extend_from_within(..cache.parts),
+                false => table.extend(pool.by_ref().take(cache.parts)),
+            }
+        }
+    }
+    tables
 }

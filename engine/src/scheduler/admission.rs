@@ -3,31 +3,31 @@
 //! They go oldest first, as far as the step can use their prompts and the pool can see them to their
 //! expected ends. A prompt of at most half the length may pass one that takes several steps.
 
-use everyarch_backend_api::BLOCK_TOKENS;
-
-use super::forecast::{Course, Forecast};
+use super::cache::Tables;
+use super::forecast::{Demand, Forecast};
 use super::progress::Progress;
 use super::running::Running;
+use super::sharing::Producer;
 use super::{RequestId, Scheduler};
 use crate::Hold;
 
 /// A waiting request, as the cache and the recent replies make it look now.
-#[derive(Clone, Copy)]
 struct Candidate {
     id: RequestId,
     /// Tokens to compute before its next one.
     length: usize,
-    /// Free blocks that it would take at once: for all its known tokens, so that a prompt cannot run
-    /// dry half way.
+    /// Free blocks that it would take at once.
     blocks: usize,
     expected: usize,
-    course: Course,
+    demand: Demand,
+    tables: Tables,
+    producer: Option<Producer>,
 }
 
 impl Candidate {
     /// All the tokens that it is expected to compute.
     fn weight(&self) -> usize {
-        self.length + self.course.final_tokens.saturating_sub(self.course.tokens)
+        self.length + self.demand.more_tokens
     }
 }
 
@@ -35,7 +35,7 @@ impl Scheduler {
     /// Admits requests for a step that can take `room` prompt tokens, and says why others still wait.
     /// `no_room` is the reason if the step is full.
     pub(super) fn admit(&mut self, room: usize, no_room: Hold) -> Option<Hold> {
-        let mut backlog: usize = self.prompt_lengths().sum();
+        let mut backlog: usize = self.prompts().map(Running::ready_now).sum();
         let mut forecast = None;
         loop {
             let oldest = self.candidate(self.waiting.oldest()?);
@@ -43,7 +43,7 @@ impl Scheduler {
                 if scheduler.slots.are_full() {
                     Some(Hold::Sequences)
                 } else if !scheduler.has_blocks_for(candidate, &mut forecast) {
-                    Some(Hold::KvPool)
+                    Some(scheduler.lack_of_blocks())
                 } else {
                     (backlog >= room && scheduler.tokens_ahead_of(candidate) >= room).then_some(no_room)
                 }
@@ -65,53 +65,44 @@ impl Scheduler {
                     shortest
                 }
             };
-            forecast.iter_mut().for_each(|forecast| forecast.add(chosen.course));
+            forecast.iter_mut().for_each(|forecast| forecast.add(&chosen.demand));
             backlog += self.start(chosen);
         }
     }
 
     fn candidate(&self, progress: &Progress) -> Candidate {
-        let (mut found, mut shared) = (0, 0);
-        for id in self.pool.find(progress.usable_prefix()) {
-            found += 1;
-            shared += usize::from(self.pool.is_held(id));
-        }
-        let expected = progress.expected_reply(&self.lengths, progress.generated());
+        let (tables, producer) = self.tables_for(progress);
+        let (tokens, expected) =
+            (progress.tokens_now(), progress.expected_reply(&self.lengths, progress.generated()));
         Candidate {
             id: progress.id,
-            length: progress.tokens_now() - found * BLOCK_TOKENS,
-            blocks: progress.tokens_now().div_ceil(BLOCK_TOKENS) - shared,
+            length: tokens - tables.start(),
+            blocks: tables.blocks_to_open(&self.caches, tokens),
             expected,
-            course: Course {
-                tokens: progress.tokens_now(),
-                final_tokens: progress.prompt_len + expected - 1,
-                shared,
-            },
+            demand: Demand::new(&tables, &self.caches, tokens, progress.prompt_len + expected - 1),
+            tables,
+            producer,
         }
     }
 
-    /// What each running prompt could add to this step. One that waits for its prefix adds nothing.
-    fn prompt_lengths(&self) -> impl Iterator<Item = usize> {
-        self.prompts.iter().map(|&slot| self.slots[slot].ready_now())
+    fn prompts(&self) -> impl Iterator<Item = &Running> {
+        self.prompts.iter().map(|&slot| &self.slots[slot])
     }
 
     /// Prompt tokens of running requests that `candidate` is not short enough to pass.
     fn tokens_ahead_of(&self, candidate: &Candidate) -> usize {
-        self.prompt_lengths().filter(|&length| length < 2 * candidate.length).sum()
+        self.prompts().filter(|prompt| prompt.ready() < 2 * candidate.length).map(Running::ready_now).sum()
     }
 
     fn has_blocks_for(&mut self, candidate: &Candidate, forecast: &mut Option<Forecast>) -> bool {
-        if candidate.blocks > self.pool.free() {
+        if candidate.blocks > self.caches.pool.free() {
             return false;
         }
         let forecast = forecast.get_or_insert_with(|| {
-            let courses = self
-                .slots
-                .iter_mut()
-                .map(|running| (running.course(&self.lengths), running.table.blocks.len()));
-            Forecast::new(self.pool.used(), courses)
+            let demands = self.slots.iter_mut().map(|running| running.demand(&self.lengths, &self.caches));
+            Forecast::new(self.caches.pool.used(), demands)
         });
-        forecast.has_room_for(candidate.course, self.pool.capacity())
+        forecast.has_room_for(&candidate.demand, self.caches.pool.capacity())
     }
 
     /// Returns what it could add to this step.
@@ -120,7 +111,8 @@ impl Scheduler {
         if !std::mem::replace(&mut progress.was_admitted, true) {
             self.totals.prompt_tokens += progress.prompt_len as u64;
         }
-        let slot = self.slots.insert(Running::new(progress, candidate.expected, &mut self.pool));
+        let Candidate { expected, tables, producer, .. } = candidate;
+        let slot = self.slots.insert(Running::new(progress, expected, tables, producer, &mut self.caches));
         self.prompts.push(slot);
         self.slots[slot].ready_now()
     }

@@ -3,8 +3,9 @@
 use everyarch_backend_api::BLOCK_TOKENS;
 
 use super::RequestId;
+use super::cache::{Caches, KINDS, Tables};
 
-/// How many periods of [`BLOCK_TOKENS`] steps are looked ahead. A request gains a block in each.
+/// How many periods of [`BLOCK_TOKENS`] steps are looked ahead. A table gains an entry in each.
 const PERIODS: usize = 256;
 /// How many recent replies' lengths are kept, and what stands in until there are that many.
 const HISTORY: usize = 128;
@@ -37,32 +38,51 @@ impl Lengths {
     }
 }
 
-/// One request's expected course.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Course {
-    /// Tokens known now, and tokens in the cache at its end.
-    pub(super) tokens: usize,
-    pub(super) final_tokens: usize,
-    /// Blocks of its table that others account for.
-    pub(super) shared: usize,
+/// The entries of one of its tables that a request answers for. Others account for those that it shares.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Growth {
+    /// Blocks in an entry.
+    pub(super) parts: usize,
+    /// What the pool counts already.
+    pub(super) held: usize,
+    /// What it holds or is about to take. A prompt's window has more than its reply will need.
+    pub(super) now: usize,
+    /// What it holds as it decodes: by the end of the first period, and at its own end.
+    pub(super) first: usize,
+    pub(super) last: usize,
 }
 
-impl Course {
-    /// The blocks that it answers for by the end of the first period, and at its own end.
-    fn blocks(&self) -> (usize, usize) {
-        let last = self.final_tokens.div_ceil(BLOCK_TOKENS);
-        let first = (self.tokens + BLOCK_TOKENS - 1).div_ceil(BLOCK_TOKENS).min(last);
-        (first - self.shared, last - self.shared)
+impl Growth {
+    fn blocks_in(&self, period: usize) -> usize {
+        self.parts * if period == 0 { self.first.max(self.now) } else { (self.first + period).min(self.last) }
+    }
+}
+
+/// What one request is expected to take of the pool.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Demand {
+    /// Tokens that it will add to those that are known.
+    pub(super) more_tokens: usize,
+    tables: [Growth; KINDS],
+}
+
+impl Demand {
+    /// Of a request that has `tokens` now, and will have `final_tokens` in its cache at its end.
+    pub(super) fn new(tables: &Tables, caches: &Caches, tokens: usize, final_tokens: usize) -> Self {
+        Self {
+            more_tokens: final_tokens.saturating_sub(tokens),
+            tables: tables.growth(caches, tokens, final_tokens),
+        }
     }
 
     fn periods(&self) -> usize {
-        (self.final_tokens.saturating_sub(self.tokens) + 1).div_ceil(BLOCK_TOKENS)
+        (self.more_tokens + 1).div_ceil(BLOCK_TOKENS)
     }
 
     /// The blocks that it answers for in each period of its life.
     fn by_period(&self) -> impl Iterator<Item = isize> {
-        let (first, last) = self.blocks();
-        (0..self.periods()).map(move |period| (first + period).min(last) as isize)
+        let blocks = |period| self.tables.iter().map(|table| table.blocks_in(period)).sum::<usize>();
+        (0..self.periods()).map(move |period| blocks(period) as isize)
     }
 }
 
@@ -70,16 +90,21 @@ impl Course {
 pub(super) struct Forecast([isize; PERIODS]);
 
 impl Forecast {
-    /// `used` blocks are held now. Each running request comes with the length of its table.
-    pub(super) fn new(used: usize, running: impl Iterator<Item = (Course, usize)>) -> Self {
+    /// `used` blocks are held now.
+    pub(super) fn new(used: usize, running: impl Iterator<Item = Demand>) -> Self {
         // Changes from one period to the next: sudden ones, and those of the rate of growth.
         let (mut jumps, mut bends) = ([0; PERIODS + 1], [0; PERIODS + 1]);
-        for (course, held) in running {
-            let (first, last) = course.blocks();
-            jumps[0] += first as isize - (held - course.shared) as isize;
-            bends[1] += 1;
-            bends[(1 + last - first).min(PERIODS)] -= 1;
-            jumps[course.periods().min(PERIODS)] -= last as isize;
+        for demand in running {
+            for &Growth { parts, held, now, first, last } in
+                demand.tables.iter().take_while(|table| table.parts > 0)
+            {
+                let blocks = |entries: usize| (parts * entries) as isize;
+                jumps[0] += blocks(first.max(now)) - blocks(held);
+                jumps[1] -= blocks(now.saturating_sub(first));
+                bends[1] += blocks(1);
+                bends[(1 + last - first).min(PERIODS)] -= blocks(1);
+                jumps[demand.periods().min(PERIODS)] -= blocks(last);
+            }
         }
         let (mut level, mut growth) = (used as isize, 0);
         Self(std::array::from_fn(|period| {
@@ -90,11 +115,11 @@ impl Forecast {
     }
 
     /// Whether the pool would stay within `size` throughout a newcomer's life.
-    pub(super) fn has_room_for(&self, course: Course, size: usize) -> bool {
-        self.0.iter().zip(course.by_period()).all(|(held, more)| held + more <= size as isize)
+    pub(super) fn has_room_for(&self, demand: &Demand, size: usize) -> bool {
+        self.0.iter().zip(demand.by_period()).all(|(held, more)| held + more <= size as isize)
     }
 
-    pub(super) fn add(&mut self, course: Course) {
-        self.0.iter_mut().zip(course.by_period()).for_each(|(held, more)| *held += more);
+    pub(super) fn add(&mut self, demand: &Demand) {
+        self.0.iter_mut().zip(demand.by_period()).for_each(|(held, more)| *held += more);
     }
 }

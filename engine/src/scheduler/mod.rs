@@ -6,30 +6,32 @@
 //! them has been committed.
 
 mod admission;
-mod block_pool;
+mod cache;
 mod forecast;
+mod masks;
 mod pace;
 mod preemption;
-mod prefix;
 mod progress;
 mod queue;
 mod room;
 mod running;
+mod sharing;
 mod simulation;
 mod slots;
-mod table;
 #[cfg(test)]
 mod tests;
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use everyarch_backend_api::{BLOCK_TOKENS, Cache, Limits, STEPS_IN_FLIGHT, Sampled, SlotId, Step};
+use everyarch_backend_api::{Cache, Limits, Program, STEPS_IN_FLIGHT, SlotId, Step, StepResult};
 
-use self::block_pool::BlockPool;
+use self::cache::Caches;
+pub(crate) use self::cache::Chain;
+pub use self::cache::KvPool;
 use self::forecast::Lengths;
+pub(crate) use self::masks::GuidedDraw;
 use self::pace::Budget;
-pub(crate) use self::prefix::Chain;
 use self::progress::Progress;
 use self::queue::Queue;
 use self::running::{Running, Share, State};
@@ -52,22 +54,13 @@ pub(crate) struct NotFinite;
 /// Something for a request's caller to hear.
 pub(crate) type Event = (RequestId, Result<Update, NotFinite>);
 
-/// A draw of the newest step that needs a grammar's mask.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct GuidedDraw {
-    pub(crate) id: RequestId,
-    /// Its index in [`Step::outputs`].
-    pub(crate) output: usize,
-    /// Its index in [`Step::sequences`].
-    sequence: usize,
-}
-
 #[derive(Debug)]
 pub(crate) struct Scheduler {
     limits: Limits,
-    cache: Cache,
+    /// The most tokens in a sequence without LongRoPE's long frequencies.
+    short_context: usize,
     itl_target: Option<Duration>,
-    pool: BlockPool,
+    caches: Caches,
     waiting: Queue,
     slots: Slots,
     lengths: Lengths,
@@ -76,9 +69,11 @@ pub(crate) struct Scheduler {
     /// For each step in flight, oldest first, how many of `shares` are its.
     flights: VecDeque<usize>,
     shares: VecDeque<Share>,
-    /// While a step is planned: the requests that have more to compute than a decode, oldest first.
+    /// The requests that had more to compute than a decode when the last step was planned.
     prompts: Vec<SlotId>,
     guided: Vec<GuidedDraw>,
+    /// A mask was late, and its draw may not have been planned again.
+    may_hold_logits: bool,
     totals: Stats,
 }
 
@@ -92,13 +87,14 @@ impl Scheduler {
         itl_target: Option<Duration>,
         idle_blocks: usize,
     ) -> Self {
-        assert!(limits.context <= limits.blocks * BLOCK_TOKENS);
+        let caches = Caches::new(caches, limits.blocks, idle_blocks);
+        assert!(caches.size.request_blocks(limits.context) <= limits.blocks);
         assert!(limits.sequences <= limits.tokens.min(limits.outputs));
         Self {
             limits,
-            cache: Cache { parts: 1, ..caches[0] },
+            short_context: usize::MAX,
             itl_target,
-            pool: BlockPool::new(limits.blocks, idle_blocks),
+            caches,
             waiting: Queue::default(),
             slots: Slots::new(limits.sequences),
             lengths: Lengths::new(),
@@ -107,16 +103,28 @@ impl Scheduler {
             shares: VecDeque::with_capacity(STEPS_IN_FLIGHT * limits.sequences),
             prompts: Vec::with_capacity(limits.sequences),
             guided: Vec::with_capacity(limits.sequences),
+            may_hold_logits: false,
             totals: Stats::default(),
         }
     }
 
+    /// The same with a program's caches and LongRoPE.
+    pub(crate) fn for_program(
+        program: &Program,
+        limits: Limits,
+        itl_target: Option<Duration>,
+        idle_blocks: usize,
+    ) -> Self {
+        let short_context = program.short_context().unwrap_or(usize::MAX);
+        Self { short_context, ..Self::new(limits, program.caches(), itl_target, idle_blocks) }
+    }
+
     /// Queues a request, or answers it at once if it needs no step.
     pub(crate) fn add(&mut self, id: RequestId, request: ValidRequest, events: &mut Vec<Event>) {
-        let mut progress = Progress::new(id, request);
+        let mut progress = Progress::new(id, request, self.short_context);
         match progress.finish_without_tokens() {
             Some(update) => events.push((id, Ok(update))),
-            None => self.waiting.insert(progress, &self.pool),
+            None => self.enqueue(progress),
         }
     }
 
@@ -146,16 +154,21 @@ impl Scheduler {
         }
         step.clear();
         self.guided.clear();
+        if self.plan_redraws(step, &mut |id| may_draw(id, false)) {
+            self.flights.push_back(step.outputs.len());
+            return true;
+        }
+        self.resume_followers();
         self.prompts.clear();
-        self.requeue_orphans();
         let short_of_blocks = !self.grow();
         let mut runnable = |running: &Running| {
             let (ready, Progress { id, decoding, .. }) = (running.ready_now(), &running.progress);
-            ready - usize::from(ready > 0 && decoding.guided && !may_draw(*id, running.is_drawing()))
+            let needs_mask = decoding.guided && ready > 0 && ready == running.ready();
+            ready - usize::from(needs_mask && !may_draw(*id, running.is_drawing()))
         };
 
         // Streams go first, so that no prompt can take their place in the step.
-        let limits = self.limits;
+        let (limits, window) = (self.limits, self.caches.window());
         let (mut budget, mut streams) = (Budget::new(&limits, cost), false);
         for index in 0..self.slots.order().len() {
             let slot = self.slots.order()[index];
@@ -173,9 +186,9 @@ impl Scheduler {
 
         // Nobody overtakes a request that waits for a block, or that is on its way back to the queue.
         self.totals.held_by = if short_of_blocks || self.is_preempting() {
-            Some(Hold::KvPool)
+            Some(self.lack_of_blocks())
         } else if self.waiting.len() > 0 {
-            let room = budget.fit(limits.tokens, 1, |tokens| Work::sequence(0, tokens, 0, None));
+            let room = budget.fit(limits.tokens, 1, |tokens| Work::sequence(0, tokens, 0, window));
             self.admit(room, if streams && room < budget.rows() { Hold::Pace } else { Hold::StepTokens })
         } else {
             None
@@ -191,7 +204,7 @@ impl Scheduler {
             let running = &self.slots[slot];
             // Whatever the pace, one prompt advances.
             let least = usize::from(step.sequences.len() == decodes);
-            let tokens = budget.fit(runnable(running), least, |tokens| running.work(tokens));
+            let tokens = budget.fit(runnable(running), least, |tokens| running.work(tokens, window));
             self.push(slot, tokens, step, &mut budget);
         }
         if step.sequences.is_empty() {
@@ -199,7 +212,7 @@ impl Scheduler {
         }
 
         for sequence in &step.sequences[decodes..] {
-            self.slots[sequence.slot].publish(&mut self.pool);
+            self.slots[sequence.slot].publish(&mut self.caches);
         }
         self.flights.push_back(step.sequences.len());
         self.totals.count_step(budget.work);
@@ -211,43 +224,24 @@ impl Scheduler {
             return;
         }
         let running = &mut self.slots[slot];
-        budget.work += running.work(tokens);
-        let share = running.plan(slot, self.cache, step, tokens);
+        budget.work += running.work(tokens, self.caches.window());
+        let share = running.plan(slot, &self.caches, step, tokens);
         if share.draws && running.progress.decoding.guided {
-            let (output, sequence) = (step.outputs.len() - 1, step.sequences.len() - 1);
-            self.guided.push(GuidedDraw { id: running.progress.id, output, sequence });
+            self.guided.push(GuidedDraw { id: running.progress.id, output: step.outputs.len() - 1, slot });
         }
         self.shares.push_back(share);
     }
 
-    /// The draws of the step that was just planned which need masks, in order.
-    pub(crate) fn guided_draws(&self) -> &[GuidedDraw] {
-        &self.guided
-    }
-
-    /// Gives up one of [`Self::guided_draws`], whose mask is late. Its step must be the only one in
-    /// flight. The request draws again in a later step, with the same result.
-    pub(crate) fn void(&mut self, draw: GuidedDraw) {
-        assert_eq!(self.flights.len(), 1);
-        let share = &mut self.shares[draw.sequence];
-        self.slots[share.slot].void(share);
-    }
-
-    /// Takes in the oldest step's results, one for each of its outputs.
-    pub(crate) fn commit(&mut self, mut results: &[Sampled], events: &mut Vec<Event>) {
+    /// Takes in the oldest step's results.
+    pub(crate) fn commit(&mut self, result: &StepResult, events: &mut Vec<Event>) {
         let count = self.flights.pop_front().expect("a step is in flight");
-        for share in self.shares.drain(..count) {
-            let own = results.split_off(..share.outputs()).expect("each output has a result");
+        for (index, share) in self.shares.drain(..count).enumerate() {
             let running = &mut self.slots[share.slot];
-            running.set_written(share, &mut self.pool);
-            let Some(outcome) = running.commit(share, own) else { continue };
-            match &outcome {
-                Ok(update) => {
-                    running.publish(&mut self.pool);
-                    self.totals.count_update(update, running.progress.prompt_len);
-                }
-                // The fault may be in its keys and values, and need not happen twice.
-                Err(NotFinite) => running.table.blocks.iter().for_each(|&id| self.pool.forget(id)),
+            let Some(outcome) = running.commit(share, result.of_sequence(index), &mut self.caches) else {
+                continue;
+            };
+            if let Ok(update) = &outcome {
+                self.totals.count_update(update, running.progress.prompt_len);
             }
             events.push((running.progress.id, outcome));
         }
@@ -257,20 +251,24 @@ impl Scheduler {
     /// Frees what ended and preempted requests hold, unless a step in flight names it.
     fn release(&mut self) {
         let leaves = |running: &Running| running.state != State::Active && running.steps == 0;
-        self.slots.remove(leaves, |Running { progress, state, mut table, .. }| {
-            table.withdraw(&mut self.pool);
-            self.pool.give_back(&mut table.blocks);
+        let mut preempted = Vec::new();
+        self.slots.remove(leaves, |Running { progress, state, tables, .. }| {
+            tables.close(&mut self.caches);
             if state == State::Preempted {
-                self.waiting.insert(progress, &self.pool);
+                preempted.push(progress);
             } else if progress.decoding.can_stop_early() && progress.generated() > 0 {
                 self.lengths.record(progress.generated());
             }
         });
+        for mut progress in preempted {
+            progress.choose_rope();
+            self.enqueue(progress);
+        }
     }
 
     /// Forgets every cached prefix. Running requests keep their blocks.
     pub(crate) fn reset_prefix_cache(&mut self) {
-        self.pool.forget_all();
+        self.caches.pool.forget_all();
     }
 
     #[cfg(test)]
@@ -283,12 +281,14 @@ impl Scheduler {
     }
 
     pub(crate) fn stats(&self) -> Stats {
+        let Caches { pool, size, .. } = &self.caches;
         Stats {
             // An ended request is gone as far as its caller knows, though a step may still name it.
             running: self.slots.iter().filter(|running| running.state != State::Ended).count(),
             waiting: self.waiting.len(),
-            kv_tokens: self.pool.used() * BLOCK_TOKENS,
-            idle_cached_tokens: self.pool.idle() * BLOCK_TOKENS,
+            kv_tokens: size.tokens_in(pool.used()),
+            idle_cached_tokens: size.tokens_in(pool.idle()),
+            host_room_tokens: self.is_cramped().then(|| size.tokens_in(pool.capacity())),
             held_by: self.totals.held_by.filter(|_| !self.is_idle()),
             ..self.totals
         }
@@ -297,13 +297,12 @@ impl Scheduler {
     /// Panics unless every slot and block is accounted for, and all that is held is needed.
     #[cfg(test)]
     fn check(&self) {
-        self.pool.check(self.slots.iter().flat_map(|running| running.table.blocks.iter().copied()));
+        self.caches.pool.check(self.slots.iter().flat_map(|running| running.tables.entries(&self.caches)));
         self.slots.check();
         assert_eq!(self.flights.iter().sum::<usize>(), self.shares.len());
         for (&slot, running) in self.slots.order().iter().zip(self.slots.iter()) {
             assert_eq!(running.steps, self.shares.iter().filter(|share| share.slot == slot).count());
-            assert!(running.ready() > 0 || running.steps > 0, "{running:?} waits for nothing");
-            assert!(running.table.blocks.len() <= running.progress.blocks_at_most());
+            assert!(!running.is_leaving() || running.steps > 0, "{running:?} waits for nothing");
         }
     }
 }

@@ -1,40 +1,52 @@
-//! Sends running requests back to the queue: when blocks run out, or a prefix that they wait for is lost.
+//! Gives running requests their next blocks, and sends the youngest back to the queue when there are none.
 
 use super::Scheduler;
 use super::running::State;
-use super::table::Prefix;
 
 impl Scheduler {
-    /// Gives a block to each request whose next token needs one, oldest first, preempting younger
-    /// ones if there is none. Returns whether all were served; the others sit this step out.
+    /// Serves each request whose next token needs blocks, oldest first, preempting younger ones if too few are
+    /// free. Returns whether all were served; the others sit this step out.
     pub(super) fn grow(&mut self) -> bool {
-        let mut unserved = 0;
+        // The blocks that older requests wait for.
+        let mut owed = 0;
         let mut index = 0;
         while let Some(&slot) = self.slots.order().get(index) {
             index += 1;
-            if !self.slots[slot].needs_block() {
+            let running = &self.slots[slot];
+            let Some(positions) = running.uncovered() else { continue };
+            let Some(blocks) = running.tables.blocks_to_reach(&self.caches, positions.start) else {
+                continue;
+            };
+            let lacking = |scheduler: &Self| (owed + blocks).saturating_sub(scheduler.caches.pool.free());
+            while blocks > 0
+                && lacking(self) > 0
+                && lacking(self) > self.blocks_coming_back()
+                && self.preempt_youngest_from(index)
+            {}
+            if lacking(self) > 0 {
+                owed += blocks;
                 continue;
             }
-            if self.pool.free() == 0 && self.blocks_coming_back() <= unserved {
-                self.preempt_youngest_from(index);
-            }
-            match self.pool.free() {
-                0 => unserved += 1,
-                _ => self.pool.take(1, &mut self.slots[slot].table.blocks),
+            let tables = &mut self.slots[slot].tables;
+            tables.extend(&mut self.caches, positions.start + 1);
+            if owed == 0 && positions.len() > 1 {
+                tables.extend(&mut self.caches, positions.end);
             }
         }
-        unserved == 0
+        owed == 0
     }
 
-    /// About how many blocks will be free once the steps in flight are committed.
+    /// About how many more blocks will be free once the steps in flight are committed.
     pub(super) fn blocks_coming_back(&self) -> usize {
-        let leaving = self.slots.iter().filter(|running| running.ready() == 0);
-        leaving.map(|running| running.table.blocks.len() - running.table.shared).sum()
+        self.slots.iter().map(|running| running.blocks_coming_back(&self.caches)).sum()
     }
 
     /// Returns whether there was one.
     pub(super) fn preempt_youngest_from(&mut self, index: usize) -> bool {
-        let victim = self.slots.order()[index..].iter().rfind(|&&slot| self.slots[slot].ready() > 0);
+        let victim = self.slots.order()[index..].iter().rfind(|&&slot| {
+            let running = &self.slots[slot];
+            !running.is_leaving() && running.producer.is_none()
+        });
         let Some(&victim) = victim else { return false };
         self.slots[victim].state = State::Preempted;
         self.totals.preemptions += 1;
@@ -45,23 +57,5 @@ impl Scheduler {
     /// Whether a request is on its way back to the queue, where it will stand first.
     pub(super) fn is_preempting(&self) -> bool {
         self.slots.iter().any(|running| running.state == State::Preempted)
-    }
-
-    /// Looks at each prefix that a request waits for. If its maker has gone, the request starts again.
-    /// Makers are older, so one pass finds those who waited for such a request in turn.
-    pub(super) fn requeue_orphans(&mut self) {
-        let mut found = false;
-        for index in 0..self.slots.order().len() {
-            let slot = self.slots.order()[index];
-            let running = &mut self.slots[slot];
-            if running.table.prefix(&self.pool) == Prefix::Lost {
-                running.table.withdraw(&mut self.pool);
-                running.state = State::Preempted;
-                found = true;
-            }
-        }
-        if found {
-            self.release();
-        }
     }
 }

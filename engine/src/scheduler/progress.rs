@@ -2,8 +2,8 @@
 
 use everyarch_backend_api::{BLOCK_TOKENS, Sampled, TokenId};
 
+use super::cache::{Chain, Prefix};
 use super::forecast::Lengths;
-use super::prefix::{BlockHash, Chain};
 use super::{NotFinite, RequestId};
 use crate::request::{Decoding, ValidRequest};
 use crate::{FinishReason, Logprobs, Update};
@@ -23,13 +23,20 @@ pub(super) struct Progress {
     /// The tokens that the cache had when its first step was planned.
     pub(super) cached_tokens: Option<usize>,
     pub(super) was_admitted: bool,
+    /// The most tokens that it can have under LongRoPE's short frequencies. It is `None` once it uses the long ones.
+    short_context: Option<usize>,
 }
 
 impl Progress {
-    pub(super) fn new(id: RequestId, ValidRequest { prompt, chain, decoding }: ValidRequest) -> Self {
+    pub(super) fn new(
+        id: RequestId,
+        ValidRequest { prompt, chain, decoding }: ValidRequest,
+        short_context: usize,
+    ) -> Self {
         Self {
             id,
             prompt_len: prompt.len(),
+            short_context: Some(short_context).filter(|&short| prompt.len() <= short),
             tokens: prompt,
             chain,
             scores: decoding.prompt_logprobs.map(|_| Vec::new()),
@@ -53,9 +60,25 @@ impl Progress {
         self.tokens.len().min(self.final_len())
     }
 
-    /// The blocks that it will hold if it runs to `max_tokens`.
-    pub(super) fn blocks_at_most(&self) -> usize {
-        self.final_len().div_ceil(BLOCK_TOKENS)
+    pub(super) fn has_long_rope(&self) -> bool {
+        self.short_context.is_none()
+    }
+
+    /// The most tokens that can go through the model before it ends, or has to start again with the long frequencies.
+    pub(super) fn run_len(&self) -> usize {
+        self.final_len().min(self.short_context.unwrap_or(usize::MAX))
+    }
+
+    /// Whether its reply has passed the short context, so that nothing in its cache is of use any more.
+    pub(super) fn has_outgrown_rope(&self) -> bool {
+        self.short_context.is_some_and(|short| self.tokens.len() > short)
+    }
+
+    /// Called when it holds no block.
+    pub(super) fn choose_rope(&mut self) {
+        if self.has_outgrown_rope() {
+            self.short_context = None;
+        }
     }
 
     /// How long its reply may be expected to get, given that it goes on after `generated` tokens.
@@ -71,23 +94,22 @@ impl Progress {
         self.scores.as_ref().map_or(self.prompt_len - 1, Vec::len)
     }
 
-    pub(super) fn chain(&self) -> &[BlockHash] {
-        self.chain.as_ref().map_or(&[], Chain::blocks)
+    pub(super) fn prefix(&self) -> Prefix<'_> {
+        self.chain.as_ref().map_or_else(Prefix::default, |chain| chain.prefix(self.has_long_rope()))
     }
 
     /// The blocks that it may take from the cache. A row whose score is wanted has to run.
-    pub(super) fn usable_prefix(&self) -> &[BlockHash] {
-        let chain = self.chain();
+    pub(super) fn usable_prefix(&self) -> Prefix<'_> {
         match self.scored() + 1 < self.prompt_len {
-            true => &chain[..chain.len().min(self.scored() / BLOCK_TOKENS)],
-            false => chain,
+            true => self.prefix().first(self.scored() / BLOCK_TOKENS),
+            false => self.prefix(),
         }
     }
 
     /// Makes room for its whole reply, so that no later step allocates.
     pub(super) fn reserve(&mut self) {
         self.tokens.reserve_exact(self.final_len() + 1 - self.tokens.len());
-        let blocks = self.blocks_at_most();
+        let blocks = self.final_len().div_ceil(BLOCK_TOKENS);
         self.chain.iter_mut().for_each(|chain| chain.reserve(blocks));
     }
 

@@ -2,10 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use everyarch_backend_api::BLOCK_TOKENS;
-
 use super::RequestId;
-use super::block_pool::BlockPool;
 use super::progress::Progress;
 
 #[derive(Debug, Default)]
@@ -17,8 +14,7 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub(super) fn insert(&mut self, progress: Progress, pool: &BlockPool) {
-        let length = progress.tokens_now() - pool.find(progress.usable_prefix()).count() * BLOCK_TOKENS;
+    pub(super) fn insert(&mut self, progress: Progress, length: usize) {
         self.by_length.insert((length, progress.id));
         self.by_age.insert(progress.id, (length, progress));
     }

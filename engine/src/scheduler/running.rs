@@ -1,12 +1,14 @@
 //! A request that holds a slot and blocks, and its part in each step.
 
-use everyarch_backend_api::{BLOCK_TOKENS, Cache, Choice, LAST_SAMPLED, Sampled, SlotId, Step};
+use std::ops::Range;
+
+use everyarch_backend_api::{Choice, LAST_SAMPLED, Sampled, SlotId, Step};
 
 use super::NotFinite;
-use super::block_pool::BlockPool;
-use super::forecast::{Course, Lengths};
+use super::cache::{Caches, Tables};
+use super::forecast::{Demand, Lengths};
 use super::progress::Progress;
-use super::table::Table;
+use super::sharing::Producer;
 use crate::{Update, Work};
 
 /// Why a request still has its slot.
@@ -21,22 +23,14 @@ pub(super) enum State {
 }
 
 /// A request's share of one step.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Share {
     pub(super) slot: SlotId,
-    /// Its outputs: this many scores, and then a draw if it has one.
+    /// Its answers are this many scores, and then a token if it draws one.
     scores: usize,
     pub(super) draws: bool,
-    /// The draw was made without its mask, and does not count.
-    void: bool,
-    /// The first and the last place in its table that it writes.
-    written: (usize, usize),
-}
-
-impl Share {
-    pub(super) fn outputs(self) -> usize {
-        self.scores + usize::from(self.draws)
-    }
+    /// What it computes, which is nothing in a redraw.
+    positions: Range<usize>,
 }
 
 /// Its counts include the steps in flight.
@@ -44,13 +38,17 @@ impl Share {
 pub(super) struct Running {
     pub(super) progress: Progress,
     pub(super) state: State,
-    pub(super) table: Table,
+    pub(super) tables: Tables,
+    /// Whom it waits for, with tables that are not open yet.
+    pub(super) producer: Option<Producer>,
     /// Steps in flight that name it.
     pub(super) steps: usize,
     /// Tokens in the cache.
     computed: usize,
     /// Draws whose token the host has not seen.
     unseen: usize,
+    /// The device keeps the logits of its next token, whose mask was late.
+    holds_logits: bool,
     /// Rows before this one need no score, because they have one or none was asked for.
     scored: usize,
     /// Whether the slot's penalty counts are this request's.
@@ -60,35 +58,50 @@ pub(super) struct Running {
 }
 
 impl Running {
-    pub(super) fn new(mut progress: Progress, expected: usize, pool: &mut BlockPool) -> Self {
+    pub(super) fn new(
+        mut progress: Progress,
+        expected: usize,
+        tables: Tables,
+        producer: Option<Producer>,
+        caches: &mut Caches,
+    ) -> Self {
         progress.reserve();
-        let (usable, blocks) = (progress.usable_prefix().len(), progress.tokens_now().div_ceil(BLOCK_TOKENS));
-        let mut table = Table::new(pool, progress.chain(), usable, blocks, progress.blocks_at_most());
-        table.prefix(pool);
-        Self {
+        let mut running = Self {
             state: State::Active,
             steps: 0,
-            computed: table.found * BLOCK_TOKENS,
+            computed: 0,
             unseen: 0,
+            holds_logits: false,
             scored: progress.scored(),
             restored: false,
             expected,
-            table,
+            tables,
+            producer,
             progress,
+        };
+        running.start(caches);
+        running
+    }
+
+    /// Skips the prefix that its tables were made for, and opens them unless it has a producer to wait for.
+    pub(super) fn start(&mut self, caches: &mut Caches) {
+        self.computed = self.tables.start();
+        if self.producer.is_none() {
+            self.tables.open(caches, &self.progress);
         }
     }
 
     /// Tokens that are left to compute before its next one. With none, it only waits for steps in flight.
     pub(super) fn ready(&self) -> usize {
         match self.state {
-            State::Active => self.known().min(self.progress.final_len()) - self.computed,
+            State::Active => self.known().min(self.progress.run_len()) - self.computed,
             State::Preempted | State::Ended => 0,
         }
     }
 
-    /// The same, but none while it waits for a block or for its prefix.
+    /// As many of those as it has blocks for.
     pub(super) fn ready_now(&self) -> usize {
-        if self.needs_block() || self.table.is_waiting() { 0 } else { self.ready() }
+        self.ready().min(self.tables.reach().saturating_sub(self.computed))
     }
 
     fn known(&self) -> usize {
@@ -97,49 +110,76 @@ impl Running {
 
     /// Whether its reply has begun, and each step can add a token to it.
     pub(super) fn is_decoding(&self) -> bool {
-        self.ready() == 1 && self.known() > self.progress.prompt_len && !self.table.is_waiting()
+        self.ready() == 1 && self.known() > self.progress.prompt_len && self.producer.is_none()
     }
 
     pub(super) fn is_drawing(&self) -> bool {
         self.unseen > 0
     }
 
-    /// Whether its next token starts a block that it does not have.
-    pub(super) fn needs_block(&self) -> bool {
-        self.ready() > 0 && self.computed == self.table.blocks.len() * BLOCK_TOKENS
+    pub(super) fn waits_for_mask(&self) -> bool {
+        self.holds_logits && self.state == State::Active
     }
 
-    pub(super) fn course(&mut self, lengths: &Lengths) -> Course {
+    /// Whether no more steps will name it.
+    pub(super) fn is_leaving(&self) -> bool {
+        self.ready() == 0 && !self.waits_for_mask()
+    }
+
+    /// Whether later steps will take it to `position`.
+    pub(super) fn is_on_its_way_to(&self, position: usize) -> bool {
+        self.state == State::Active && self.computed < position
+    }
+
+    /// The positions that are ready, if it has no entries for some of them.
+    pub(super) fn uncovered(&self) -> Option<Range<usize>> {
+        let positions = self.computed..self.computed + self.ready();
+        Some(positions)
+            .filter(|ready| ready.end > self.tables.covered() && !ready.is_empty() && self.producer.is_none())
+    }
+
+    pub(super) fn blocks_coming_back(&self, caches: &Caches) -> usize {
+        self.tables.blocks_coming_back(caches, self.computed, self.is_leaving())
+    }
+
+    pub(super) fn demand(&mut self, lengths: &Lengths, caches: &Caches) -> Demand {
         let generated = self.known() - self.progress.prompt_len;
         if self.expected <= generated {
             self.expected = self.progress.expected_reply(lengths, generated);
         }
-        let final_tokens = match self.ready() {
-            0 => self.table.blocks.len() * BLOCK_TOKENS,
-            _ => self.progress.prompt_len + self.expected - 1,
+        let (tokens, final_tokens) = match self.is_leaving() {
+            true => (self.computed.max(1), self.computed.max(1)),
+            false => {
+                (self.known().min(self.progress.final_len()), self.progress.prompt_len + self.expected - 1)
+            }
         };
-        let tokens = if self.ready() == 0 { final_tokens } else { self.known() };
-        Course { tokens, final_tokens, shared: self.table.shared }
+        Demand::new(&self.tables, caches, tokens, final_tokens)
     }
 
     /// The rows that need a score, if the step ends at `end`.
-    fn scores(&self, end: usize) -> std::ops::Range<usize> {
+    fn scores(&self, end: usize) -> Range<usize> {
         self.scored..end.min(self.progress.prompt_len - 1).max(self.scored)
     }
 
     /// What its next `tokens` would add to a step.
-    pub(super) fn work(&self, tokens: usize) -> Work {
+    pub(super) fn work(&self, tokens: usize, window: Option<usize>) -> Work {
         let end = self.computed + tokens;
-        Work::sequence(self.computed, tokens, self.scores(end).len() + usize::from(end == self.known()), None)
+        Work::sequence(
+            self.computed,
+            tokens,
+            self.scores(end).len() + usize::from(end == self.known()),
+            window,
+        )
     }
 
     /// Adds its next `tokens` to `step`: at least one, and no more than are ready.
-    pub(super) fn plan(&mut self, slot: SlotId, cache: Cache, step: &mut Step, tokens: usize) -> Share {
+    pub(super) fn plan(&mut self, slot: SlotId, caches: &Caches, step: &mut Step, tokens: usize) -> Share {
         let (start, end) = (self.computed, self.computed + tokens);
         self.progress.cached_tokens.get_or_insert(start);
         let Progress { tokens: history, prompt_len, decoding, .. } = &self.progress;
         let new = if self.unseen > 0 { &[LAST_SAMPLED] } else { &history[start..end] };
-        let rows = step.push_sequence(slot, start as u32, new, [(cache, &self.table.blocks[..])]);
+        let rows = step.push_sequence(slot, start as u32, new, self.tables.for_step(caches, start));
+        step.sequences.last_mut().expect("a sequence was pushed").long_rope = self.progress.has_long_rope();
 
         let scores = self.scores(end);
         for position in scores.clone() {
@@ -158,29 +198,54 @@ impl Running {
         (self.computed, self.scored) = (end, scores.end);
         self.unseen += usize::from(draws);
         self.steps += 1;
-        let written = (start / BLOCK_TOKENS, (end - 1) / BLOCK_TOKENS);
-        Share { slot, scores: scores.len(), draws, void: false, written }
+        self.tables.advance(caches, end);
+        Share { slot, scores: scores.len(), draws, positions: start..end }
     }
 
-    /// Takes back the draw of `share`, which is its only one in flight. The row will run again, and the
-    /// penalty counts that the draw spoils will be set anew.
-    pub(super) fn void(&mut self, share: &mut Share) {
-        share.void = true;
-        (self.computed, self.unseen, self.restored) = (self.computed - 1, self.unseen - 1, false);
+    /// Puts off its only draw in flight.
+    pub(super) fn hold(&mut self) {
+        (self.unseen, self.holds_logits) = (self.unseen - 1, true);
     }
 
-    pub(super) fn publish(&mut self, pool: &mut BlockPool) {
-        self.table.publish(pool, self.progress.chain(), self.computed);
+    /// Adds the draw that was put off to `step`.
+    pub(super) fn plan_redraw(&mut self, slot: SlotId, step: &mut Step) -> Share {
+        let (decoding, position) = (&self.progress.decoding, self.computed);
+        let biases = decoding.biases(self.progress.generated());
+        step.push_redraw(slot, position as u32, decoding.sampling, decoding.logprobs, biases);
+        (self.unseen, self.holds_logits) = (self.unseen + 1, false);
+        self.steps += 1;
+        Share { slot, scores: 0, draws: true, positions: position..position }
     }
 
-    pub(super) fn set_written(&self, Share { written: (first, last), .. }: Share, pool: &mut BlockPool) {
-        self.table.blocks[first..=last].iter().for_each(|&id| pool.set_written(id));
+    pub(super) fn publish(&mut self, caches: &mut Caches) {
+        self.tables.publish(caches, self.progress.prefix(), self.computed);
     }
 
     /// Takes in the answers to `share`, and returns what the caller should hear of them.
-    pub(super) fn commit(&mut self, share: Share, results: &[Sampled]) -> Option<Result<Update, NotFinite>> {
-        let (scored, drawn) = results.split_at(share.scores);
-        let drawn = drawn.first().filter(|_| !share.void);
+    pub(super) fn commit(
+        &mut self,
+        share: Share,
+        answers: &[Sampled],
+        caches: &mut Caches,
+    ) -> Option<Result<Update, NotFinite>> {
+        let outcome = self.take_answers(answers.split_at(share.scores));
+        match outcome {
+            Some(Ok(_)) => self.publish(caches),
+            // The fault may be in its keys and values, and need not happen twice.
+            Some(Err(NotFinite)) => caches.forget(self.progress.prefix()),
+            None => {}
+        }
+        if !share.positions.is_empty() {
+            self.tables.commit(caches, self.progress.prefix(), share.positions);
+        }
+        outcome
+    }
+
+    fn take_answers(
+        &mut self,
+        (scored, drawn): (&[Sampled], &[Sampled]),
+    ) -> Option<Result<Update, NotFinite>> {
+        let drawn = drawn.first();
         self.steps -= 1;
         self.unseen -= usize::from(drawn.is_some());
         if self.state == State::Ended {
@@ -189,6 +254,8 @@ impl Running {
         let outcome = self.progress.update(scored, drawn).transpose()?;
         if !matches!(outcome, Ok(Update { finish: None, .. })) {
             self.state = State::Ended;
+        } else if self.progress.has_outgrown_rope() {
+            self.state = State::Preempted;
         }
         Some(outcome)
     }

@@ -1,8 +1,6 @@
 //! The scheduler with no device, for predictions on virtual time.
 
-use std::collections::VecDeque;
-
-use everyarch_backend_api::{Cache, Limits, Program, Sampled, Step, TokenId};
+use everyarch_backend_api::{Cache, Limits, Program, STEPS_IN_FLIGHT, Sampled, Step, StepResult, TokenId};
 
 use super::{Event, RequestId, Scheduler};
 use crate::request::Rules;
@@ -15,30 +13,30 @@ pub struct Simulation {
     scheduler: Scheduler,
     rules: Rules,
     step: Step,
-    /// The outputs of each step in flight.
-    outputs: VecDeque<usize>,
-    results: Vec<Sampled>,
+    /// Those of the steps in flight, oldest first.
+    results: [StepResult; STEPS_IN_FLIGHT],
     events: Vec<Event>,
     requests: usize,
 }
 
 impl Simulation {
-    /// Of `options`, the pace and the prefix cache apply.
+    /// For a model whose layers all see every token. Of `options`, the pace and the prefix cache apply.
     ///
     /// # Panics
     /// If the pool cannot hold a context, or a step has fewer tokens or outputs than sequences.
     pub fn new(limits: Limits, options: &EngineOptions) -> Self {
-        Self::with_caches(&[Cache::FULL], limits, options)
+        Self::over(Scheduler::new(limits, &[Cache::FULL], options.itl_target, limits.blocks), options)
     }
 
-    /// The same for a model that may have sliding windows.
+    /// The same for any model, with its sliding windows.
     pub fn for_program(program: &Program, limits: Limits, options: &EngineOptions) -> Self {
-        Self::with_caches(program.caches(), limits, options)
+        Self::over(Scheduler::for_program(program, limits, options.itl_target, limits.blocks), options)
     }
 
-    fn with_caches(caches: &[Cache], limits: Limits, options: &EngineOptions) -> Self {
+    fn over(scheduler: Scheduler, options: &EngineOptions) -> Self {
+        let limits = scheduler.limits;
         Self {
-            scheduler: Scheduler::new(limits, caches, options.itl_target, limits.blocks),
+            scheduler,
             rules: Rules {
                 vocabulary: TokenId::MAX as usize,
                 context: limits.context,
@@ -46,8 +44,10 @@ impl Simulation {
                 prefix_cache: options.prefix_cache,
             },
             step: Step::default(),
-            outputs: VecDeque::new(),
-            results: vec![Sampled { token: Some(0), ..Sampled::default() }; limits.outputs],
+            results: std::array::from_fn(|_| StepResult {
+                samples: vec![Sampled { token: Some(0), ..Sampled::default() }; limits.outputs],
+                ..StepResult::default()
+            }),
             events: Vec::new(),
             requests: 0,
         }
@@ -66,15 +66,16 @@ impl Simulation {
     /// Plans a step, unless two are in flight or there is nothing to do before the next commit.
     pub fn plan(&mut self, cost: &dyn Cost) -> Option<Work> {
         self.scheduler.plan(&mut self.step, cost, &mut |_, _| true).then(|| {
-            self.outputs.push_back(self.step.outputs.len());
-            Work::of(&self.step, None)
+            list_answers(&self.step, &mut self.results[self.scheduler.flights.len() - 1]);
+            Work::of(&self.step, self.scheduler.caches.window())
         })
     }
 
     /// Ends the oldest step in flight. It gives each request that got a token, and whether that was its last.
     pub fn commit(&mut self) -> impl Iterator<Item = (usize, bool)> {
-        if let Some(outputs) = self.outputs.pop_front() {
-            self.scheduler.commit(&self.results[..outputs], &mut self.events);
+        if !self.scheduler.flights.is_empty() {
+            self.scheduler.commit(&self.results[0], &mut self.events);
+            self.results.rotate_left(1);
         }
         let events = self.events.drain(..);
         events.map(|(id, update)| (id.0 as usize, update.is_ok_and(|update| update.finish.is_some())))
@@ -84,4 +85,14 @@ impl Simulation {
     pub fn stats(&self) -> Stats {
         self.scheduler.stats()
     }
+}
+
+/// Says which of `result`'s samples are each sequence's.
+pub(super) fn list_answers(step: &Step, result: &mut StepResult) {
+    result.answers.clear();
+    result.answers.extend(step.sequences.iter().scan(0, |end, sequence| {
+        let start = *end;
+        *end += step.outputs[start..].iter().take_while(|output| output.row < sequence.rows.end).count();
+        Some(start..*end)
+    }));
 }

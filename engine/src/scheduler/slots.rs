@@ -27,6 +27,10 @@ impl Slots {
         &self.order
     }
 
+    pub(super) fn get(&self, slot: SlotId) -> Option<&Running> {
+        self.places[slot.0 as usize].as_ref()
+    }
+
     pub(super) fn are_full(&self) -> bool {
         self.free.is_empty()
     }
@@ -74,7 +78,7 @@ impl Index<SlotId> for Slots {
     type Output = Running;
 
     fn index(&self, slot: SlotId) -> &Running {
-        self.places[slot.0 as usize].as_ref().expect("the slot is in use")
+        self.get(slot).expect("the slot is in use")
     }
 }
 

@@ -51,7 +51,7 @@ fn on_a_full_host_an_idle_engine_evicts_and_a_request_waits_for_memory() {
     fill_host(&device, &engine);
     let (generation, (done, outcome)) = (engine.submit(Request::new(vec![2; 40])).unwrap(), mpsc::channel());
     thread::spawn(move || done.send(generation.collect::<Result<Vec<_>, _>>()));
-    eventually(|| engine.stats().held_by == Some(Hold::KvPool));
+    eventually(|| engine.stats().held_by == Some(Hold::HostMemory));
     assert!(outcome.try_recv().is_err());
     device.state().free = None;
     assert!(outcome.recv().unwrap().unwrap().last().unwrap().finish.is_some());

@@ -16,6 +16,7 @@ mod small;
 mod streaming;
 mod tokenizing;
 mod torch;
+mod windows;
 
 #[track_caller]
 fn assert_says(text: impl ToString, parts: &[&str]) {

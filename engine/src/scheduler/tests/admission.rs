@@ -1,9 +1,10 @@
 //! How full the pool runs, and how seldom it overflows.
 
-use everyarch_backend_api::{BLOCK_TOKENS, Choice, Limits, Output, Sampled, Step};
+use everyarch_backend_api::{BLOCK_TOKENS, Cache, Choice, Limits, Output, Sampled, Step, StepResult};
 
 use super::device::{END, hash};
 use super::{Rig, cost, limits, request, valid};
+use crate::scheduler::simulation::list_answers;
 use crate::scheduler::{RequestId, Scheduler};
 use crate::{Hold, Request, Stats};
 
@@ -12,7 +13,7 @@ use crate::{Hold, Request, Stats};
 fn flood(lengths_are_known: bool) -> (Stats, f64) {
     let limits = Limits { context: 4096, ..limits(2048, 1024, 3700) };
     let (mut scheduler, mut step, mut events) =
-        (Scheduler::new(limits, &[everyarch_backend_api::Cache::FULL], None, 0), Step::default(), Vec::new());
+        (Scheduler::new(limits, &[Cache::FULL], None, 0), Step::default(), Vec::new());
     // Exponential, with a mean of 240.
     let length = |key: (u64, u8)| (1.0 - 240.0 * ((hash(key) % 999 + 1) as f64 / 1000.0).ln()) as usize;
     let mut ends = Vec::new();
@@ -31,7 +32,10 @@ fn flood(lengths_are_known: bool) -> (Stats, f64) {
             let is_end = output.position as usize == ends[sampling.seed as usize];
             Sampled { token: Some(if is_end { END } else { 1 }), ..Sampled::default() }
         };
-        scheduler.commit(&step.outputs.iter().map(answer).collect::<Vec<_>>(), &mut events);
+        let mut result =
+            StepResult { samples: step.outputs.iter().map(answer).collect(), ..StepResult::default() };
+        list_answers(&step, &mut result);
+        scheduler.commit(&result, &mut events);
         events.clear();
         let stats = scheduler.stats();
         shares.extend((stats.waiting > 0).then_some(stats.kv_tokens as f64 / (3700 * BLOCK_TOKENS) as f64));

@@ -3,7 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use everyarch_backend_api::{BlockTable, Cache, Sampled, Step};
+use everyarch_backend_api::{BlockTable, Cache, CacheKind, Limits, Sampled, Step, StepResult};
 
 use super::{cost, limits, request, valid};
 use crate::scheduler::{RequestId, Scheduler};
@@ -31,14 +31,21 @@ unsafe impl GlobalAlloc for Counting {
 
 #[test]
 fn decode_steps_allocate_nothing() {
-    let limits = limits(64, 8, 256);
+    let caches =
+        [CacheKind::Full, CacheKind::Window(40), CacheKind::State].map(|kind| Cache { kind, parts: 2 });
+    let limits = Limits { context: 512, ..limits(64, 8, 1024) };
     let (mut scheduler, mut step, mut events) =
-        (Scheduler::new(limits, &[Cache::FULL], None, limits.blocks), Step::default(), Vec::new());
-    step.tables.push(BlockTable { blocks: Vec::with_capacity(limits.blocks), ..BlockTable::default() });
+        (Scheduler::new(limits, &caches, None, limits.blocks), Step::default(), Vec::new());
+    step.tables
+        .resize_with(3, || BlockTable { blocks: Vec::with_capacity(limits.blocks), ..BlockTable::default() });
     for id in 0..100 {
         scheduler.add(RequestId(id), valid(&request(5, 400), &limits), &mut events);
     }
-    let results = [Sampled { token: Some(1), ..Sampled::default() }; 8];
+    let results = StepResult {
+        samples: vec![Sampled { token: Some(1), ..Sampled::default() }; 8],
+        answers: (0..8).map(|index| index..index + 1).collect(),
+        ..StepResult::default()
+    };
     let mut run = |steps| {
         for _ in 0..steps {
             while scheduler.plan(&mut step, &cost, &mut |_, _| true) {}

@@ -5,6 +5,7 @@ use everyarch_backend_api::{LAST_SAMPLED, Limits};
 use super::device::POISON;
 use super::{Rig, limits, request};
 use crate::scheduler::NotFinite;
+use crate::text::Grammar;
 use crate::{FinishReason, Request};
 
 #[test]
@@ -109,4 +110,26 @@ fn a_cancelled_request_keeps_its_blocks_until_its_steps_end() {
     assert_eq!(rig.scheduler.stats().kv_tokens, 32);
     rig.commit();
     assert!(rig.scheduler.is_idle() && rig.heard[0].is_empty());
+}
+
+#[test]
+fn a_late_mask_draws_from_kept_logits_and_no_row_runs_twice() {
+    let mut rig = Rig::new(limits(64, 4, 32));
+    let grammar = Some(Grammar::scripted(|_, _| Ok(())));
+    (0..4).for_each(|index| {
+        rig.add(Request {
+            grammar: grammar.clone(),
+            ignore_eos: false,
+            presence_penalty: 1.0,
+            ..request(5 + index, 20)
+        })
+    });
+    rig.add(request(5, 20));
+    rig.finish();
+    let stats = rig.scheduler.stats();
+    assert!(rig.device.redraws > 10 && stats.preemptions == 0);
+    // A reply that ends early may have one more step in flight.
+    let stopped = rig.heard.iter().filter(|heard| heard.len() < 20).count();
+    let rows = (stats.prompt_tokens + stats.generated_tokens) as usize - 5;
+    assert!((rows..=rows + stopped).contains(&rig.device.rows));
 }

@@ -5,17 +5,20 @@ mod allocation;
 mod behaviour;
 mod caching;
 mod device;
+mod long_rope;
 mod pacing;
 mod properties;
 mod room;
+mod states;
+mod windows;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use everyarch_backend_api::{BLOCK_TOKENS, Cache, Limits, Step};
 
-use self::device::{END, FakeDevice, POISON, VOCABULARY};
+use self::device::{Context, END, FakeDevice, POISON, VOCABULARY};
 use super::{NotFinite, RequestId, Scheduler};
 use crate::request::{Rules, ValidRequest};
 use crate::{FinishReason, Logprobs, Request, Update, Work};
@@ -44,6 +47,11 @@ fn request(prompt_len: usize, max_tokens: usize) -> Request {
     }
 }
 
+/// Requests with the same `salt` and `max_tokens` start alike.
+fn salted(salt: &str, prompt_len: usize, max_tokens: usize) -> Request {
+    Request { cache_salt: Some(salt.into()), ..request(prompt_len, max_tokens) }
+}
+
 fn valid(request: &Request, limits: &Limits) -> ValidRequest {
     let rules =
         Rules { vocabulary: VOCABULARY, context: limits.context, end_tokens: vec![END], prefix_cache: true };
@@ -51,7 +59,7 @@ fn valid(request: &Request, limits: &Limits) -> ValidRequest {
 }
 
 /// What a request must be told.
-fn alone(request: &Request) -> Answer {
+fn alone(request: &Request, short_context: usize) -> Answer {
     let mut tokens = request.prompt.clone();
     let max_tokens = request.max_tokens.unwrap();
     let read =
@@ -59,9 +67,10 @@ fn alone(request: &Request) -> Answer {
     if tokens[..read].contains(&POISON) {
         return vec![Err(NotFinite)];
     }
-    let logprobs =
-        |context: &[u32], token| Logprobs { token, logprob: device::logprob(context, token), top: vec![] };
-    let scores = (1..tokens.len()).map(|position| logprobs(&tokens[..position], tokens[position]));
+    let logprobs = |context: Context, token| Logprobs { token, logprob: context.logprob(token), top: vec![] };
+    let is_long = tokens.len() > short_context;
+    let scores = (1..tokens.len())
+        .map(|position| logprobs(Context::of(&tokens[..position], is_long), tokens[position]));
     let mut prompt_logprobs = request.prompt_logprobs.map(|_| scores.collect());
     if max_tokens == 0 {
         return vec![Ok(Update { prompt_logprobs, finish: Some(FinishReason::Length), ..Update::default() })];
@@ -72,12 +81,13 @@ fn alone(request: &Request) -> Answer {
         let counts = (request.prompt.clone(), tokens[request.prompt.len()..].to_vec());
         let counts = (request.presence_penalty != 0.0).then_some(&counts);
         let forbid_end = !request.ignore_eos && answer.len() < request.min_tokens;
-        let token = device::draw(&tokens, request.seed.unwrap(), counts, forbid_end);
+        let context = Context::of(&tokens, tokens.len() > short_context);
+        let token = context.draw(request.seed.unwrap(), counts, forbid_end);
         let finish = match token == END && !request.ignore_eos {
             true => Some(FinishReason::End),
             false => (answer.len() + 1 == max_tokens).then_some(FinishReason::Length),
         };
-        let logprobs = request.logprobs.map(|_| logprobs(&tokens, token));
+        let logprobs = request.logprobs.map(|_| logprobs(context, token));
         answer.push(Ok(Update {
             prompt_logprobs: prompt_logprobs.take(),
             token: Some(token),
@@ -110,23 +120,68 @@ struct Rig {
     cached: BTreeMap<usize, usize>,
     /// Decides which masks are late.
     luck: u64,
+    /// Where each request's last step ended, and how many preemptions there had been before that step.
+    ends: BTreeMap<RequestId, (usize, u64)>,
 }
 
 impl Rig {
-    /// Its pace holds nothing back.
     fn new(limits: Limits) -> Self {
-        Self::paced(limits, Some(1_000_000))
+        Self::with_caches(limits, &[Cache::FULL])
+    }
+
+    /// Its pace holds nothing back.
+    fn with_caches(limits: Limits, caches: &[Cache]) -> Self {
+        let scheduler = Scheduler::new(limits, caches, Some(Duration::from_secs(1000)), limits.blocks);
+        let (step, requests, heard, cancelled, cached, luck, ends) = Default::default();
+        Self {
+            scheduler,
+            device: FakeDevice::new(limits, caches),
+            step,
+            requests,
+            heard,
+            cancelled,
+            cached,
+            luck,
+            ends,
+        }
     }
 
     fn paced(limits: Limits, milliseconds: Option<u64>) -> Self {
-        let scheduler =
-            Scheduler::new(limits, &[Cache::FULL], milliseconds.map(Duration::from_millis), limits.blocks);
-        let (step, requests, heard, cancelled, cached, luck) = Default::default();
-        Self { scheduler, device: FakeDevice::new(limits), step, requests, heard, cancelled, cached, luck }
+        let mut rig = Self::new(limits);
+        rig.scheduler.itl_target = milliseconds.map(Duration::from_millis);
+        rig
+    }
+
+    /// A freed block may still have the right bytes, so each request must be seen to hold what its steps name.
+    fn check(&self) {
+        self.scheduler.check();
+        for step in self.device.steps() {
+            for (index, sequence) in step.sequences.iter().enumerate() {
+                let tables = &self.scheduler.slots[sequence.slot].tables;
+                let held: HashSet<_> = tables.entries(&self.scheduler.caches).flatten().collect();
+                assert!(
+                    self.device.blocks(step, index).iter().all(|(block, _)| held.contains(block)),
+                    "a freed block is in flight"
+                );
+            }
+        }
+    }
+
+    /// Only a preemption, or the change to LongRoPE's long frequencies, makes a position run again.
+    fn check_positions(&mut self) {
+        let Scheduler { slots, totals, short_context, .. } = &self.scheduler;
+        for sequence in &self.step.sequences {
+            let id = slots[sequence.slot].progress.id;
+            assert!(sequence.long_rope || sequence.end() <= *short_context);
+            if let Some((end, preemptions)) = self.ends.insert(id, (sequence.end(), totals.preemptions)) {
+                let may_restart = preemptions < totals.preemptions || end == *short_context;
+                assert!(sequence.position as usize == end || may_restart, "a position runs twice");
+            }
+        }
     }
 
     fn hear(&mut self, events: Vec<super::Event>) {
-        self.scheduler.check();
+        self.check();
         for (RequestId(id), mut outcome) in events {
             let index = id as usize;
             if let Ok(update) = &mut outcome {
@@ -146,7 +201,7 @@ impl Rig {
     fn step(&mut self) -> Work {
         assert!(self.plan());
         self.commit();
-        Work::of(&self.step, None)
+        Work::of(&self.step, self.scheduler.caches.window())
     }
 
     fn add(&mut self, request: Request) {
@@ -160,7 +215,7 @@ impl Rig {
 
     fn cancel(&mut self, index: usize) {
         self.scheduler.cancel(RequestId(index as u64));
-        self.scheduler.check();
+        self.check();
         self.cancelled.entry(index).or_insert(self.heard[index].len());
     }
 
@@ -168,7 +223,7 @@ impl Rig {
     fn make_room(&mut self, blocks: usize, spare: usize) {
         self.scheduler.set_room(blocks);
         self.scheduler.discard(spare, &mut |run| self.device.discard(run));
-        self.scheduler.check();
+        self.check();
         assert_eq!(self.scheduler.resident_blocks(), self.device.resident());
         assert!(self.scheduler.steps_in_flight() > 0 || self.device.resident() <= blocks);
     }
@@ -182,7 +237,7 @@ impl Rig {
             was_refused |= refused;
             !refused
         });
-        self.scheduler.check();
+        self.check();
         let can_run = self.scheduler.steps_in_flight() > 0
             || self.scheduler.is_idle()
             || was_refused
@@ -190,14 +245,16 @@ impl Rig {
         assert!(can_run, "nothing can run");
         if planned {
             self.device.forward(&self.step);
+            self.check();
+            self.check_positions();
             let draws = self.scheduler.guided_draws().to_vec();
             if !draws.is_empty() && self.scheduler.steps_in_flight() > 1 {
                 self.commit();
             }
-            draws
-                .into_iter()
-                .filter(|_| is_unlucky(&mut self.luck))
-                .for_each(|draw| self.scheduler.void(draw));
+            let late: Vec<_> =
+                draws.iter().map(|draw| draw.output).filter(|_| is_unlucky(&mut self.luck)).collect();
+            self.scheduler.hold(&late);
+            late.into_iter().for_each(|output| self.device.hold(output));
         }
         planned
     }
@@ -208,6 +265,13 @@ impl Rig {
             self.scheduler.commit(&self.device.wait(), &mut events);
             self.hear(events);
         }
+    }
+
+    /// Runs a request by itself, and gives how much of it the cache had.
+    fn cached_of(&mut self, request: Request) -> usize {
+        self.add(request);
+        self.finish();
+        self.cached[&(self.requests.len() - 1)]
     }
 
     /// Runs to the end with two steps in flight, and compares every answer.
@@ -222,7 +286,7 @@ impl Rig {
         assert!(self.scheduler.is_idle(), "it makes no progress");
         assert_eq!(self.scheduler.stats().kv_tokens, 0);
         for (index, (request, heard)) in self.requests.iter().zip(&self.heard).enumerate() {
-            let mut expected = alone(request);
+            let mut expected = alone(request, self.scheduler.short_context);
             expected.truncate(self.cancelled.get(&index).copied().unwrap_or(usize::MAX));
             assert_eq!(heard, &expected, "request {index}");
         }

@@ -1,18 +1,18 @@
-//! Random arrivals, cancels, shared prefixes, late masks, paces, pools and room for them.
+//! Random arrivals, cancels, shared prefixes, late masks, kinds of cache, LongRoPE, paces, pools and room for them.
 
 use std::cell::Cell;
 use std::time::Duration;
 
-use everyarch_backend_api::{Cache, Limits};
+use everyarch_backend_api::{Cache, CacheKind, Limits};
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::{RngSeed, TestRunner};
 
 use super::device::POISON;
 use super::{Rig, limits};
-use crate::Request;
 use crate::scheduler::Scheduler;
 use crate::text::Grammar;
+use crate::{KvPool, Request};
 
 #[derive(Clone, Debug)]
 enum Move {
@@ -30,10 +30,26 @@ enum Move {
     Run(usize),
 }
 
-fn any_limits() -> impl Strategy<Value = Limits> {
-    (1..6usize, 0..40usize, 0..8usize, 1..14usize).prop_map(
-        |(sequences, more_tokens, more_outputs, blocks)| Limits {
+/// One to three kinds, in any order.
+fn any_caches() -> impl Strategy<Value = Vec<Cache>> {
+    let all = (2..70usize, any::<[usize; 3]>()).prop_map(|(keys, parts)| {
+        let kinds = [CacheKind::Full, CacheKind::Window(keys), CacheKind::State];
+        kinds
+            .into_iter()
+            .zip(parts)
+            .map(|(kind, parts)| Cache { kind, parts: 1 + parts % 3 })
+            .collect::<Vec<_>>()
+    });
+    all.prop_flat_map(|all| prop::sample::subsequence(all, 1..=3).prop_shuffle())
+}
+
+fn any_limits(caches: Vec<Cache>) -> impl Strategy<Value = Limits> {
+    let least = KvPool::of_tokens(&caches, 1).blocks();
+    let parts: usize = caches.iter().map(|cache| cache.parts).sum();
+    (1..6usize, 0..40usize, 0..8usize, least..least + 13 * parts).prop_map(
+        move |(sequences, more_tokens, more_outputs, blocks)| Limits {
             outputs: sequences + more_outputs,
+            context: KvPool::new(&caches, blocks).longest_request().min(260),
             ..limits(sequences + more_tokens, sequences, blocks)
         },
     )
@@ -70,8 +86,8 @@ fn any_request(context: usize) -> impl Strategy<Value = Request> {
     )
 }
 
-fn any_history() -> impl Strategy<Value = (Limits, Vec<Move>)> {
-    any_limits().prop_flat_map(|limits| {
+fn any_history(caches: Vec<Cache>) -> impl Strategy<Value = (Vec<Cache>, Limits, Vec<Move>)> {
+    any_limits(caches.clone()).prop_flat_map(move |limits| {
         let any_move = prop_oneof![
             12 => (any_request(limits.context), 1..4usize).prop_map(|(request, n)| Move::Add(Box::new(request), n)),
             3 => any::<Index>().prop_map(Move::Continue),
@@ -82,7 +98,7 @@ fn any_history() -> impl Strategy<Value = (Limits, Vec<Move>)> {
             12 => Just(Move::Commit),
             8 => (1..25usize).prop_map(Move::Run),
         ];
-        (Just(limits), prop::collection::vec(any_move, 1..60))
+        (Just(caches.clone()), Just(limits), prop::collection::vec(any_move, 1..60))
     })
 }
 
@@ -113,19 +129,35 @@ fn play(rig: &mut Rig, next: Move) {
     }
 }
 
-/// `EVERYARCH_TEST_SEED` tries other histories.
 #[test]
 fn every_request_hears_what_it_would_alone() {
+    play_histories(Just(vec![Cache::FULL]));
+}
+
+#[test]
+fn every_request_hears_what_it_would_alone_with_mixed_kinds_of_cache() {
+    play_histories(any_caches());
+}
+
+/// `EVERYARCH_TEST_SEED` tries other histories.
+fn play_histories(caches: impl Strategy<Value = Vec<Cache>>) {
     let seed = std::env::var("EVERYARCH_TEST_SEED").map_or(0, |seed| seed.parse().unwrap());
     let (rng_seed, failure_persistence) = (RngSeed::Fixed(seed), None);
     let config = ProptestConfig { cases: 1500, rng_seed, failure_persistence, ..ProptestConfig::default() };
     let (hits, preemptions) = (Cell::new(0), Cell::new(0));
-    let setting = (any_history(), prop::option::of(1..40u64), 0..14usize, 1..60usize);
-    let outcome =
-        TestRunner::new(config).run(&setting, |((limits, moves), target, idle_blocks, usual_reply)| {
-            let mut rig = Rig::new(limits);
-            rig.scheduler =
-                Scheduler::new(limits, &[Cache::FULL], target.map(Duration::from_millis), idle_blocks);
+    let setting = (
+        caches.prop_flat_map(any_history),
+        prop::option::of(1..40u64),
+        0..14usize,
+        1..60usize,
+        prop::option::weighted(0.2, 1..100usize),
+    );
+    let outcome = TestRunner::new(config).run(
+        &setting,
+        |((caches, limits, moves), target, idle_blocks, usual_reply, short_context)| {
+            let mut rig = Rig::with_caches(limits, &caches);
+            rig.scheduler = Scheduler::new(limits, &caches, target.map(Duration::from_millis), idle_blocks);
+            rig.scheduler.short_context = short_context.unwrap_or(usize::MAX);
             (0..128).for_each(|_| rig.scheduler.lengths.record(usual_reply));
             moves.into_iter().for_each(|next| play(&mut rig, next));
             rig.make_room(limits.blocks, 0);
@@ -138,7 +170,8 @@ fn every_request_hears_what_it_would_alone() {
             hits.set(hits.get() + usize::from(stats.prefix_hits > 0));
             preemptions.set(preemptions.get() + usize::from(stats.preemptions > 0));
             Ok(())
-        });
+        },
+    );
     outcome.unwrap();
     assert!(hits.get() > 300 && preemptions.get() > 100, "too easy: {hits:?} hit, {preemptions:?} preempted");
 }

@@ -1,6 +1,9 @@
 //! A pool whose memory comes and goes. The device forgets what is discarded, so no answer may need it.
 
+use everyarch_backend_api::Cache;
+
 use super::{Rig, limits, request};
+use crate::Hold;
 use crate::scheduler::{RequestId, Scheduler};
 
 #[test]
@@ -20,7 +23,7 @@ fn a_flushed_cache_gives_back_all_its_memory() {
 #[test]
 fn after_a_burst_unused_prefixes_shrink_to_their_limit() {
     let mut rig = Rig::new(limits(4096, 32, 1000));
-    rig.scheduler = Scheduler::new(rig.scheduler.limits, &[everyarch_backend_api::Cache::FULL], None, 20);
+    rig.scheduler = Scheduler::new(rig.scheduler.limits, &[Cache::FULL], None, 20);
     (0..32).for_each(|_| rig.add(request(64, 30)));
     rig.finish();
     assert!(rig.device.resident() > 150);
@@ -64,6 +67,8 @@ fn a_request_that_has_no_room_is_named_and_goes_on_once_there_is() {
     rig.make_room(3, 1000);
     assert!(!rig.plan());
     assert_eq!((rig.scheduler.starved(), rig.device.resident()), (Some(RequestId(0)), 3));
+    let stats = rig.scheduler.stats();
+    assert_eq!((stats.held_by, stats.host_room_tokens), (Some(Hold::HostMemory), Some(48)));
     rig.make_room(1000, 1000);
     rig.finish();
 }
