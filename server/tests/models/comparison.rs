@@ -53,12 +53,8 @@ fn errors(reference: &Reference, requests: &[Request], answers: &[Vec<Update>]) 
     Errors::new(&prefill, &decode)
 }
 
-/// Runs the requests, and asserts that tuned kernels did it and came within the bounds of their format.
-pub(crate) fn assert_agrees(
-    engine: &Engine,
-    reference: &Reference,
-    requests: &[Request],
-) -> Vec<Vec<Update>> {
+/// Runs the requests, and asserts that tuned kernels did it.
+pub(crate) fn run_on_tuned_kernels(engine: &Engine, requests: &[Request]) -> Vec<Vec<Update>> {
     let before = engine.kernels().unwrap();
     let answers = crate::run(engine, requests);
     let after = engine.kernels().unwrap();
@@ -79,7 +75,16 @@ pub(crate) fn assert_agrees(
         after.graph_replays.is_none() || after.graph_replays > before.graph_replays,
         "no graph was replayed"
     );
+    answers
+}
 
+/// The same, and asserts that they came within the bounds of their format.
+pub(crate) fn assert_agrees(
+    engine: &Engine,
+    reference: &Reference,
+    requests: &[Request],
+) -> Vec<Vec<Update>> {
+    let answers = run_on_tuned_kernels(engine, requests);
     let errors = errors(reference, requests, &answers);
     println!("{} on {}: {errors:.4?}", engine.info().dtype, engine.info().device.name);
     assert!(errors.are_within(Spread::allowed_in(&engine.info().dtype.to_string())), "{errors:?}");

@@ -1,4 +1,5 @@
-//! Whole models on a real backend, against an independent implementation in candle.
+//! Whole models on a real backend, against an independent implementation in candle, and each family
+//! against transformers.
 //!
 //! `EVERYARCH_TEST_DEVICE` names the backend: `cpu` (the default), `cuda`, `sm75`, `rocm` or `wgpu`.
 //! All but `smollm2` are small enough to run under `ci/emulate`.
@@ -7,25 +8,35 @@
 mod agreement;
 mod batching;
 mod comparison;
+mod families;
 mod overflow;
 mod random;
+#[path = "../workloads/recipe.rs"]
+mod recipe;
 mod reference;
 mod small;
 mod smollm2;
 
-use everyarch_engine::{Backend, Checkpoint, Engine, EngineOptions, Request, Update};
+use everyarch_engine::{
+    Backend, Checkpoint, Engine, EngineOptions, Error, ErrorKind, Request, Result, Update,
+};
 
 fn device() -> Box<dyn Backend> {
+    devices(1).unwrap_or_else(|error| panic!("{error}"))
+}
+
+fn devices(ranks: usize) -> Result<Box<dyn Backend>> {
     let name = std::env::var("EVERYARCH_TEST_DEVICE").unwrap_or_else(|_| "cpu".into());
-    let opened = match name.as_str() {
-        "cpu" => everyarch_backend_cpu::open(),
-        "cuda" => everyarch_backend_cuda::open(0),
-        "sm75" => everyarch_backend_sm75::open(0),
-        "rocm" => everyarch_backend_rocm::open(0),
-        "wgpu" => everyarch_backend_wgpu::open(0),
+    let cards = Vec::from_iter(0..ranks);
+    match name.as_str() {
+        "cpu" => everyarch_backend_cpu::open_ranks(ranks),
+        "cuda" => everyarch_backend_cuda::open_ranks(&cards),
+        "sm75" => everyarch_backend_sm75::open_ranks(&cards),
+        "rocm" => everyarch_backend_rocm::open_ranks(&cards),
+        "wgpu" if ranks == 1 => everyarch_backend_wgpu::open(0),
+        "wgpu" => Err(Error::new(ErrorKind::Unsupported, "wgpu runs a model on one device")),
         _ => panic!("EVERYARCH_TEST_DEVICE is {name:?}, which is not a backend"),
-    };
-    opened.unwrap_or_else(|error| panic!("{error}"))
+    }
 }
 
 /// An engine with a small pool, whose steps are long enough for the many-row kernels.
