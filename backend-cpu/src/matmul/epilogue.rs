@@ -35,13 +35,7 @@ impl Epilogue<'_> {
                         }
                     }
                 }
-                let (fours, rest) = sums[..if grid.gated { rows } else { 2 * rows }].as_chunks_mut::<4>();
-                for sums in fours {
-                    activate(s, activation, sums);
-                }
-                for sum in rest {
-                    activate(s, activation, std::array::from_mut(sum));
-                }
+                activate(s, activation, &mut sums[..if grid.gated { rows } else { 2 * rows }]);
             },
         );
     }
@@ -52,7 +46,7 @@ impl Epilogue<'_> {
 enum Pass {
     /// Nothing. Any bias is added on the way.
     None,
-    /// The SiLU of a gate, and nothing else.
+    /// The SiLU of a gate, and nothing else. Most models have it, so it is worth a copy in each kernel.
     SwiGlu,
     /// [`Epilogue::apply`].
     Whole,
@@ -88,8 +82,10 @@ impl<M: Panels> Matmul<'_, M> {
         out: &Disjoint<'_, f32>,
     ) {
         let writer = self.writer(panel, out);
-        if writer.pass != Pass::None {
-            self.epilogue.apply(s, writer.grid, panel, &mut sums[..2 * rows.len()]);
+        match writer.pass {
+            Pass::None => {}
+            Pass::SwiGlu => activate(s, Activation::Silu, &mut sums[..rows.len()]),
+            Pass::Whole => self.epilogue.apply(s, writer.grid, panel, &mut sums[..2 * rows.len()]),
         }
         let sides = sums.split_at(rows.len());
         for (row, (one, other)) in rows.zip(sides.0.iter().zip(sides.1)) {
@@ -196,7 +192,18 @@ impl Writer<'_> {
 }
 
 #[inline(always)]
-fn activate<S: Simd, const N: usize>(s: S, activation: Activation, sums: &mut [Lanes; N]) {
+fn activate<S: Simd>(s: S, activation: Activation, sums: &mut [Lanes]) {
+    let (fours, rest) = sums.as_chunks_mut::<4>();
+    for sums in fours {
+        activate_together(s, activation, sums);
+    }
+    for sum in rest {
+        activate_together(s, activation, std::array::from_mut(sum));
+    }
+}
+
+#[inline(always)]
+fn activate_together<S: Simd, const N: usize>(s: S, activation: Activation, sums: &mut [Lanes; N]) {
     let mut vectors = [s.splat(0.0); N];
     for (vector, sum) in vectors.iter_mut().zip(&*sums) {
         *vector = s.load(sum);

@@ -6,7 +6,7 @@ use everyarch_backend_api::{LAST_SAMPLED, Result};
 use super::{Launch, Lower, Needs, Target};
 use crate::executor::Device;
 use crate::format::Format;
-use crate::simd::Simd;
+use crate::simd::{LANES, Simd};
 use crate::threads::for_each_row;
 use crate::weights::MatrixId;
 
@@ -24,18 +24,25 @@ impl Lower for Embed {
         Launch { step, .. }: Launch<'_>,
     ) -> Result<()> {
         let Device { simd, threads, weights, values, last_tokens, .. } = device;
-        let table = weights.dense(MatrixId { weight: self.table, gated: false });
-        for_each_row(*simd, threads, &mut values.get_mut(self.out), table.grid.columns, |row, out, _| {
-            let token = match step.tokens[row] {
-                LAST_SAMPLED => {
-                    let sequence = step.sequences.partition_point(|sequence| sequence.rows.start < row);
-                    last_tokens[step.sequences[sequence].slot.0 as usize]
+        let (s, table) = (*simd, weights.dense(MatrixId { weight: self.table, gated: false }));
+        for_each_row(
+            s,
+            threads,
+            &mut values.get_mut(self.out),
+            table.grid.columns,
+            #[inline(always)]
+            |row, out, _| {
+                let token = match step.tokens[row] {
+                    LAST_SAMPLED => {
+                        let sequence = step.sequences.partition_point(|sequence| sequence.rows.start < row);
+                        last_tokens[step.sequences[sequence].slot.0 as usize]
+                    }
+                    token => token,
+                };
+                for (out, values) in out.chunks_mut(LANES).zip(table.row_vectors(token as usize)) {
+                    s.store_front(s.mul(s.load(&values), s.splat(self.scale)), out);
                 }
-                token => token,
-            };
-            for (out, value) in out.iter_mut().zip(table.row(token as usize)) {
-                *out = value * self.scale;
-            }
-        })
+            },
+        )
     }
 }

@@ -10,7 +10,7 @@ use everyarch_backend_api::{Result, WeightId, Weights};
 
 use super::PanelGrid;
 use crate::format::{Format, Left, Square};
-use crate::simd::{LANES, Simd};
+use crate::simd::{LANES, Lanes, Simd};
 
 impl PanelGrid {
     /// A multiple of four, which AMX takes at once.
@@ -25,15 +25,21 @@ pub(crate) struct DenseMatrix<'a, F: Format> {
 }
 
 impl<F: Format> DenseMatrix<'_, F> {
-    /// The values of one row of the matrix as it was declared.
-    pub(crate) fn row(&self, row: usize) -> impl Iterator<Item = f32> {
-        let (columns, (panel, side, lane)) = (self.grid.columns, self.grid.locate(row));
-        let panel = &self.squares[panel * self.grid.squares_per_panel()..];
-        let (panel, step) = (panel.as_flattened().as_flattened(), F::Left::STEP * LANES);
-        (0..columns).map(move |column| {
-            let index = F::index(column, lane);
-            F::to_f32(panel[(index / step * 2 + side) * step + index % step])
+    /// The values of one row of the matrix as it was declared, a vector at a time, with any padding.
+    #[inline(always)]
+    pub(crate) fn row_vectors(&self, row: usize) -> impl Iterator<Item = Lanes> {
+        let ((panel, side, lane), step) = (self.grid.locate(row), F::Left::STEP);
+        let pairs = self.squares[panel * self.grid.squares_per_panel()..].as_chunks::<2>().0;
+        let first = side * step * LANES + F::index(0, lane);
+        pairs[..self.grid.columns.div_ceil(LANES)].iter().map(move |pair| {
+            let woven = &pair.as_flattened().as_flattened()[first..][..2 * LANES * (LANES - step) + step];
+            std::array::from_fn(|term| F::to_f32(woven[term / step * 2 * step * LANES + term % step]))
         })
+    }
+
+    /// The same, one by one.
+    pub(crate) fn row(&self, row: usize) -> impl Iterator<Item = f32> {
+        self.row_vectors(row).flatten().take(self.grid.columns)
     }
 }
 

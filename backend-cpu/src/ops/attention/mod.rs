@@ -58,7 +58,7 @@ fn partial_vectors(group: &KvGroup) -> usize {
 /// The positions that a query sees, when its own is the last before `end`.
 #[inline(always)]
 fn seen(group: &KvGroup, end: usize) -> Range<usize> {
-    group.kind().first_key(end - 1)..end
+    group.window.map_or(0, |window| end.saturating_sub(window))..end
 }
 
 fn largest(program: &Program, size: impl Fn(&KvGroup) -> usize) -> usize {
