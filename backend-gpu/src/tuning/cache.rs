@@ -100,3 +100,20 @@ impl Cache {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_of_the_first_format_opens() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let text = r#"{ "version": 1, "everyarch": "0.1.0", "card": "NVIDIA L20", "driver": "sm_89", "kernels": "0123",
+            "winners": { "linear float16 70x512x128 16-bit gated": "tile_large/1" } }"#;
+        fs::write(&file, text).unwrap();
+        let [everyarch, card, driver, kernels] = ["0.1.0", "NVIDIA L20", "sm_89", "0123"].map(String::from);
+        let identity = Identity { version: FORMAT_VERSION, everyarch, card, driver, kernels };
+        let winners = Cache { path: None, identity, winners: BTreeMap::new() }.read(file.path()).unwrap();
+        assert_eq!(winners["linear float16 70x512x128 16-bit gated"], "tile_large/1");
+    }
+}

@@ -1,8 +1,10 @@
 //! What a decode step asks of the driver.
 
+use everyarch_backend_api::ops::{Epilogue, HeadNorms, Heads, Norm};
 use everyarch_backend_api::sampling::noise;
 use everyarch_backend_api::{
-    DType, KvGroup, NO_COLUMN, Precision, Probe, Program, ProgramBuilder, Rank, Rope, Rows, Settings, Weights,
+    Activation, DType, KvGroup, NO_COLUMN, Precision, Probe, Program, ProgramBuilder, Rank, Rope, Rows,
+    Settings, Weights,
 };
 use everyarch_engine::{Engine, EngineOptions, Request};
 
@@ -51,6 +53,41 @@ fn a_decode_layer_is_eight_launches_when_sums_take_two_rounds() {
     let mut settings = Settings::default();
     settings.custom_all_reduce = false;
     on("l20,l20", &[], |host| assert_eight_launches(host, settings));
+}
+
+/// Layers like Gemma's: a norm on each side of each block and of each head, GELU, and a factor on the stream.
+fn sandwiched(rank: Rank, layers: usize) -> Program {
+    const WIDTH: usize = 64;
+    let p = ProgramBuilder::for_rank(DType::F16, rank);
+    let group = p.kv_group(KvGroup::new(layers, 1, 1, Rope::new(vec![0.1; 32])));
+    let add = |x, input| {
+        let delta = p.all_reduce(p.full_linear(input, p.matrix(WIDTH, WIDTH)));
+        p.add_normed(x, delta, Some(Norm { gain: p.gain(WIDTH), epsilon: 1e-6 }))
+    };
+    let normed = |x| p.rms_norm(x, p.gain(WIDTH), 1e-6);
+    let mut x = p.scaled_embed(p.matrix(32, WIDTH), 8.0);
+    for layer in 0..layers {
+        let norms = HeadNorms { query: p.gain(64), key: Some(p.gain(64)), values: false, epsilon: 1e-6 };
+        let qkv = p.linear(normed(x), p.matrix(3 * 64, WIDTH));
+        x = add(x, p.attention(p.rope_and_cache_with(qkv, Heads::Qkv, Some(norms), group.layer(layer))));
+        let gelu = Epilogue::gated(Activation::GeluTanh);
+        x = add(x, p.linear_with(normed(x), p.matrix(2 * WIDTH, WIDTH), gelu, Precision::Wide));
+        x = p.scale_residual(x, p.gain(1));
+    }
+    let capped = Epilogue { activation: Activation::SoftCap(30.0), ..Epilogue::NONE };
+    p.sample(p.linear_with(normed(p.gather_residual(x)), p.matrix(32, WIDTH), capped, Precision::Full));
+    p.finish().unwrap()
+}
+
+#[test]
+fn sandwich_norms_add_no_launch_and_change_no_bit_when_fused_with_sums() {
+    on("a100,a100", &[], |host| {
+        let programs =
+            |layers| Vec::from_iter((0..2).map(|index| sandwiched(Rank { index, count: 2 }, layers)));
+        assert_eq!(launches_in_a_layer(host, Settings::default(), programs), 8);
+        let mut model = Model::new(&*host.open(), &programs(2), invariant());
+        assert_eq!(model.logits(PROMPT), model.logits(1));
+    });
 }
 
 /// Layers in which, as under act-order, three products take their input's columns in another order.

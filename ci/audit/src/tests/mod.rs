@@ -1,7 +1,10 @@
-//! Fusion, tuning, cuBLAS, timed routes and WSL2, on emulated cards. `cargo build --release --workspace` makes their drivers.
+//! Fusion, graphs, memory, tuning, cuBLAS, timed routes and WSL2, on emulated cards.
+//! `cargo build --release --workspace` makes their drivers.
 
 mod cublas;
+mod graphs;
 mod launches;
+mod memory;
 mod routes;
 mod tuning;
 mod wsl;
@@ -38,7 +41,9 @@ fn on(cards: &'static str, variables: &[(&str, &str)], test: impl FnOnce(&Host))
     }
     let folder = tempfile::tempdir().unwrap();
     let mut command = rig::emulate(cards).unwrap();
-    command.args(["--exact", std::thread::current().name().unwrap()]).envs(variables.iter().copied());
+    command
+        .args(["--include-ignored", "--exact", std::thread::current().name().unwrap()])
+        .envs(variables.iter().copied());
     let output = command
         .env(FOLDER, folder.path())
         .env(trace::VARIABLE, folder.path().join("trace"))
