@@ -91,7 +91,6 @@ pub(crate) struct Span {
     pub(crate) row: u32,
     pub(crate) tokens: u32,
     pub(crate) position: u32,
-    #[allow(dead_code)]
     pub(crate) long_rope: bool,
 }
 

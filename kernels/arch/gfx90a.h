@@ -171,8 +171,28 @@ using StreamTall = StreamShape<32, 32, 8, 4>;
 using TileSmall = TileShape<64, 64, 2, 2, 2>;
 using TileLarge = TileShape<128, 128, 2, 2, 2>;
 using TileHuge = TileShape<256, 128, 4, 2, 2>;
-using Decode = AttentionShape<16, 32, 1>;
-using Prefill = AttentionShape<128, 32, 4>;
-using InvariantDecode = AttentionShape<16, 32, 1>;
-using InvariantPrefill = AttentionShape<64, 32, 4>;
+
+template <int HEAD>
+struct Attention {
+    using Decode = AttentionShape<16, 32, 1, 1>;
+    using Prefill = AttentionShape<128, 32, 4, 1>;
+    using InvariantDecode = AttentionShape<16, 32, 1, 1>;
+    using InvariantPrefill = AttentionShape<64, 32, 4, 1>;
+};
+
+template <>
+struct Attention<256> {
+    using Decode = AttentionShape<16, 16, 1, 2>;
+    using Prefill = AttentionShape<64, 16, 2, 2>;
+    using InvariantDecode = AttentionShape<16, 16, 1, 2>;
+    using InvariantPrefill = AttentionShape<32, 16, 2, 2>;
+};
+
+template <>
+struct Attention<512> {
+    using Decode = AttentionShape<16, 16, 1, 4>;
+    using Prefill = AttentionShape<64, 16, 2, 4>;
+    using InvariantDecode = AttentionShape<16, 16, 1, 4>;
+    using InvariantPrefill = AttentionShape<32, 16, 2, 4>;
+};
 }  // namespace tiles

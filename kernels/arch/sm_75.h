@@ -41,8 +41,28 @@ using StreamTall = StreamShape<32, 32, 8, 2>;
 using TileSmall = TileShape<64, 64, 2, 2, 2>;
 using TileLarge = TileShape<128, 128, 2, 2, 2>;
 using TileHuge = TileShape<256, 128, 4, 2, 2>;
-using Decode = AttentionShape<16, 16, 1>;
-using Prefill = AttentionShape<128, 64, 8>;
-using InvariantDecode = AttentionShape<16, 16, 1, true>;
-using InvariantPrefill = AttentionShape<64, 16, 4, true>;
+
+template <int HEAD>
+struct Attention {
+    using Decode = AttentionShape<16, 16, 1, 1>;
+    using Prefill = AttentionShape<128, 64, 8, 1>;
+    using InvariantDecode = AttentionShape<16, 16, 1, 1, 100>;
+    using InvariantPrefill = AttentionShape<64, 16, 4, 1, 100>;
+};
+
+template <>
+struct Attention<256> {
+    using Decode = AttentionShape<16, 16, 1, 2>;
+    using Prefill = AttentionShape<64, 32, 4, 2>;
+    using InvariantDecode = AttentionShape<16, 16, 1, 2, 100>;
+    using InvariantPrefill = AttentionShape<64, 16, 4, 2, 100>;
+};
+
+template <>
+struct Attention<512> {
+    using Decode = AttentionShape<16, 16, 1, 4>;
+    using Prefill = AttentionShape<32, 16, 2, 4>;
+    using InvariantDecode = AttentionShape<16, 16, 1, 4, 100>;
+    using InvariantPrefill = AttentionShape<32, 16, 2, 4, 50>;
+};
 }  // namespace tiles

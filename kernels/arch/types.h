@@ -68,10 +68,11 @@ struct TileShape {
     static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, DOWN = DOWN_, ACROSS = ACROSS_, STAGES = STAGES_;
 };
 
-// Attention: WARPS share ROWS query rows and walk the context KEYS at a time. Queries wait in shared
-// memory when the sums leave no registers for them.
-template <int ROWS_, int KEYS_, int WARPS_, bool QUERIES_IN_SHARED_ = false>
+// Attention: a grid of DOWN x SLICES warps covers ROWS query rows and the width of a head, and walks the
+// context KEYS at a time. SHARED_PERCENT of the queries wait in shared memory, because the sums leave no
+// registers for them.
+template <int ROWS_, int KEYS_, int DOWN_, int SLICES_, int SHARED_PERCENT_ = 0>
 struct AttentionShape {
-    static constexpr int ROWS = ROWS_, KEYS = KEYS_, WARPS = WARPS_;
-    static constexpr bool QUERIES_IN_SHARED = QUERIES_IN_SHARED_;
+    static constexpr int ROWS = ROWS_, KEYS = KEYS_, DOWN = DOWN_, SLICES = SLICES_;
+    static constexpr int SHARED_PERCENT = SHARED_PERCENT_;
 };

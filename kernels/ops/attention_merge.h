@@ -4,14 +4,24 @@
 
 #include "attention_softmax.h"
 
-// A part has room for QUERIES queries.
-template <class Format, int HEAD, int QUERIES>
+// A part has room for QUERIES queries. Each warp of a block looks after its own slice of the head.
+template <class Format, int HEAD, int SLICES, int QUERIES>
 struct Merger {
     // A lane takes eight elements of a query, and asks for this many parts before it uses the first.
-    static constexpr int RUNS = HEAD / 8, BATCH = 8;
+    static constexpr int WIDTH = HEAD / SLICES, RUNS = WIDTH / 8, BATCH = 8;
+
+    DEVICE static u32 slice() { return SLICES > 1 ? arch::warp() % SLICES : 0; }
+
+    DEVICE static u32 own_index(const AttentionArguments& a, u32 outer) {
+        return (outer * a.cache.kv_heads + arch::block_x()) * SLICES + slice();
+    }
+
+    DEVICE static u64 offset_of(const AttentionArguments& a, u32 sequence_row, u32 query) {
+        return query_offset(a, HEAD, sequence_row, arch::block_x(), query) + slice() * WIDTH;
+    }
 
     DEVICE static u32 workspace_row(const AttentionArguments& a, u32 part, u32 query) {
-        return (part * QUERIES + query) * a.kv_heads + arch::block_x();
+        return own_index(a, part * QUERIES + query);
     }
 
     DEVICE static Float4* sums_of(const AttentionArguments& a, u32 row, u32 run) {
@@ -23,28 +33,28 @@ struct Merger {
                             u32 query, u32 run) {
         Softmax softmax;
         float sums[8] = {};
-        NO_UNROLL for (u32 first = 0; first < merge.parts; first += BATCH) {
+        u32 first = 0;
+        NO_UNROLL do {
+            u32 last = merge.parts - 1 - first;
             Float2 scales[BATCH];
             Float4 addends[BATCH][2];
             UNROLL for (u32 j = 0; j < BATCH; ++j) {
-                u32 row = workspace_row(a, merge.first + min(first + j, merge.parts - 1), query);
+                u32 row = workspace_row(a, merge.first + first + min(j, last), query);
                 scales[j] = arch::load_published(a.partial_scales + row);
                 UNROLL for (int h = 0; h < 2; ++h) {
                     addends[j][h] = arch::load_published(sums_of(a, row, run) + h);
                 }
             }
             UNROLL for (u32 j = 0; j < BATCH; ++j) {
-                // Selected and not skipped, or the compiler would move the loads into the branch.
-                bool counts = first + j < merge.parts;
-                Softmax both = softmax;
-                Softmax::Blend blend = both.absorb({scales[j][0], scales[j][1]});
-                softmax = {both.peak, counts ? both.total : softmax.total};
-                UNROLL for (int i = 0; i < 8; ++i) {
-                    float blended = blend.of(sums[i], addends[j][i / 4][i % 4]);
-                    sums[i] = counts ? blended : sums[i];
-                }
+                // Past the end the last part comes again, with no weight. A branch would draw the loads in
+                // after it, and selections take more scalar registers than gfx90a has left.
+                float peak = fma(j - min(j, last), NO_PEAK, scales[j][0]);
+                Softmax::Blend blend = softmax.absorb({peak, scales[j][1]});
+                UNROLL for (int i = 0; i < 8; ++i) sums[i] = blend.of(sums[i], addends[j][i / 4][i % 4]);
             }
+            first += BATCH;
         }
+        while (first < merge.parts);
 
         if (merge.into != NONE) {
             u32 row = workspace_row(a, merge.into, query);
@@ -53,19 +63,19 @@ struct Merger {
             sums_of(a, row, run)[1] = Float4{sums[4], sums[5], sums[6], sums[7]};
             return;
         }
-        float share = arch::reciprocal(softmax.total);
+        float share = softmax.share(a, head_of(a, arch::block_x(), query));
         Chunk pairs;
         UNROLL for (int i = 0; i < 4; ++i) pairs[i] =
             Format::pack(sums[2 * i] * share, sums[2 * i + 1] * share);
-        reinterpret_cast<Chunk*>(a.out + query_offset(a, sequence_row, arch::block_x(), query))[run] = pairs;
+        reinterpret_cast<Chunk*>(a.out + offset_of(a, sequence_row, query))[run] = pairs;
     }
 
     DEVICE static void regroup(const AttentionArguments& a, const AttentionWork& work) {
         arch::warp_barrier();
-        NO_UNROLL for (u32 i = arch::lane(); i < work.queries * (HEAD / 4); i += arch::LANES) {
-            u32 query = i / (HEAD / 4), element = i % (HEAD / 4) * 4;
-            u32 column = (arch::block_x() * a.group + query % a.group) * HEAD + element;
-            const u16* from = a.out + query_offset(a, work.row, arch::block_x(), query) + element;
+        NO_UNROLL for (u32 i = arch::lane(); i < work.queries * (WIDTH / 4); i += arch::LANES) {
+            u32 query = i / (WIDTH / 4), element = i % (WIDTH / 4) * 4;
+            u32 column = head_of(a, arch::block_x(), query) * HEAD + slice() * WIDTH + element;
+            const u16* from = a.out + offset_of(a, work.row, query) + element;
             HalfChunk pairs = *reinterpret_cast<const HalfChunk*>(from);
             Chunk places = a.places[column / 2], holes = a.places[column / 2 + 1];
             u16* to = a.regrouped + u64(work.row + query / a.group) * a.regrouped_stride;
@@ -79,7 +89,7 @@ struct Merger {
     DEVICE static void finish(const AttentionArguments& a, const AttentionWork& work) {
         NO_UNROLL for (u32 part = work.part; part != NONE;) {
             AttentionMerge merge = a.merges[part];
-            if (!is_last_warp(&a.counters[merge.first * a.kv_heads + arch::block_x()], merge.parts)) return;
+            if (!is_last_warp(&a.counters[own_index(a, merge.first)], merge.parts)) return;
             NO_UNROLL for (u32 i = arch::lane(); i < work.queries * RUNS; i += arch::LANES) {
                 fold(a, merge, work.row, i / RUNS, i % RUNS);
             }

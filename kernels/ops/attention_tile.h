@@ -2,7 +2,10 @@
 //
 // A block takes one AttentionWork for one KV head. Shared memory holds one tile of keys and one of values:
 // the values load while the scores are multiplied, and the next keys while the values are. Probabilities
-// stay in registers. Decode is one warp and is bound by reading the cache; prefill is bound by arithmetic.
+// stay in registers. Decode has 16 rows and is bound by reading the cache; prefill is bound by arithmetic.
+//
+// A wide head's sums would not fit one warp's registers, so several warps each take a slice of its width.
+// They add up their shares of the scores through shared memory, and then all work out the same softmax.
 #pragma once
 
 #include "attention_merge.h"
@@ -10,23 +13,29 @@
 
 template <class Format, class Cache, int HEAD, class Shape, bool SEGMENTED>
 struct TiledAttention {
-    static constexpr int THREADS = Shape::WARPS * arch::LANES, KEYS = Shape::KEYS,
-                         LANE_ROWS = arch::LANE_ROWS;
-    // A warp's tiles of 16: down its queries, across the keys, and along a head.
-    static constexpr int DOWN = Shape::ROWS / Shape::WARPS / 16, ACROSS = KEYS / 16, ALONG = HEAD / 16;
+    static constexpr int SLICES = Shape::SLICES, WIDTH = HEAD / SLICES, KEYS = Shape::KEYS;
+    static constexpr int THREADS = Shape::DOWN * SLICES * arch::LANES, LANE_ROWS = arch::LANE_ROWS;
+    // A warp's tiles of 16: down its queries, across the keys, and along its slice.
+    static constexpr int DOWN = Shape::ROWS / Shape::DOWN / 16, ACROSS = KEYS / 16, ALONG = WIDTH / 16;
     static constexpr int ROW_CHUNKS = HEAD / 8;
     // One chunk of padding puts eight rows in a row on different banks.
     static constexpr int ROW_BYTES = (ROW_CHUNKS + 1) * sizeof(Chunk);
     static constexpr int KEY_TILE = 0, VALUE_TILE = KEYS * ROW_BYTES, QUERY_TILE = 2 * KEYS * ROW_BYTES;
-    static constexpr int QUERY_BYTES = Shape::QUERIES_IN_SHARED ? Shape::ROWS * HEAD * sizeof(u16) : 0;
-    static constexpr Launch LAUNCH{THREADS, QUERY_TILE + QUERY_BYTES, Shape::ROWS, KEYS, TUNED};
-    static constexpr bool IS_DECODE = Shape::WARPS == 1;
+    // How many of a warp's tiles of queries are in shared memory.
+    static constexpr int SHARED_QUERIES = DOWN * ALONG * Shape::SHARED_PERCENT / 100;
+    static constexpr int QUERY_BYTES = SHARED_QUERIES * THREADS * sizeof(arch::Operand);
+    static constexpr int SCORE_TILE = QUERY_TILE + QUERY_BYTES;
+    static constexpr int SCORE_BYTES = SLICES > 1 ? SLICES* Shape::ROWS* KEYS * sizeof(float) : 0;
+    static constexpr Launch LAUNCH{THREADS, SCORE_TILE + SCORE_BYTES, Shape::ROWS, KEYS, TUNED};
+    static constexpr bool IS_DECODE = Shape::ROWS == 16;
     using Arguments = AttentionArguments;
-    using Parts = Merger<Format, HEAD, Shape::ROWS>;
+    using Parts = Merger<Format, HEAD, SLICES, Shape::ROWS>;
     using Outputs = arch::Sums[DOWN][ALONG];
     using Scores = arch::Sums[DOWN][ACROSS];
     using Softmaxes = Softmax[DOWN][LANE_ROWS];
-    static_assert(!SEGMENTED || (KEYS == tiles::InvariantDecode::KEYS && SEGMENT_KEYS % KEYS == 0),
+    using Invariant = tiles::Attention<HEAD>::InvariantDecode;
+    static_assert(!SEGMENTED ||
+                      (KEYS == Invariant::KEYS && SLICES == Invariant::SLICES && SEGMENT_KEYS % KEYS == 0),
                   "decode and prefill must round alike");
 
     // The best key's probability is 2^12, not 1, or a long context's small ones would be f16 subnormals,
@@ -44,15 +53,11 @@ struct TiledAttention {
     struct Queries {
         // A vector, so that shared memory is read in one access and not a word at a time.
         using Slot = u32 __attribute__((vector_size(sizeof(arch::Operand))));
-        Slot held[Shape::QUERIES_IN_SHARED ? 1 : DOWN * ALONG];
+        Slot held[DOWN * ALONG];
 
         DEVICE Slot& at(int m, int k) {
             int i = m * ALONG + k;
-            if constexpr (Shape::QUERIES_IN_SHARED) {
-                return shared<Slot>(QUERY_TILE)[i * THREADS + arch::thread()];
-            } else {
-                return held[i];
-            }
+            return i < SHARED_QUERIES ? shared<Slot>(QUERY_TILE)[i * THREADS + arch::thread()] : held[i];
         }
 
         DEVICE arch::Operand get(int m, int k) {
@@ -65,12 +70,17 @@ struct TiledAttention {
         DEVICE void set(int m, int k, arch::Operand operand) { at(m, k) = __builtin_bit_cast(Slot, operand); }
     };
 
+    // Where 16 keys or values of this warp's slice start.
+    DEVICE static u32 rows_of(u32 tile, int n) {
+        return tile + Padded::offset(16 * n, Parts::slice() * (WIDTH / 8));
+    }
+
     DEVICE static void multiply_keys(Scores& scores, Queries& queries) {
         UNROLL for (int k = 0; k < ALONG; ++k) {
             arch::Operand left[DOWN];
             UNROLL for (int m = 0; m < DOWN; ++m) left[m] = queries.get(m, k);
             UNROLL for (int n = 0; n < ACROSS; ++n) {
-                arch::Operand keys = arch::load_right<Padded>(KEY_TILE + 16 * n * ROW_BYTES, 2 * k);
+                arch::Operand keys = arch::load_right<Padded>(rows_of(KEY_TILE, n), 2 * k);
                 UNROLL for (int m = 0; m < DOWN; ++m) Format::multiply(scores[m][n], left[m], keys);
             }
         }
@@ -79,6 +89,41 @@ struct TiledAttention {
     template <class Visit>
     DEVICE static void for_each_row(Visit visit) {
         UNROLL for (int m = 0; m < DOWN; ++m) { UNROLL for (int r = 0; r < LANE_ROWS; ++r) visit(m, r); }
+    }
+
+    // Visits each four scores of this lane, with their place in shared memory for the first slice. Each
+    // further slice's are a warp later.
+    template <class Visit>
+    DEVICE static void for_each_share(Scores& scores, Visit visit) {
+        Float4* first = shared<Float4>(SCORE_TILE) + (arch::thread() - Parts::slice() * arch::LANES);
+        for_each_row([&](int m, int r) {
+            UNROLL for (int n = 0; n < ACROSS; ++n) {
+                visit(scores[m][n].at[r], first + ((m * LANE_ROWS + r) * ACROSS + n) * THREADS);
+            }
+        });
+    }
+
+    DEVICE static void publish_shares(Scores& scores) {
+        for_each_share(scores, [](auto& four, Float4* shares) {
+            shares[Parts::slice() * arch::LANES] = Float4{four[0], four[1], four[2], four[3]};
+        });
+    }
+
+    // Every slice adds them in the same order, and so gets the same bits.
+    DEVICE static void add_shares(Scores& scores) {
+        for_each_share(scores, [](auto& four, const Float4* shares) {
+            Float4 sum = shares[0];
+            UNROLL for (int slice = 1; slice < SLICES; ++slice) sum += shares[slice * arch::LANES];
+            UNROLL for (int i = 0; i < 4; ++i) four[i] = sum[i];
+        });
+    }
+
+    DEVICE static void cap(const Arguments& a, Scores& scores) {
+        for_each_row([&](int m, int r) {
+            UNROLL for (int i = 0; i < 4 * ACROSS; ++i) {
+                scores[m][i / 4].at[r][i % 4] = capped(a, scores[m][i / 4].at[r][i % 4]);
+            }
+        });
     }
 
     // Turns scores into probabilities, and brings what has been summed so far to any new peak. A lane's
@@ -121,22 +166,22 @@ struct TiledAttention {
                 left[m] = arch::left_from_pairs(pairs);
             }
             UNROLL for (int n = 0; n < ALONG; ++n) {
-                arch::Operand values =
-                    arch::load_right_transposed<Padded>(VALUE_TILE + 16 * k * ROW_BYTES, 2 * n);
+                arch::Operand values = arch::load_right_transposed<Padded>(rows_of(VALUE_TILE, k), 2 * n);
                 UNROLL for (int m = 0; m < DOWN; ++m) Format::multiply(outputs[m][n], left[m], values);
             }
         }
     }
 
-    // Which of the work's queries a lane's row is. It may be past the end.
-    DEVICE static u32 query_of(int m, int r) { return 16 * (arch::warp() * DOWN + m) + arch::tile_row(r); }
+    // Which of the work's queries a warp's first row is, and a lane's. They may be past the end.
+    DEVICE static u32 warp_query() { return arch::warp() / SLICES * (16 * DOWN); }
+    DEVICE static u32 query_of(int m, int r) { return warp_query() + 16 * m + arch::tile_row(r); }
 
     DEVICE static void load_queries(const Arguments& a, const AttentionWork& work, Queries& queries) {
         UNROLL for (int m = 0; m < DOWN; ++m) {
             const u16* rows[LANE_ROWS];
             UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
                 u32 query = work.first_query + min(query_of(m, r), work.queries - 1);
-                rows[r] = a.queries + query_offset(a, work.row, arch::block_x(), query);
+                rows[r] = a.queries + Parts::offset_of(a, work.row, query);
             }
             UNROLL for (int k = 0; k < ALONG; ++k) {
                 u32 pairs[LANE_ROWS][2];
@@ -162,15 +207,15 @@ struct TiledAttention {
                 }
             };
             if (!IS_DECODE || work.part == NONE) {
-                u16* out = a.out + query_offset(a, work.row, arch::block_x(), work.first_query + query);
-                float share = arch::reciprocal(softmax.total);
+                u16* out = a.out + Parts::offset_of(a, work.row, work.first_query + query);
+                float share = softmax.share(a, head_of(a, arch::block_x(), work.first_query + query));
                 for_each_pair([&](u32 element, float low, float high) {
                     *reinterpret_cast<u32*>(out + element) = Format::pack(low * share, high * share);
                 });
             } else {
                 u32 row = Parts::workspace_row(a, work.part, query);
                 if (arch::quad() == 0) a.partial_scales[row] = Float2{softmax.peak, softmax.total};
-                float* out = a.partial_sums + u64(row) * HEAD;
+                float* out = a.partial_sums + u64(row) * WIDTH;
                 for_each_pair([&](u32 element, float low, float high) {
                     *reinterpret_cast<Float2*>(out + element) = Float2{low, high};
                 });
@@ -179,21 +224,20 @@ struct TiledAttention {
     }
 
     DEVICE static void attend(const Arguments& a, const AttentionWork& work) {
-        Pager<Format, Cache, Padded, HEAD, KEYS, THREADS> pager(a.tables + work.table, work.end_key - 1,
-                                                                a.kv_heads, arch::block_x());
-        auto pages = pager.look_up(work.first_key);
-        pager.start(KEY_TILE, a.keys, pages, work.first_key);
+        Pager<Format, Cache, Padded, HEAD, KEYS, THREADS> pager(work.table, first_key_of(a, work.position),
+                                                                work.end_key - 1);
+        auto blocks = pager.look_up(a.cache, work.first_key);
+        pager.start(KEY_TILE, a.cache.keys, blocks, work.first_key);
         Queries queries;
         load_queries(a, work, queries);
 
         auto position_of = [&](u32 query) {
             return work.position + (work.first_query + min(query, work.queries - 1)) / a.group;
         };
-        u32 warp_query = 16 * DOWN * arch::warp();
         // Short of the window, every query of this warp sees the keys before the first bound, and none sees
         // any from the second on.
-        u32 unmasked_end = position_of(warp_query) + 1;
-        u32 visible_end = warp_query < work.queries ? position_of(warp_query + 16 * DOWN - 1) + 1 : 0;
+        u32 unmasked_end = position_of(warp_query()) + 1;
+        u32 visible_end = warp_query() < work.queries ? position_of(warp_query() + 16 * DOWN - 1) + 1 : 0;
 
         Outputs outputs = {}, folded_outputs = {};
         Softmaxes softmaxes, folded;
@@ -202,17 +246,22 @@ struct TiledAttention {
                 [&](int m, int r) { softmaxes[m][r].total = reduce_quad<Sum>(softmaxes[m][r].total); });
         };
         NO_UNROLL for (u32 key = work.first_key; key < work.end_key; key += KEYS) {
-            auto next_pages = pager.look_up(key + KEYS);
+            auto next_blocks = pager.look_up(a.cache, key + KEYS);
             bool is_last = key + KEYS >= work.end_key, is_visible = key < visible_end;
             pager.finish(KEY_TILE);
-            pager.start(VALUE_TILE, a.values, pages, key);
+            pager.start(VALUE_TILE, a.cache.values, blocks, key);
             Scores scores = {};
-            if (is_visible) multiply_keys(scores, queries);
+            if (is_visible) {
+                multiply_keys(scores, queries);
+                if constexpr (SLICES > 1) publish_shares(scores);
+            }
             pager.finish(VALUE_TILE);
-            pages = next_pages;
-            if (!is_last) pager.start(KEY_TILE, a.keys, pages, key + KEYS);
+            blocks = next_blocks;
+            if (!is_last) pager.start(KEY_TILE, a.cache.keys, blocks, key + KEYS);
 
             if (is_visible) {
+                if constexpr (SLICES > 1) add_shares(scores);
+                if (a.cap_scale != 0) cap(a, scores);
                 if (key + KEYS > unmasked_end || visible_end - key > a.window) {
                     for_each_row([&](int m, int r) {
                         u32 position = position_of(query_of(m, r));
@@ -250,10 +299,26 @@ struct TiledAttention {
     }
 
     DEVICE static void run(const Arguments& a) {
-        NO_UNROLL for (u32 item = arch::block_y(); item < *a.item_count; item += a.item_stride) {
+        u32 items = *a.item_count;
+        NO_UNROLL for (u32 item = arch::block_y(); item < items; item += a.item_stride) {
             AttentionWork work = static_cast<const AttentionWork*>(a.items)[item];
             attend(a, work);
             if constexpr (IS_DECODE) Parts::finish(a, work);
         }
     }
 };
+
+#define ATTENTION_OVER(suffix, Format, Cache, HEAD)                                                    \
+    KERNEL(attention_decode_##suffix,                                                                  \
+           TiledAttention<Format, Cache<Format>, HEAD, tiles::Attention<HEAD>::Decode, false>)         \
+    KERNEL(attention_prefill_##suffix,                                                                 \
+           TiledAttention<Format, Cache<Format>, HEAD, tiles::Attention<HEAD>::Prefill, false>)        \
+    KERNEL(attention_decode_invariant_##suffix,                                                        \
+           TiledAttention<Format, Cache<Format>, HEAD, tiles::Attention<HEAD>::InvariantDecode, true>) \
+    KERNEL(attention_prefill_invariant_##suffix,                                                       \
+           TiledAttention<Format, Cache<Format>, HEAD, tiles::Attention<HEAD>::InvariantPrefill, true>)
+
+// The kernels for one size of head. Each size is a source of its own, so a model loads only its own.
+#define ATTENTION_KERNELS(HEAD, suffix, Format)                  \
+    ATTENTION_OVER(h##HEAD##_##suffix, Format, ModelCache, HEAD) \
+    ATTENTION_OVER(h##HEAD##_int8_##suffix, Format, Int8Cache, HEAD)

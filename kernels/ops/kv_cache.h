@@ -1,41 +1,50 @@
-// The layouts of the KV cache. A layer's keys and its values are each [block][KV head] of pages, and a page
-// holds one head of a block's tokens. backend-gpu/src/storage.rs sizes them.
+// The KV cache. In each of its blocks, a layer has a page of keys for every KV head, and elsewhere a page of
+// values. A page holds one head of the block's tokens. backend-gpu/src/kv_cache.rs places them.
 #pragma once
 
 #include "codes.h"
 #include "step.h"
 
-EXPORT struct alignas(16) Row {
-    u32 unused;
+// The threads that rotate a head take 16 elements each, and must be in one warp.
+EXPORT constexpr u32 MAX_HEAD = 512;
+
+// A row of the step, as one KV group sees it.
+EXPORT struct alignas(16) CacheRow {
     u32 position;
-    // Where its sequence's block table starts among the step's tables.
+    // Where entry 0 of its sequence's block table would be among the step's tables. A window's table starts
+    // at a later entry, so this may have wrapped around.
     u32 table;
-    // The block that takes its key and value.
-    u32 block;
+    // Its row in the table of turns.
+    u32 turn;
+    float query_scale;
 };
 
-// Some query rows of one sequence and a range of its keys. Query rows count (token, head) pairs, the heads
-// of one KV group innermost, so that a tile's rows share every key that it reads.
-EXPORT struct alignas(16) AttentionWork {
-    // The sequence's first token: its row in the step and its position.
-    u32 row;
-    u32 position;
-    u32 table;
-    u32 first_query;
-    u32 queries;
-    u32 first_key;
-    u32 end_key;
-    // The part of the workspace to fill if the keys are only some of the context, or else NONE.
-    u32 part;
+// A layer's keys, or its values. The host keeps a region of the pool below 2^32 chunks.
+EXPORT struct Pages {
+    // Those of block 0.
+    Chunk* first;
+    u32 block_chunks;
+    // Elements in a head.
+    u32 size;
+
+    template <class Cache>
+    DEVICE char* page(u32 block, u32 kv_head) const {
+        return reinterpret_cast<char*>(first + block * block_chunks) + kv_head * Cache::page_bytes(size);
+    }
 };
 
-// What becomes of one part of the workspace. It is among `parts` that follow each other from `first` on, and
-// they are merged into another part, or if that is NONE into the result.
-EXPORT struct alignas(16) AttentionMerge {
-    u32 first;
+EXPORT struct CacheLayer {
+    Pages keys;
+    Pages values;
+    // The step's tables, from this layer's part of their first entry on.
+    const u32* tables;
+    // Blocks in an entry.
     u32 parts;
-    u32 into;
-    u32 unused;
+    u32 kv_heads;
+
+    DEVICE u32 block(u32 table, u32 position) const {
+        return tables[table + position / BLOCK_TOKENS * parts];
+    }
 };
 
 // [token][element], in the model's format.

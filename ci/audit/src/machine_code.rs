@@ -10,7 +10,8 @@ use serde::Deserialize;
 
 use crate::rig::in_repository;
 
-const OPS: [&str; 4] = ["linear", "linear_packed", "attention", "attention_packed"];
+/// How the names of the sources with tuned kernels start.
+const OPS: [&str; 2] = ["linear", "attention"];
 
 /// One vendor's tool and mnemonics.
 struct Dialect {
@@ -138,8 +139,11 @@ pub(crate) fn read(card: &Card) -> Result<BTreeMap<String, Code>> {
     };
     let folder = in_repository(&format!("backend-{backend}/images"));
     let mut kernels = BTreeMap::new();
-    for op in OPS {
-        let manifest: ManifestOp = serde_json::from_slice(&fs::read(folder.join(format!("{op}.json")))?)?;
+    for entry in fs::read_dir(&folder)? {
+        let file = entry?.file_name().to_string_lossy().into_owned();
+        let is_tuned = |source: &&str| OPS.iter().any(|op| source.starts_with(op));
+        let Some(op) = file.strip_suffix(".json").filter(is_tuned) else { continue };
+        let manifest: ManifestOp = serde_json::from_slice(&fs::read(folder.join(&file))?)?;
         let image = miniz_oxide::inflate::decompress_to_vec_zlib(&fs::read(
             folder.join(format!("{op}.{suffix}.zz")),
         )?);

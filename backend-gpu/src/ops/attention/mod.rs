@@ -4,20 +4,22 @@ mod planner;
 mod regrouping;
 mod tuning;
 
+use std::f32::consts::LOG2_E;
+
 use everyarch_backend_api::ops::Attention;
 use everyarch_backend_api::{Form, KvGroup, Op, OpKind, Result, Rows};
 
 use self::planner::{AttentionPlanner, Span, WorkCounts, WorkLists, cache_suffix, window_of};
 use crate::abi::{AttentionArguments, AttentionMerge, AttentionWork, stride_of};
 use crate::device::{Allocation, Kernel, MAX_GRID};
-use crate::kv_cache::KvCache;
+use crate::kv_cache::{LayerPlace, cache_of};
 use crate::lowering::{Launcher, Lowered, Lowering, State, fusible_after};
 use crate::tuning::Tuning;
 use crate::upload::{Extent, Section, Upload};
 
 pub(super) fn lower(op: Attention, cx: &mut Lowering<'_>) -> Result<Lowered> {
     let layer = Layer::new(op, cx)?;
-    let is_tuned = cx.state::<Groups>()?.all[layer.group].planner.is_some();
+    let is_tuned = cx.state::<Groups>()?.all[layer.place.group].planner.is_some();
     Ok(Lowered::new(move |launcher| layer.launch(launcher)).in_form(if is_tuned {
         Form::Tuned
     } else {
@@ -45,58 +47,58 @@ pub(super) fn regrouping_after(rope: usize, cx: &mut Lowering<'_>) -> Result<Opt
     Ok(Some(layer))
 }
 
+/// `AttentionArguments::scale` and `cap_scale`.
+fn scales(group: &KvGroup) -> (f32, f32) {
+    let root = (group.key_size as f32).sqrt();
+    match group.score_cap {
+        Some(cap) => (LOG2_E * cap, 2.0 * LOG2_E * group.score_scale / cap),
+        // The usual scale is rounded once, not twice.
+        None if group.score_scale == root.recip() => (LOG2_E / root, 0.0),
+        None => (LOG2_E * group.score_scale, 0.0),
+    }
+}
+
 /// One op.
 #[derive(Clone, Copy)]
 pub(super) struct Layer {
-    group: usize,
+    place: LayerPlace,
     pub(super) arguments: AttentionArguments,
 }
 
 impl Layer {
     fn new(op: Attention, cx: &mut Lowering<'_>) -> Result<Self> {
-        if op.sinks.is_some() {
-            return Err(cx.target.unsupported("attention of this kind"));
-        }
-        let (group, index) = (cx.program.kv_group(op.kv), op.kv.group.index());
-        let [keys, values] = cx.state::<KvCache>()?.layer(op.kv);
+        let (group, place) = (cx.program.kv_group(op.kv), LayerPlace::new(op.kv, cx)?);
         let [partial_sums, partial_scales, counters] =
-            cx.state::<Groups>()?.all[index].workspace.each_ref().map(Allocation::pointer);
+            cx.state::<Groups>()?.all[place.group].workspace.each_ref().map(Allocation::pointer);
+        let (scale, cap_scale) = scales(group);
         let arguments = AttentionArguments {
             queries: cx.value(op.queries),
-            keys,
-            values,
+            sinks: cx.weight(op.sinks),
             out: cx.value(op.out),
             partial_sums,
             partial_scales,
             counters,
-            kv_heads: group.kv_heads as u32,
             group: (group.heads / group.kv_heads) as u32,
-            head_size: group.key_size as u32,
-            scale: match (group.key_size as f32).sqrt() {
-                root if group.score_scale == root.recip() => std::f32::consts::LOG2_E / root,
-                _ => std::f32::consts::LOG2_E * group.score_scale,
-            },
+            scale,
+            cap_scale,
             window: window_of(group) as u32,
             ..Default::default()
         };
-        Ok(Self { group: index, arguments })
+        Ok(Self { place, arguments })
     }
 
     pub(super) fn is_all_decode(&self, launcher: &Launcher<'_>) -> bool {
-        let group = &launcher.states.get::<Groups>().all[self.group];
+        let group = &launcher.states.get::<Groups>().all[self.place.group];
         group.planner.is_some() && group.grids.prefill == 0
     }
 
     pub(super) fn launch(&self, launcher: &mut Launcher<'_>) -> Result<()> {
-        let (upload, group) = (launcher.upload, &launcher.states.get::<Groups>().all[self.group]);
-        let by_row = AttentionArguments {
-            items: upload.at(launcher.states.get::<KvCache>().rows),
-            tables: upload.at(upload.tail),
-            merges: upload.at(group.merges),
-            ..self.arguments
-        };
+        let (upload, group) = (launcher.upload, &launcher.states.get::<Groups>().all[self.place.group]);
+        let (cache, rows) = self.place.in_step(launcher);
+        let by_row =
+            AttentionArguments { items: rows, cache, merges: upload.at(group.merges), ..self.arguments };
         let Some(planner) = &group.planner else {
-            let heads = (by_row.kv_heads * by_row.group) as usize;
+            let heads = (cache.kv_heads * by_row.group) as usize;
             return launcher.launch(&group.plain, [launcher.rows(Rows::Tokens), heads, 1], &by_row);
         };
         let lists = [
@@ -107,7 +109,7 @@ impl Layer {
             let (items, blocks) = (upload.at(items), blocks.min(MAX_GRID));
             let item_count = upload.at(group.counts).plus(4 * list);
             let arguments = AttentionArguments { items, item_count, item_stride: blocks as u32, ..by_row };
-            launcher.launch(kernel, [by_row.kv_heads as usize, blocks, 1], &arguments)?;
+            launcher.launch(kernel, [cache.kv_heads as usize, blocks, 1], &arguments)?;
         }
         Ok(())
     }
@@ -118,6 +120,7 @@ struct Group {
     /// `None` where the plain kernel serves.
     planner: Option<AttentionPlanner>,
     plain: Kernel,
+    cache: usize,
     workspace: [Allocation; 3],
     /// The lengths of the two lists of work below.
     counts: Section<u32>,
@@ -130,22 +133,31 @@ struct Group {
 impl Group {
     fn new(group: &KvGroup, cx: &mut Lowering<'_>) -> Result<Self> {
         let plain = cx.kernel(&format!("attention_plain{}", cache_suffix(group.format)))?;
-        if group.key_size > plain.columns() {
-            let what = format!("heads of size {}: the most is {}", group.key_size, plain.columns());
-            return Err(cx.target.unsupported(what).help("use --device cpu"));
-        }
-        let (planner, largest) = (AttentionPlanner::new(cx, group)?, Extent::largest(cx.target.limits));
-        let (parts, queries) = planner.as_ref().map_or((0, 0), |planner| {
-            (planner.capacity(largest.rows, largest.sequences).merges * group.kv_heads, planner.decode.rows())
+        // The plain kernel's block is one warp.
+        let planner = AttentionPlanner::new(cx, group, plain.threads())?;
+        let largest = Extent::largest(cx.target.limits);
+        let (parts, queries, slices) = planner.as_ref().map_or((0, 0, 0), |planner| {
+            let parts = planner.capacity(largest.rows, largest.sequences).merges * group.kv_heads;
+            (parts, planner.decode.rows(), planner.decode.threads() / plain.threads())
         });
         let workspace = [
-            cx.allocator.scratch(parts * queries * group.key_size * 4)?,
-            cx.allocator.scratch(parts * queries * 8)?,
-            cx.allocator.zeroed(parts * 4)?,
+            cx.allocator.scratch(parts * queries * group.value_size * 4)?,
+            cx.allocator.scratch(parts * queries * slices * 8)?,
+            cx.allocator.zeroed(parts * slices * 4)?,
         ];
         let (counts, decode, prefill, merges, grids) = Default::default();
         let plain = plain.serving(OpKind::Attention, Form::Plain);
-        Ok(Self { planner, plain, workspace, counts, decode, prefill, merges, grids })
+        Ok(Self {
+            planner,
+            plain,
+            cache: cache_of(group, cx),
+            workspace,
+            counts,
+            decode,
+            prefill,
+            merges,
+            grids,
+        })
     }
 }
 
@@ -183,7 +195,7 @@ impl State for Groups {
                     row: span.row + first,
                     tokens: most.min(span.tokens - first),
                     position: span.position + first,
-                    table: upload.table(0, index),
+                    table: upload.table(group.cache, index),
                 }));
             }
             let (decode, rest) = bytes[group.decode.range().start..].split_at_mut(group.decode.range().len());

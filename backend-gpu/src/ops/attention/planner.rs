@@ -10,14 +10,16 @@ use crate::device::Kernel;
 use crate::lowering::{Lowering, Target};
 
 const SEGMENT_KEYS: usize = abi::SEGMENT_KEYS as usize;
-/// The window of a layer that has none.
-const NO_WINDOW: usize = 1 << 31;
+const NO_WINDOW: usize = abi::NO_WINDOW as usize;
 
 /// A part shorter than this costs more to merge than to add to its neighbour. Tuning may ask for longer ones.
 pub(crate) const LEAST_PART_KEYS: usize = 32;
 /// More parts would lengthen the merge. A part of an int8 cache has half the bytes in flight, so it may have
 /// twice as many.
 const MAX_PARTS: usize = 64;
+/// Wide heads come with few KV heads, so that those parts may leave multiprocessors idle. They get more, as long as
+/// each has this many keys, which take longer to read than the merge grows.
+const LONG_PART_KEYS: usize = 128;
 /// One warp merges, and asks for this many parts of a query at once.
 const MERGE_BATCH: usize = 8;
 /// With more queries times parts than this, merging in two levels is worth a second wait.
@@ -29,7 +31,7 @@ pub(crate) struct Span {
     pub(crate) row: u32,
     pub(crate) tokens: u32,
     pub(crate) position: u32,
-    /// Where its block table starts in the upload.
+    /// As in [`CacheRow`](abi::CacheRow).
     pub(crate) table: u32,
 }
 
@@ -77,52 +79,78 @@ pub(crate) struct AttentionPlanner {
     /// The parts that all the split contexts of a step may have together.
     part_budget: usize,
     max_parts: usize,
-    context: usize,
+    /// The most if each has [`LONG_PART_KEYS`].
+    max_long_parts: usize,
+    /// The most keys that the decode kernel walks for one sequence.
+    most_keys: usize,
     window: usize,
+    /// A context is cut at multiples of this many keys.
+    unit: usize,
     pub(crate) least_part_keys: usize,
     pub(crate) invariant: bool,
 }
 
 impl AttentionPlanner {
-    /// `None` if the group must use the plain kernel.
-    pub(crate) fn new(cx: &Lowering<'_>, group: &KvGroup) -> Result<Option<Self>> {
+    /// `None` if the group must use the plain kernel. A warp has `lanes`.
+    pub(crate) fn new(cx: &Lowering<'_>, group: &KvGroup, lanes: usize) -> Result<Option<Self>> {
         let Target { modules, card, limits, settings, .. } = cx.target;
-        let (invariant, head_size, cache) =
-            (settings.batch_invariant, group.key_size, cache_suffix(group.format));
-        let setting = if invariant { "_invariant" } else { "" };
+        let (&KvGroup { key_size, value_size, .. }, cache) = (group, cache_suffix(group.format));
+        let setting = if settings.batch_invariant { "_invariant" } else { "" };
         let find = |phase| {
-            modules.find(&format!("attention_{phase}{setting}_h{head_size}{cache}"), cx.program.dtype())
+            modules.find(&format!("attention_{phase}{setting}_h{key_size}{cache}"), cx.program.dtype())
         };
         if cx.form(OpKind::Attention) == Form::Plain {
             return Ok(None);
         }
-        let Some(kernels) = find("decode")?.zip(find("prefill")?) else {
+        let kernels = if value_size == key_size { find("decode")?.zip(find("prefill")?) } else { None };
+        let Some(kernels) = kernels else {
             if cx.allocator.stream.is_some() {
+                let values = if value_size == key_size {
+                    String::new()
+                } else {
+                    format!(" with values of {value_size}")
+                };
                 tracing::warn!(
-                    "heads of size {head_size} have no tuned attention kernel, so the much slower plain form will serve"
+                    "heads of size {key_size}{values} have no tuned attention kernel, so the much slower plain form will serve"
                 );
             }
             return Ok(None);
         };
-        let [decode, prefill] =
-            <[_; 2]>::from(kernels).map(|kernel| kernel.serving(OpKind::Attention, Form::Tuned));
-        // Registers allow about eight of these warps, and a driver keeps 1 KB of shared memory for each.
-        let resident_blocks =
-            (card.shared_per_multiprocessor / (decode.shape.shared_bytes as usize + 1024)).clamp(1, 8);
+        let kernels = <[_; 2]>::from(kernels).map(|kernel| kernel.serving(OpKind::Attention, Form::Tuned));
+        // Registers allow about eight warps of decode, and a driver keeps 1 KB of shared memory for each block.
+        let by_memory = card.shared_per_multiprocessor / (kernels[0].shape.shared_bytes as usize + 1024);
+        let resident_blocks = by_memory.min(8 * lanes / kernels[0].threads()).max(1);
         let resident_items = (card.multiprocessors * resident_blocks / group.kv_heads).max(1);
-        let segments = if invariant { limits.context.div_ceil(SEGMENT_KEYS) } else { 0 };
-        Ok(Some(Self {
+        let planner =
+            Self::with_kernels(kernels, group, resident_items, limits.context, settings.batch_invariant);
+        let is_wide = planner.decode.threads() > lanes;
+        Ok(Some(Self { max_long_parts: if is_wide { resident_items } else { 0 }, ..planner }))
+    }
+
+    fn with_kernels(
+        [decode, prefill]: [Kernel; 2],
+        group: &KvGroup,
+        resident_items: usize,
+        context: usize,
+        invariant: bool,
+    ) -> Self {
+        let (window, unit) = (window_of(group), if invariant { SEGMENT_KEYS } else { decode.columns() });
+        let most_keys = context.min(unit + window + decode.rows());
+        let segments = if invariant { most_keys.div_ceil(SEGMENT_KEYS) } else { 0 };
+        Self {
             decode,
             prefill,
             group: group.heads / group.kv_heads,
             resident_items,
             part_budget: resident_items.max(segments),
             max_parts: MAX_PARTS << u32::from(group.format == KvFormat::Int8),
-            context: limits.context,
-            window: window_of(group),
+            max_long_parts: 0,
+            most_keys,
+            window,
+            unit,
             least_part_keys: LEAST_PART_KEYS,
             invariant,
-        }))
+        }
     }
 
     /// The most tokens of a sequence that one item of a graph takes.
@@ -132,7 +160,7 @@ impl AttentionPlanner {
 
     /// The most parts that the contexts of this many sequences are cut into, while the budget lasts.
     fn most_parts(&self, sequences: usize) -> usize {
-        (sequences * self.parts(self.context, LEAST_PART_KEYS, true)).min(self.part_budget)
+        (sequences * self.parts(self.most_keys, LEAST_PART_KEYS, true)).min(self.part_budget)
     }
 
     /// The most work that a step of this size can have.
@@ -161,11 +189,12 @@ impl AttentionPlanner {
     /// room, there are enough that none is a whole tile longer than its share.
     fn parts(&self, keys: usize, share: usize, has_room: bool) -> usize {
         let enough = keys.div_ceil(share.next_multiple_of(self.decode.columns()));
+        let most = self.max_parts.max(self.max_long_parts.min(keys / LONG_PART_KEYS));
         match self.invariant {
             true if keys > share => keys.div_ceil(SEGMENT_KEYS),
             true => 1,
-            false if has_room && keys >= 2 * share => enough.max(keys / share).min(self.max_parts),
-            false => (keys / share).clamp(1, self.max_parts),
+            false if has_room && keys >= 2 * share => enough.max(keys / share).min(most),
+            false => (keys / share).clamp(1, most),
         }
     }
 
@@ -206,7 +235,7 @@ impl AttentionPlanner {
     pub(crate) fn plan(&self, spans: &[Span], lists: WorkLists<'_>) -> WorkCounts {
         let queries_of = |span: &Span| span.tokens as usize * self.group;
         let is_decode = |span: &&Span| queries_of(span) <= self.decode.rows();
-        let unit = if self.invariant { SEGMENT_KEYS } else { self.decode.columns() };
+        let unit = self.unit;
         let origin_of = |span: &Span| self.first_key(span.position as usize, unit);
         let contexts = || spans.iter().filter(is_decode).map(|span| span.end() - origin_of(span));
         let share = contexts().sum::<usize>().div_ceil(self.resident_items).max(self.least_part_keys);
@@ -273,6 +302,7 @@ impl AttentionPlanner {
 
 #[cfg(test)]
 mod tests {
+    use everyarch_backend_api::Rope;
     use proptest::prelude::*;
 
     use super::*;
@@ -280,26 +310,28 @@ mod tests {
 
     const CONTEXT: usize = 40_000;
 
-    fn planner(group: usize, resident_items: usize, window: usize, invariant: bool) -> AttentionPlanner {
+    fn planner(
+        group: usize,
+        resident_items: usize,
+        window: usize,
+        keys: u32,
+        invariant: bool,
+    ) -> AttentionPlanner {
         let kernel = |rows| Kernel {
             function: Handle(0),
-            shape: KernelShape { name: "", threads: 32, shared_bytes: 0, rows, columns: 32 },
+            shape: KernelShape { name: "", threads: 32, shared_bytes: 0, rows, columns: keys },
             role: None,
         };
-        let part_budget = resident_items.max(if invariant { CONTEXT.div_ceil(SEGMENT_KEYS) } else { 0 });
-        let (decode, prefill) = (kernel(16), kernel(128));
-        AttentionPlanner {
-            decode,
-            prefill,
-            group,
+        let mut group = KvGroup::with_head_size(1, group, 1, 64, Rope::new(vec![]));
+        (group.window, group.format) = (Some(window), KvFormat::Int8);
+        let planner = AttentionPlanner::with_kernels(
+            [kernel(16), kernel(128)],
+            &group,
             resident_items,
-            part_budget,
-            max_parts: 2 * MAX_PARTS,
-            context: CONTEXT,
-            window,
-            least_part_keys: LEAST_PART_KEYS,
+            CONTEXT,
             invariant,
-        }
+        );
+        AttentionPlanner { max_long_parts: resident_items, ..planner }
     }
 
     proptest! {
@@ -308,10 +340,11 @@ mod tests {
             group in 1..20usize,
             resident_items in 1..900usize,
             window in prop_oneof![Just(NO_WINDOW), 1..5000usize],
+            tile_keys in prop_oneof![Just(16u32), Just(32)],
             invariant: bool,
             sizes in prop::collection::vec((prop_oneof![1..3u32, 1..300u32], prop_oneof![0..99u32, 0..39_000u32]), 1..20),
         ) {
-            let planner = planner(group, resident_items, window, invariant);
+            let planner = planner(group, resident_items, window, tile_keys, invariant);
             let mut rows = 0;
             let spans: Vec<_> = sizes.iter().map(|&(tokens, position)| {
                 rows += tokens;
@@ -332,7 +365,7 @@ mod tests {
                     let (mut reached, mut parts) = ((position + 1).saturating_sub(window as u32), vec![]);
                     for part in work.iter().filter(has_query) {
                         prop_assert!(part.first_key == reached || (parts.is_empty() && part.first_key < reached));
-                        prop_assert_eq!(part.first_key % 32, 0);
+                        prop_assert_eq!(part.first_key % tile_keys, 0);
                         prop_assert!(!invariant || part.part == NONE || part.first_key as usize / SEGMENT_KEYS == (part.end_key as usize - 1) / SEGMENT_KEYS);
                         reached = part.end_key;
                         parts.push(part.part);

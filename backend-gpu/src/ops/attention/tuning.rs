@@ -1,12 +1,12 @@
 //! Finds how finely one sequence's context is best split over the card.
 
 use everyarch_backend_api::ops::Attention;
-use everyarch_backend_api::{BLOCK_TOKENS, BlockId, KvFormat, Op, Result, SlotId, Step};
+use everyarch_backend_api::{BLOCK_TOKENS, BlockId, BlockTables, KvFormat, Op, Result, SlotId, Step};
 
 use super::Groups;
 use super::planner::LEAST_PART_KEYS;
 use crate::device::Staging;
-use crate::kv_cache::{KvCache, block_bytes};
+use crate::kv_cache::KvCache;
 use crate::tuning::{Session, Trial, challengers};
 use crate::upload::Extent;
 
@@ -49,10 +49,10 @@ fn adopt(trial: &mut Trial<'_>, index: usize, part_keys: usize) {
 /// Times one decode step of every layer of a group.
 fn contest(trial: &mut Trial<'_>, index: usize, context: usize) -> Result<usize> {
     let (program, lowered) = (trial.program, trial.ops);
-    let blocks = context.div_ceil(BLOCK_TOKENS);
-    for half in &trial.states.get::<KvCache>().regions {
-        half.fill(0, FILLER, blocks * block_bytes(&program.kv_groups()[index]))?;
-    }
+    // In a small pool some blocks serve twice, which does no harm since they are only read.
+    let blocks = BlockTables::blocks(program.caches(), context, 1).min(trial.target.limits.blocks);
+    let tables = BlockTables::new(program.caches(), context, 1, &mut (0..blocks as u32).map(BlockId).cycle());
+    trial.states.get::<KvCache>().fill(blocks, FILLER)?;
     let mut ops = vec![];
     for (&op, lowered) in program.ops().iter().zip(lowered) {
         if let Op::Attention(Attention { queries, kv, .. }) = op
@@ -63,12 +63,7 @@ fn contest(trial: &mut Trial<'_>, index: usize, context: usize) -> Result<usize>
         }
     }
     let mut step = Step::default();
-    step.push_sequence(
-        SlotId(0),
-        context as u32 - 1,
-        &[0],
-        [(program.caches()[0], &Vec::from_iter((0..blocks as u32).map(BlockId))[..])],
-    );
+    step.push_sequence(SlotId(0), context as u32 - 1, &[0], tables.iter());
     let mut staging = Staging::new(&trial.queue.stream, trial.upload.most_bytes);
     let ranked = challengers(&CANDIDATES, |part_keys| {
         adopt(trial, index, part_keys);
