@@ -132,3 +132,49 @@ fn llama_13b_fits_one_2080_ti_in_a_way_that_its_refusal_offers() {
         assert_serves(&rounded.unwrap(), 13.7, 4096, 4096);
     });
 }
+
+fn gemma4_31b() -> Value {
+    let text = json!({
+        "num_hidden_layers": 60, "hidden_size": 5376, "intermediate_size": 21_504, "num_attention_heads": 32,
+        "num_key_value_heads": 16, "num_global_key_value_heads": 4, "attention_k_eq_v": true,
+        "hidden_size_per_layer_input": 0, "sliding_window": 1024, "max_position_embeddings": 262_144,
+        "final_logit_softcapping": 30,
+    });
+    json!({ "architectures": ["Gemma4ForConditionalGeneration"], "dtype": "bfloat16", "text_config": text })
+}
+
+/// If its 50 windowed layers kept every token, one whole context would take 236 GB.
+fn assert_serves_gemma4_31b(open: &dyn Fn() -> Box<dyn Backend>) {
+    let placed = place(open(), &gemma4_31b(), &EngineOptions::default()).unwrap();
+    assert_serves(&placed, 61.4, 262_144, 262_144);
+}
+
+#[test]
+fn gemma4_31b_is_placed_on_two_a100s_with_its_whole_context() {
+    on_rig("a100", 2, assert_serves_gemma4_31b);
+}
+
+#[test]
+fn gemma4_31b_is_placed_on_two_mi210s_with_its_whole_context() {
+    on_rig("mi210", 2, assert_serves_gemma4_31b);
+}
+
+#[test]
+fn gemma4_31b_in_int4_is_placed_on_two_2080_tis() {
+    on_rig("2080ti-22g", 2, |open| {
+        let options = with(|o| (o.quantization, o.max_model_len) = (Some(Quantization::Int4), Some(65_536)));
+        // 29.3 billion weights of 4.3 bits, and the table in 16 bits twice: by columns, and by rows as the head.
+        assert_serves(&place(open(), &gemma4_31b(), &options).unwrap(), 21.4, 65_536, 65_536);
+    });
+}
+
+#[test]
+fn gemma4_e4b_with_its_per_layer_table_is_placed_on_one_2080_ti() {
+    on_rig("2080ti-22g", 1, |open| {
+        let model = json!({
+            "model_type": "gemma4_text", "num_hidden_layers": 42, "hidden_size": 2560, "intermediate_size": 10_240,
+            "num_key_value_heads": 2, "num_kv_shared_layers": 18,
+        });
+        assert_serves(&place(open(), &model, &EngineOptions::default()).unwrap(), 14.9, 131_072, 131_072);
+    });
+}
