@@ -6,14 +6,14 @@ use std::error::Error;
 use std::io::Write;
 use std::process::ExitCode;
 
-use everyarch_engine::text::{ChatOptions, ChatTemplate, Tokenizer};
+use everyarch_engine::text::{ChatOptions, ChatTemplate};
 use everyarch_engine::{Checkpoint, CheckpointOptions, Engine, EngineOptions};
 
 fn answer(question: &str, model: &str) -> Result<(), Box<dyn Error>> {
     let mut options = CheckpointOptions::default();
     options.progress = true;
     let checkpoint = Checkpoint::open(model, &options)?;
-    let tokenizer = Tokenizer::open(checkpoint.folder())?.ok_or("the model has no tokenizer.json")?;
+    let tokenizer = checkpoint.tokenizer()?.ok_or("the model has no tokenizer.json")?;
     let template = ChatTemplate::open(checkpoint.folder())?.ok_or("the model has no chat template")?;
     let engine = Engine::start(everyarch_backend_cpu::open()?, &checkpoint, &EngineOptions::default())?;
 

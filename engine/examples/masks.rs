@@ -7,7 +7,7 @@
 use std::error::Error;
 use std::time::Instant;
 
-use everyarch_engine::text::{Constraint, GrammarCompiler, Thinking, Tokenizer, Tool, ToolFormat};
+use everyarch_engine::text::{Constraint, GrammarCompiler, Thinking, Tool, ToolFormat};
 use everyarch_engine::{Checkpoint, CheckpointOptions};
 use serde_json::json;
 
@@ -37,7 +37,7 @@ fn cases() -> [(&'static str, Constraint, String); 4] {
 fn main() -> Result<(), Box<dyn Error>> {
     let name = std::env::args().nth(1).ok_or("give a model's folder or hub name")?;
     let checkpoint = Checkpoint::open(&name, &CheckpointOptions::default())?;
-    let tokenizer = Tokenizer::open(checkpoint.folder())?.ok_or("the model has no tokenizer")?;
+    let tokenizer = checkpoint.tokenizer()?.ok_or("the model has no tokenizer")?;
     let size = checkpoint.config().vocab_size;
     let compiler = GrammarCompiler::new(&tokenizer, size, &checkpoint.generation().end_tokens);
     let start = Instant::now();

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::bail;
-use everyarch_engine::text::{ChatTemplate, ContentFormat, Tokenizer, ToolFormat};
+use everyarch_engine::text::{ChatTemplate, ContentFormat, ThinkingFormat, Tokenizer, ToolFormat};
 use everyarch_engine::{Checkpoint, CheckpointOptions, LoadFormat};
 use serde_json::{Map, Value};
 
@@ -45,7 +45,7 @@ pub(crate) struct ParserArgs {
     #[arg(long, value_name = "NAME", ignore_case = true)]
     tool_call_parser: Option<ToolCallParser>,
 
-    /// Split <think> from the answer [default: from the template]
+    /// How the model marks its reasoning [default: from the template]
     #[arg(long, value_name = "NAME", ignore_case = true)]
     reasoning_parser: Option<ReasoningParser>,
 }
@@ -71,6 +71,8 @@ enum ReasoningParser {
     Qwen3,
     #[value(alias = "deepseek-r1")]
     DeepseekR1,
+    Gemma4,
+    Mistral,
 }
 
 /// How a model reads and writes.
@@ -84,7 +86,8 @@ pub(crate) struct Text {
     /// Given to the template unless a request sets them.
     pub(crate) template_variables: Map<String, Value>,
     pub(crate) tool_format: Option<ToolFormat>,
-    pub(crate) thinks: bool,
+    /// None if the model does not think.
+    pub(crate) thinking_format: Option<ThinkingFormat>,
 }
 
 fn object(text: &str) -> Result<Map<String, Value>, String> {
@@ -105,7 +108,7 @@ impl TextArgs {
             Some(name) => Checkpoint::tokenizer_folder(name, &options)?,
             None => checkpoint.folder().to_owned(),
         };
-        let tokenizer = Tokenizer::open(&folder)?;
+        let tokenizer = if other.is_some() { Tokenizer::open(&folder)? } else { checkpoint.tokenizer()? };
         if tokenizer.is_none() && (other.is_some() || checkpoint.load_format() != LoadFormat::Dummy) {
             bail!(
                 "{} has no tokenizer.json, tokenizer.model, tekken.json or vocab.json\n  \
@@ -139,7 +142,7 @@ impl TextArgs {
             tokenizer_path: other.unwrap_or(checkpoint.name()).to_owned(),
             template_variables: self.default_chat_template_kwargs.clone().unwrap_or_default(),
             tool_format: template.as_ref().and_then(ChatTemplate::tool_format),
-            thinks: template.as_ref().is_some_and(ChatTemplate::thinks),
+            thinking_format: template.as_ref().and_then(ChatTemplate::thinking_format),
             template,
         })
     }
@@ -158,8 +161,15 @@ impl ParserArgs {
                 detected.filter(|format| format.is_mistral()).or(Some(ToolFormat::Mistral))
             }
         };
-        text.thinks |=
-            matches!(self.reasoning_parser, Some(ReasoningParser::Qwen3 | ReasoningParser::DeepseekR1));
+        text.thinking_format = match self.reasoning_parser {
+            None | Some(ReasoningParser::Auto) => text.thinking_format,
+            Some(ReasoningParser::Qwen3 | ReasoningParser::DeepseekR1) => Some(ThinkingFormat::Tags),
+            Some(ReasoningParser::Gemma4) => Some(ThinkingFormat::Gemma4),
+            Some(ReasoningParser::Mistral) => Some(ThinkingFormat::Mistral),
+        };
+        if let Some(format) = text.thinking_format {
+            text.template = text.template.take().map(|template| template.with_thinking_format(format));
+        }
         if self.enable_auto_tool_choice && text.tool_format.is_none() {
             bail!(
                 "--enable-auto-tool-choice needs a format of tool calls, and the chat template shows none that is known\n  \

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::config::Config;
 use super::{Model, ModelConfig, Placement};
 use crate::checkpoint::{self, Expected, ModelFiles, PackedFormat, StoredWeights};
-use crate::text::Tokenizer;
+use crate::text::{self, Tokenizer};
 use crate::{CheckpointOptions, EngineOptions, GenerationDefaults, LoadFormat, Quantization};
 
 /// A model whose config has been read and can be run. Its weights are fetched and read by
@@ -19,6 +19,7 @@ pub struct Checkpoint {
     config: Config,
     packed: Option<PackedFormat>,
     generation: GenerationDefaults,
+    tokenizer: Option<Tokenizer>,
 }
 
 impl Checkpoint {
@@ -27,7 +28,8 @@ impl Checkpoint {
     pub fn open(model: &str, options: &CheckpointOptions) -> Result<Self> {
         let mut this = Self::new(ModelFiles::open(model, options)?, options)?;
         // The engine runs without a tokenizer. Whoever opens a damaged one is told what is wrong with it.
-        if let Ok(Some(token)) = Tokenizer::end_token_in(this.folder()) {
+        this.tokenizer = Tokenizer::open(this.folder()).unwrap_or_default();
+        if let Some(token) = this.tokenizer.as_ref().and_then(Tokenizer::end_token) {
             this.end_replies_at(token);
         }
         Ok(this)
@@ -51,7 +53,7 @@ impl Checkpoint {
         let (folder, vocabulary) = (files.folder(), config.shape.vocab_size);
         let packed = PackedFormat::read(&files.config, folder)?;
         let generation = GenerationDefaults::read(folder, &files.config, vocabulary, options)?;
-        Ok(Self { files, config, packed, generation })
+        Ok(Self { files, config, packed, generation, tokenizer: None })
     }
 
     /// The local folder of a tokenizer that is kept apart from its model: `name` itself, or else the hub
@@ -69,6 +71,11 @@ impl Checkpoint {
     /// `tokenizer_config.json`, `special_tokens_map.json` and `chat_template.jinja` the model has.
     pub fn folder(&self) -> &Path {
         self.files.folder()
+    }
+
+    /// The model's tokenizer, as [`Tokenizer::open`] gives it for [`Self::folder`], without reading it again.
+    pub fn tokenizer(&self) -> std::result::Result<Option<Tokenizer>, text::Error> {
+        if self.tokenizer.is_some() { Ok(self.tokenizer.clone()) } else { Tokenizer::open(self.folder()) }
     }
 
     /// Where the weights come from.

@@ -33,6 +33,11 @@ impl Decoder {
         Self { markers, ..self }
     }
 
+    pub(super) fn show(&mut self, markers: impl Iterator<Item = &'static str>) {
+        self.markers.clear();
+        self.markers.extend(markers);
+    }
+
     /// Appends to `text` the characters that `token` completes, which may be none.
     pub fn push(&mut self, token: TokenId, text: &mut String) {
         let mut bytes = shown(&self.vocabulary, token, self.skips(token));

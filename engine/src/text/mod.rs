@@ -21,7 +21,9 @@ use serde_json::{Map, Value};
 
 pub use decoder::Decoder;
 pub use grammar::{Constraint, Grammar, GrammarCompiler, Matcher, Tool, isolate_grammars};
-pub use reply::{Part, ReplyParser, ReplyReader, Stops, Thinking, ThinkingBudget, ToolFormat};
+pub use reply::{
+    Part, ReplyParser, ReplyReader, Stops, Thinking, ThinkingBudget, ThinkingFormat, ToolFormat,
+};
 pub use stop::{StopScanner, StopStrings};
 pub use template::{ChatOptions, ChatTemplate, ContentFormat, Ending, Prompt};
 pub use tokenizer::Tokenizer;

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::tokenizer::Format;
-use super::{Error, read, read_object};
+use super::{Error, read, read_object, sentencepiece};
 
 /// The keys that name special tokens, in the order in which transformers gives new ones their ids.
 const ROLES: [&str; 7] =
@@ -18,6 +18,9 @@ const EXTRA: &str = "extra_special_tokens";
 /// The name of [`EXTRA`] before transformers 5.
 const ADDITIONAL: &str = "additional_special_tokens";
 const DECODER: &str = "added_tokens_decoder";
+/// Gemma adds these tags as tokens, so that web pages are shorter. They give a prompt no structure.
+const HTML: &str = "a b bbox blockquote body caption code div em footer h1 h2 h3 h4 h5 h6 html i iframe img li s \
+    span strong sub sup table tbody td tfoot th thead tr u ul";
 
 /// A token that is found in the text before the rest is cut up.
 #[derive(Clone, Default, Deserialize, PartialEq)]
@@ -62,9 +65,14 @@ impl AddedToken {
     pub(super) fn is_control(&self) -> bool {
         let text = self.content.trim_matches(|character: char| character.is_whitespace() || character == '▁');
         let inside = text.strip_prefix(['<', '[']).and_then(|rest| rest.strip_suffix(['>', ']']));
-        self.special || inside.is_some_and(|name| name.contains(char::is_alphabetic))
+        let is_html = |name: &str| HTML.split(' ').any(|tag| tag == name.trim_start_matches('/'));
+        self.special || inside.is_some_and(|name| name.contains(char::is_alphabetic) && !is_html(name))
     }
 }
+
+/// Mistral's values of `model_type`, and the others for which transformers ignores `tokenizer_class`.
+const MISTRALS: [&str; 4] = ["mistral", "mistral3", "ministral", "ministral3"];
+const WITHOUT_A_CLASS: [&str; 5] = ["granite", "granitemoe", "olmo2", "olmo3", "phi3"];
 
 /// The tokenizer class that transformers would load.
 #[derive(Clone, Copy, PartialEq)]
@@ -75,6 +83,7 @@ pub(super) enum Class {
     CodeLlama,
     Qwen2,
     Gpt2,
+    Gemma,
 }
 
 impl Class {
@@ -82,9 +91,10 @@ impl Class {
     fn of(model: &Map<String, Value>, tokenizer: &Map<String, Value>) -> Self {
         let declared = [tokenizer, model].into_iter().find_map(|file| file.get("tokenizer_class")?.as_str());
         let model_type = model.get("model_type").and_then(Value::as_str);
-        match (model_type, declared.map(|name| name.trim_end_matches("Fast"))) {
-            (Some("mistral"), _) => Self::Generic,
-            (Some("qwen2"), _) | (Some("qwen3"), None) | (_, Some("Qwen2Tokenizer")) => Self::Qwen2,
+        match (model_type.unwrap_or_default(), declared.map(|name| name.trim_end_matches("Fast"))) {
+            (family, _) if MISTRALS.contains(&family) || WITHOUT_A_CLASS.contains(&family) => Self::Generic,
+            ("qwen2", _) | ("qwen3", None) | (_, Some("Qwen2Tokenizer")) => Self::Qwen2,
+            ("gemma3" | "gemma3_text", None) | (_, Some("GemmaTokenizer")) => Self::Gemma,
             (_, Some("LlamaTokenizer")) => Self::Llama,
             (_, Some("CodeLlamaTokenizer")) => Self::CodeLlama,
             (_, Some("GPT2Tokenizer")) => Self::Gpt2,
@@ -96,15 +106,14 @@ impl Class {
         matches!(self, Self::Qwen2 | Self::Gpt2)
     }
 
-    /// Whether the vocabulary is spelled as this class spells text. If not, the class would drop every space.
-    fn suits(self, format: Format, path: &Path) -> Result<bool, Error> {
+    /// Whether transformers builds the class from such a file, rather than taking the file as it is.
+    fn reads(self, format: Format, path: &Path) -> Result<bool, Error> {
         Ok(match format {
-            _ if self == Self::Generic => true,
-            Format::Json => {
-                let json = read(path).map_err(|error| Error::damaged(path, error))?;
-                self.is_byte_level() == json.contains("\"ByteLevel\"")
+            // DeepSeek's byte-level tokenizers name this class.
+            Format::Json if self == Self::Llama => {
+                !read(path).map_err(|error| Error::damaged(path, error))?.contains("\"ByteLevel\"")
             }
-            Format::SentencePiece => !self.is_byte_level(),
+            Format::Json | Format::SentencePiece => true,
             Format::VocabAndMerges => self.is_byte_level(),
             Format::Tekken | Format::Tiktoken => false,
         })
@@ -125,6 +134,13 @@ impl Class {
         ];
         match self {
             Self::Generic => &[],
+            Self::Gemma => &[
+                ("bos_token", "<bos>"),
+                ("eos_token", "<eos>"),
+                ("unk_token", "<unk>"),
+                ("pad_token", "<pad>"),
+                ("mask_token", "<mask>"),
+            ],
             Self::Llama => &CODE_LLAMA[..3],
             Self::CodeLlama => &CODE_LLAMA,
             Self::Qwen2 => &[("eos_token", END), ("unk_token", END), ("pad_token", END)],
@@ -138,6 +154,8 @@ pub(super) struct TokenConfig {
     folder: PathBuf,
     fields: Map<String, Value>,
     pub(super) class: Class,
+    /// The model is Mistral's, and was saved before transformers 5.
+    pub(super) is_older_mistral: bool,
 }
 
 impl TokenConfig {
@@ -145,10 +163,11 @@ impl TokenConfig {
 
     pub(super) fn read(folder: &Path) -> Result<Self, Error> {
         let mut fields = read_object(&folder.join(Self::FILE))?;
-        let mut class = Class::of(&read_object(&folder.join("config.json"))?, &fields);
+        let model = read_object(&folder.join("config.json"))?;
+        let mut class = Class::of(&model, &fields);
         let found = Format::find(folder);
         if let Some((format, path)) = &found
-            && !class.suits(*format, path)?
+            && !class.reads(*format, path)?
         {
             class = Class::Generic;
         }
@@ -169,18 +188,17 @@ impl TokenConfig {
             }
             fields.extend(older);
         }
-        let is_sentencepiece = matches!(found, Some((Format::SentencePiece, _)));
-        let defaults = if is_sentencepiece && class == Class::Generic { Class::Llama } else { class };
-        for &(role, text) in defaults.roles() {
-            // Early Llama conversions have empty ones.
-            if fields
-                .get(role)
-                .is_none_or(|token| AddedToken::named(token).is_some_and(|t| t.content.is_empty()))
-            {
-                fields.insert(role.into(), text.into());
-            }
+        let defaults = match &found {
+            Some((Format::SentencePiece, path)) if class == Class::Generic => sentencepiece::roles(path),
+            _ => class.roles().iter().map(|&(role, text)| (role, text.to_owned())).collect(),
+        };
+        for (role, text) in defaults {
+            fields.entry(role).or_insert(text.into());
         }
-        Ok(Self { folder: folder.into(), fields, class })
+        let setting = |key| model.get(key).and_then(Value::as_str).unwrap_or_default();
+        let version = setting("transformers_version").split('.').next().and_then(|major| major.parse().ok());
+        let is_older_mistral = MISTRALS[..3].contains(&setting("model_type")) && version < Some(5_u32);
+        Ok(Self { folder: folder.into(), fields, class, is_older_mistral })
     }
 
     /// A setting. `null` means unset.
@@ -193,6 +211,10 @@ impl TokenConfig {
     pub(super) fn roles(&self) -> impl Iterator<Item = (&str, &str)> {
         let roles = self.fields.iter().filter(|(name, _)| name.ends_with("_token"));
         roles.filter_map(|(name, token)| Some((name.as_str(), token.as_str().or(token["content"].as_str())?)))
+    }
+
+    pub(super) fn role(&self, role: &str) -> Option<&str> {
+        self.roles().find_map(|(name, text)| (name == role).then_some(text))
     }
 
     /// The tokens of [`Self::roles`]. They need not have ids.

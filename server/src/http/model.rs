@@ -32,8 +32,10 @@ pub(crate) struct Model {
 impl Model {
     pub(crate) fn serving(engine: Engine, checkpoint: &Checkpoint, names: Vec<String>, text: Text) -> Self {
         let (root, defaults) = (checkpoint.name().to_owned(), checkpoint.generation().clone());
-        let compiler =
-            |tokenizer| GrammarCompiler::new(tokenizer, engine.info().vocabulary, &defaults.end_tokens);
+        let compiler = |tokenizer| {
+            GrammarCompiler::new(tokenizer, engine.info().vocabulary, &defaults.end_tokens)
+                .with_thinking_format(text.thinking_format.unwrap_or_default())
+        };
         Self {
             grammar_compiler: text.tokenizer.as_ref().map(compiler),
             outcomes: Outcomes::new(engine.info().max_model_len),

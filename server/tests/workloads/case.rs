@@ -90,6 +90,7 @@ impl Case {
         }
         if !self.files.contains_key("tokenizer.json") {
             write("tokenizer.model", SENTENCEPIECE);
+            write("tokenizer_config.json", br#"{"add_bos_token": true}"#);
         }
         let is_torch = self.weights[0].ends_with(".bin");
         let mut weight_map = BTreeMap::new();

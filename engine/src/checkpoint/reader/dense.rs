@@ -31,7 +31,7 @@ impl DensePart {
         if matches!(rows, Picks::List(_)) || matches!(self.columns, Picks::List(_)) {
             out.fill(0);
         }
-        if self.columns == Picks::Run(0..self.width) {
+        if self.columns == Picks::Run(0..self.width) && self.tensor.stored.strides.is_none() {
             return rows.runs().into_iter().try_for_each(|(at, run)| {
                 self.read_whole_rows(run.start, dtype, &mut out[at * row_bytes..][..run.len() * row_bytes])
             });

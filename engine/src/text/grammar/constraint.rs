@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::tokens::Tokens;
 use super::{forced_calls, schema};
-use crate::text::reply::{THINK, THINK_END};
+use crate::text::reply::ThinkingSyntax;
 use crate::text::{Thinking, ToolFormat};
 
 /// The most bytes in a grammar's text, a regular expression or a list of choices. It bounds the
@@ -86,6 +86,7 @@ impl Constraint {
     pub(super) fn grammars(
         &self,
         thinking: Thinking,
+        syntax: ThinkingSyntax,
         tokens: &Tokens,
     ) -> Result<Vec<GrammarWithLexer>, String> {
         let lark = |text| vec![GrammarWithLexer::from_lark(text)];
@@ -110,7 +111,7 @@ impl Constraint {
             }
             Self::AnyOf(_) => unreachable!("its alternatives are compiled one by one"),
         };
-        if let Some(reply) = after_thinking(thinking, self.may_cut_thinking_short(tokens), tokens) {
+        if let Some(reply) = after_thinking(thinking, syntax, self.may_cut_thinking_short(tokens), tokens) {
             grammars[0].name = Some("answer".into());
             grammars.insert(0, GrammarWithLexer::from_lark(reply));
         }
@@ -126,18 +127,23 @@ impl Constraint {
     }
 }
 
-fn after_thinking(thinking: Thinking, may_be_unclosed: bool, tokens: &Tokens) -> Option<String> {
+fn after_thinking(
+    thinking: Thinking,
+    syntax: ThinkingSyntax,
+    may_be_unclosed: bool,
+    tokens: &Tokens,
+) -> Option<String> {
     const LAYOUT: &str = r"/\n\n?/?";
-    let (thought, rule) = if tokens.is_token(THINK_END) {
+    let (thought, rule) = if tokens.is_token(syntax.close) {
         let end =
-            format!("({} {LAYOUT}){}", tokens.marker(THINK_END), if may_be_unclosed { "?" } else { "" });
+            format!("({} {LAYOUT}){}", tokens.marker(syntax.close), if may_be_unclosed { "?" } else { "" });
         (format!("/(?s:.+)/? {end}"), String::new())
     } else {
-        (format!("thought {LAYOUT}"), format!("thought[lazy]: /(?s:.*)/ {}", literal(THINK_END)))
+        (format!("thought {LAYOUT}"), format!("thought[lazy]: /(?s:.*)/ {}", literal(syntax.close)))
     };
     let start = match thinking {
         Thinking::Off => return None,
-        Thinking::Possible => format!("({} {thought})?", tokens.marker(THINK)),
+        Thinking::Possible => format!("({} {thought})?", tokens.marker(syntax.open)),
         Thinking::Begun => thought,
     };
     Some(format!("start: {start} @answer\n{rule}"))

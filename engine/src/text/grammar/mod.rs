@@ -28,7 +28,7 @@ pub use matcher::{Grammar, Matcher};
 pub use trial::isolate_grammars;
 
 use super::vocabulary::Vocabulary;
-use super::{Error, Thinking, Tokenizer};
+use super::{Error, Thinking, ThinkingFormat, Tokenizer};
 use budget::Budget;
 use lowering::Lowered;
 use tokens::Tokens;
@@ -48,6 +48,7 @@ pub struct GrammarCompiler {
     vocabulary: Arc<Vocabulary>,
     size: usize,
     end_tokens: Vec<TokenId>,
+    thinking_format: ThinkingFormat,
     tokens: OnceLock<Result<Tokens, String>>,
     /// By the hash of their source, with the latest at the front.
     cache: Mutex<VecDeque<([u8; 32], Grammar)>>,
@@ -62,6 +63,7 @@ impl GrammarCompiler {
             vocabulary: Arc::clone(tokenizer.vocabulary()),
             size: vocabulary,
             end_tokens: end_tokens.iter().copied().filter(|&token| (token as usize) < vocabulary).collect(),
+            thinking_format: ThinkingFormat::default(),
             tokens: OnceLock::new(),
             cache: Mutex::default(),
             budget: Budget::new(BUDGET_BYTES),
@@ -72,6 +74,12 @@ impl GrammarCompiler {
     #[must_use]
     pub fn with_budget(self, bytes: usize) -> Self {
         Self { budget: Budget::new(bytes), ..self }
+    }
+
+    /// The same, for a model that marks its thinking otherwise than with `<think>`.
+    #[must_use]
+    pub fn with_thinking_format(self, thinking_format: ThinkingFormat) -> Self {
+        Self { thinking_format, ..self }
     }
 
     /// About how much of the budget is taken.
@@ -88,7 +96,8 @@ impl GrammarCompiler {
         let mut sources = Vec::new();
         for constraint in constraint.alternatives() {
             let noun = constraint.noun();
-            sources.push((noun, constraint.grammars(thinking, tokens).map_err(|why| refusal(noun, why))?));
+            let grammars = constraint.grammars(thinking, self.thinking_format.syntax(), tokens);
+            sources.push((noun, grammars.map_err(|why| refusal(noun, why))?));
         }
         if sources.is_empty() {
             return Err(refusal("the constraint", "it has no alternatives"));

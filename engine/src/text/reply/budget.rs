@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use everyarch_backend_api::TokenId;
 
-use super::{ReplyParser, ReplyReader, Stops, THINK_END, Thinking};
+use super::{ReplyParser, ReplyReader, Stops, Thinking, ThinkingFormat};
 use crate::text::{Error, Tokenizer};
 
 /// Makes a reply close its thinking after some tokens, so that its answer follows. Clones are cheap, and equal.
@@ -22,12 +22,18 @@ pub struct ThinkingBudget {
 
 impl ThinkingBudget {
     /// Allows `tokens` between the markers, of a reply that starts with this `thinking`.
-    pub fn new(tokens: usize, thinking: Thinking, tokenizer: &Tokenizer) -> Result<Self, Error> {
-        let (decoder, parser) = (tokenizer.decoder(&[], true), ReplyParser::new(thinking, None));
+    pub fn new(
+        tokens: usize,
+        thinking: Thinking,
+        format: ThinkingFormat,
+        tokenizer: &Tokenizer,
+    ) -> Result<Self, Error> {
+        let (decoder, parser) =
+            (tokenizer.decoder(&[], true), ReplyParser::with_formats(thinking, format, None));
         Ok(Self {
             reader: ReplyReader::new(decoder, parser, &Stops::default()),
             left: tokens,
-            closing: tokenizer.encode(THINK_END, false)?.into(),
+            closing: tokenizer.encode(format.syntax().close, false)?.into(),
             written: 0,
         })
     }

@@ -1,7 +1,54 @@
-//! The formats of tool calls. Each is a description that detection, the parser and the grammar of a forced call
+//! The formats of thinking and of tool calls. Each is a description that detection, the parser and grammars
 //! all read, so a new format is one more of them.
 
-use super::thinking::{THINK, THINK_END};
+/// How a family of models marks its thinking.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ThinkingFormat {
+    /// `<think>...</think>`, as in Qwen3, DeepSeek-R1 and SmolLM3.
+    #[default]
+    Tags,
+    /// `<|channel>thought\n...<channel|>`.
+    Gemma4,
+    /// `[THINK]...[/THINK]`.
+    Mistral,
+}
+
+#[derive(Clone, Copy)]
+pub(in crate::text) struct ThinkingSyntax {
+    pub(in crate::text) open: &'static str,
+    /// What follows `open`, and is no part of the thought.
+    pub(in crate::text) label: &'static str,
+    pub(in crate::text) close: &'static str,
+    /// Its models sometimes write a thought even after the empty one with which the template turns thinking off.
+    pub(in crate::text) may_reopen: bool,
+}
+
+impl ThinkingFormat {
+    /// In the order in which they are looked for in a template.
+    pub(super) const ALL: [Self; 3] = [Self::Tags, Self::Gemma4, Self::Mistral];
+
+    pub(in crate::text) fn syntax(self) -> ThinkingSyntax {
+        match self {
+            Self::Tags => ThinkingSyntax { open: "<think>", label: "", close: "</think>", may_reopen: false },
+            Self::Gemma4 => {
+                ThinkingSyntax { open: "<|channel>", label: "thought", close: "<channel|>", may_reopen: true }
+            }
+            Self::Mistral => {
+                ThinkingSyntax { open: "[THINK]", label: "", close: "[/THINK]", may_reopen: false }
+            }
+        }
+    }
+
+    pub(super) fn markers(self) -> [&'static str; 2] {
+        [self.syntax().open, self.syntax().close]
+    }
+
+    /// The format that a chat template is written for.
+    pub(in crate::text) fn of_template(source: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|format| format.markers().iter().any(|marker| source.contains(marker)))
+    }
+}
 
 /// How a family of models writes its tool calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -149,7 +196,8 @@ impl CallSyntax {
 /// Every text with which some model marks a part of its reply, once each.
 pub(in crate::text) fn all_markers() -> Vec<&'static str> {
     let of_calls = ToolFormat::ALL.into_iter().flat_map(|format| format.syntax().markers());
-    let mut markers: Vec<_> = of_calls.chain([THINK, THINK_END]).collect();
+    let mut markers: Vec<_> =
+        of_calls.chain(ThinkingFormat::ALL.into_iter().flat_map(ThinkingFormat::markers)).collect();
     markers.sort_unstable();
     markers.dedup();
     markers

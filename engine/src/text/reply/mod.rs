@@ -19,12 +19,11 @@ use std::mem::take;
 pub use budget::ThinkingBudget;
 pub(super) use call_object::CALL_KEYS;
 pub(super) use calls::is_in_name;
-pub use format::ToolFormat;
-pub(super) use format::{Body, CallSyntax, Several, all_markers};
+pub(super) use format::{Body, CallSyntax, Several, ThinkingSyntax, all_markers};
+pub use format::{ThinkingFormat, ToolFormat};
 pub use part::Part;
 pub use reader::{ReplyReader, Stops};
 pub use thinking::Thinking;
-pub(super) use thinking::{THINK, THINK_END};
 
 use super::StopScanner;
 use calls::CallParser;
@@ -49,10 +48,15 @@ pub struct ReplyParser {
 impl ReplyParser {
     /// Without a `format`, all that follows the thinking is content.
     pub fn new(thinking: Thinking, format: Option<ToolFormat>) -> Self {
-        let mut markers = if thinking == Thinking::Off { Vec::new() } else { vec![THINK, THINK_END] };
+        Self::with_formats(thinking, ThinkingFormat::Tags, format)
+    }
+
+    /// The same for a model that may mark its thinking otherwise than with `<think>`.
+    pub fn with_formats(thinking: Thinking, marking: ThinkingFormat, format: Option<ToolFormat>) -> Self {
+        let mut markers = if thinking == Thinking::Off { Vec::new() } else { marking.markers().into() };
         markers.extend(format.into_iter().flat_map(|format| format.syntax().markers()));
         Self {
-            thinking: ThinkingSplitter::new(thinking, format),
+            thinking: ThinkingSplitter::new(thinking, marking.syntax(), format),
             calls: format.map(CallParser::new),
             stops: None,
             stops_are_armed: true,
@@ -80,6 +84,12 @@ impl ReplyParser {
                 }
             }
         }
+        self
+    }
+
+    /// For a reply whose thinking is possible, although its prompt has turned it off.
+    pub(super) fn unasked(mut self) -> Self {
+        self.thinking.is_unasked = true;
         self
     }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use everyarch_backend_api::TokenId;
 
-use super::{Part, ReplyParser, THINK_END, all_markers};
+use super::{Part, ReplyParser, all_markers};
 use crate::text::{Decoder, StopScanner, StopStrings, Tokenizer};
 
 /// A request's stop strings. Clones are cheap.
@@ -53,13 +53,16 @@ impl ReplyReader {
             held: 0..0,
             skipped: VecDeque::new(),
         });
-        Self { decoder: decoder.showing(parser.markers()), parser, anywhere, characters: 0 }
+        Self { decoder, parser, anywhere, characters: 0 }
     }
 
     /// Takes the next token, and appends to `parts` what is now certain. Unless it `may_stop`, as before a reply's
     /// least length, a stop string is ordinary text. Once [`Self::stop`] has one, the reply is over and complete.
     pub fn push(&mut self, token: TokenId, may_stop: bool, parts: &mut Vec<Part>) {
         let mut text = String::new();
+        // A marker that is a special token is skipped like any other where it marks nothing.
+        self.decoder
+            .show(self.parser.markers.iter().copied().filter(|marker| !self.parser.thinking.ignores(marker)));
         self.decoder.push(token, &mut text);
         self.parser.stops_are_armed = may_stop;
         self.read(text, Some(token), parts);
@@ -102,7 +105,7 @@ impl ReplyReader {
         self.parser.push(&text, parts);
         if let Some(stop) = stop.filter(|_| self.stop().is_none()) {
             // The parser does not see that the model closed its thinking, whose calls were thus only thoughts.
-            self.parser.end(!stop.contains(THINK_END), parts);
+            self.parser.end(!stop.contains(self.parser.thinking.syntax.close), parts);
             self.parser.stop.get_or_insert(stop);
         }
     }

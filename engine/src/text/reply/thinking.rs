@@ -1,11 +1,8 @@
-//! The thinking of Qwen3 and DeepSeek-R1, which comes first and ends at `</think>`.
+//! A reply's thinking, which comes first and ends at a marker such as `</think>`.
 
 use super::draft::Drafts;
 use super::marker::MarkerScanner;
-use super::{Part, Parts, ToolFormat};
-
-pub(in crate::text) const THINK: &str = "<think>";
-pub(in crate::text) const THINK_END: &str = "</think>";
+use super::{Part, Parts, ThinkingFormat, ThinkingSyntax, ToolFormat};
 
 /// Whether a reply starts with thinking.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -23,16 +20,21 @@ impl Thinking {
     /// For the reply to `prompt` of a model that can think. Templates switch thinking on by ending
     /// with `<think>`, and off by ending with an empty pair of markers.
     pub fn after(prompt: &str) -> Self {
-        match prompt.trim_end() {
-            prompt if prompt.ends_with(THINK) => Self::Begun,
-            prompt if prompt.ends_with(THINK_END) => Self::Off,
-            _ => Self::Possible,
-        }
+        Self::after_in(prompt, ThinkingFormat::Tags)
     }
 
     /// The same for a text whose turns cannot be told apart, and which may end in the middle of a thought.
-    pub fn within(text: &str) -> Self {
-        if text.rfind(THINK) > text.rfind(THINK_END) { Self::Begun } else { Self::after(text) }
+    pub fn within(text: &str, format: ThinkingFormat) -> Self {
+        let [open, close] = format.markers();
+        if text.rfind(open) > text.rfind(close) { Self::Begun } else { Self::after_in(text, format) }
+    }
+
+    fn after_in(prompt: &str, format: ThinkingFormat) -> Self {
+        match format.markers().map(|marker| prompt.trim_end().ends_with(marker)) {
+            [true, _] => Self::Begun,
+            [_, true] => Self::Off,
+            _ => Self::Possible,
+        }
     }
 }
 
@@ -40,14 +42,19 @@ impl Thinking {
 enum State {
     /// Nothing has come but white space and the start of `<think>`, which a model may repeat.
     Opening(MarkerScanner),
+    /// This many bytes of the label have come.
+    Label(usize),
     Inside(MarkerScanner),
     Answer,
 }
 
 #[derive(Clone)]
 pub(super) struct ThinkingSplitter {
+    pub(super) syntax: ThinkingSyntax,
     state: State,
     begun: bool,
+    /// The prompt has turned thinking off, so it is not said to be possible. It is still split off if it comes.
+    pub(super) is_unasked: bool,
     /// Only line ends have come since a marker. They are its layout, and belong to neither part.
     at_marker: bool,
     drafts: Option<Drafts>,
@@ -56,33 +63,47 @@ pub(super) struct ThinkingSplitter {
 }
 
 impl ThinkingSplitter {
-    pub(super) fn new(thinking: Thinking, format: Option<ToolFormat>) -> Self {
+    pub(super) fn new(thinking: Thinking, syntax: ThinkingSyntax, format: Option<ToolFormat>) -> Self {
         let state = match thinking {
             Thinking::Off => State::Answer,
-            _ => State::Opening(MarkerScanner::new(THINK)),
+            _ => State::Opening(MarkerScanner::new(syntax.open)),
         };
         let begun = thinking == Thinking::Begun;
-        Self { state, begun, at_marker: begun, drafts: format.map(Drafts::new), inline: false }
+        let drafts = format.map(Drafts::new);
+        Self { syntax, state, begun, is_unasked: false, at_marker: begun, drafts, inline: false }
     }
 
     /// Appends to `answer` what is not thinking.
     pub(super) fn push(&mut self, character: char, parts: &mut Parts, answer: &mut String) {
         self.at_marker &= character == '\n';
-        let inline = self.inline;
+        let (inline, ThinkingSyntax { label, close, .. }) = (self.inline, self.syntax);
+        let inside = State::Inside(MarkerScanner::new(close));
         let markup = match &mut self.state {
             _ if self.at_marker => Some(character.into()),
             State::Opening(opening) => {
                 let mut text = String::new();
                 let marker = opening.push(character, |passed| text.push_str(passed));
-                let inside = State::Inside(MarkerScanner::new(THINK_END));
                 if marker.is_some() {
-                    (self.state, self.at_marker) = (inside, true);
+                    (self.state, self.at_marker) = (State::Label(0), true);
                 } else if !text.is_empty() {
                     text += &opening.release();
                     self.state = if self.begun { inside } else { State::Answer };
                     text.chars().for_each(|character| self.push(character, parts, answer));
                 }
                 marker
+            }
+            &mut State::Label(seen) if label[seen..].starts_with(character) => {
+                let seen = seen + character.len_utf8();
+                self.at_marker = seen == label.len();
+                self.state = if self.at_marker { inside } else { State::Label(seen) };
+                self.at_marker.then(|| label.to_owned())
+            }
+            &mut State::Label(seen) => {
+                self.state = inside;
+                return label[..seen]
+                    .chars()
+                    .chain([character])
+                    .for_each(|next| self.push(next, parts, answer));
             }
             State::Inside(closing) => {
                 let marker = closing.push(character, |passed| think(passed, &mut self.drafts, inline, parts));
@@ -104,6 +125,7 @@ impl ThinkingSplitter {
         let held = match &mut self.state {
             State::Opening(scanner) if !self.begun => return (scanner.release(), Vec::new()),
             State::Opening(scanner) | State::Inside(scanner) => scanner.release(),
+            State::Label(_) => String::new(),
             State::Answer => return Default::default(),
         };
         think(&held, &mut self.drafts, self.inline, parts);
@@ -123,11 +145,21 @@ impl ThinkingSplitter {
         self.drafts.iter_mut().for_each(Drafts::forget_text);
     }
 
+    /// Whether `marker` is one of thinking that would now be only text.
+    pub(super) fn ignores(&self, marker: &str) -> bool {
+        match self.state {
+            State::Opening(_) if !self.begun => marker == self.syntax.close,
+            State::Answer => marker == self.syntax.open || marker == self.syntax.close,
+            _ => false,
+        }
+    }
+
     /// What the text so far means for the text to come.
     pub(super) fn thinking(&self) -> Thinking {
         match self.state {
+            State::Opening(_) if self.is_unasked => Thinking::Off,
             State::Opening(_) if !self.begun => Thinking::Possible,
-            State::Opening(_) | State::Inside(_) => Thinking::Begun,
+            State::Opening(_) | State::Label(_) | State::Inside(_) => Thinking::Begun,
             State::Answer => Thinking::Off,
         }
     }

@@ -1,4 +1,4 @@
-//! A SentencePiece `tokenizer.model`, converted as transformers converts it, but for the order of merges.
+//! A SentencePiece `tokenizer.model`, converted as transformers converts it.
 
 mod proto;
 #[cfg(test)]
@@ -8,53 +8,31 @@ use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::path::Path;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use prost::Message;
-use serde_json::{Value, json};
-use tokenizers::models::unigram::Unigram;
+use serde_json::json;
 
-use self::proto::{Algorithm, Kind, Model, Piece};
+use self::proto::{Algorithm, Kind, Model, Piece, Settings};
 use super::Error;
 use super::token_config::{AddedToken, Class, TokenConfig};
-use super::tokenizer::definition::{self, BpeDefinition, Definition, Merge};
+use super::tokenizer::definition::{
+    self, BpeDefinition, Definition, Merge, UnigramDefinition, isolate, metaspace, replace,
+};
 
 /// Finding a piece's merges takes the square of its length.
 const MAX_PIECE_BYTES: usize = 256;
 
 pub(super) fn read(path: &Path, config: &TokenConfig) -> Result<Definition, Error> {
-    let mut model = read_model(path, config.class)?;
-    // A checkpoint may give a reserved piece another text.
-    let texts: HashSet<_> = model.pieces.iter().map(|piece| piece.text.clone()).collect();
-    for (id, token) in config.added_tokens(&[])? {
-        let is_new = !token.content.is_empty() && !texts.contains(&token.content);
-        if let Some(piece) = model.pieces.get_mut(id as usize).filter(|_| is_new) {
-            piece.text = token.content;
-        }
-    }
-    let of_kind = |kind| model.pieces.iter().filter(move |piece| piece.kind() == kind);
-    let mut user_defined: Vec<_> = of_kind(Kind::UserDefined).map(|piece| piece.text.clone()).collect();
-    user_defined.sort_by_key(|text| Reverse(text.len()));
-    let pattern: Vec<_> = user_defined.iter().map(|text| fancy_regex::escape(text)).collect();
-    let isolated = if pattern.is_empty() { Value::Null } else { definition::isolate(&pattern.join("|")) };
-
-    let mut this = Definition::of(match model.trainer.algorithm() {
-        Algorithm::Unigram => unigram(&model).map_err(|error| Error::damaged(path, error))?,
-        _ => definition::Model::Bpe(BpeDefinition { whole: user_defined, ..bpe(&model) }),
-    });
-    let (prefix, legacy) = (model.normalizer.add_dummy_prefix, config.get("legacy")?.unwrap_or(true));
-    let replace = |from, to| json!({"type": "Replace", "pattern": {"Regex": from}, "content": to});
-    let mut steps = Vec::new();
-    if model.normalizer.remove_extra_whitespaces {
-        steps.extend([replace(r"\A +| +\z", ""), replace(" {2,}", " ")]);
-    }
-    if prefix && legacy {
-        steps.push(json!({"type": "Prepend", "prepend": "▁"}));
-    }
-    this.normalizer = json!({"type": "Sequence", "normalizers": steps});
-    this.use_metaspace(if prefix && !legacy { "first" } else { "never" }, prefix, isolated);
-
-    let is_added = |piece: &&Piece| {
-        piece.kind() == Kind::Control || (piece.kind() == Kind::UserDefined && config.class != Class::Generic)
+    let (mut model, has_class) = (read_model(path)?, config.class != Class::Generic);
+    let mut this = if has_class {
+        // A class takes any model for BPE, and merges by id, where the sentencepiece library goes by score.
+        Definition::of(definition::Model::Bpe(bpe(&model, &Vec::from_iter(&model.pieces))))
+    } else {
+        rename_pieces(&mut model, config)?;
+        with_own_settings(&model, config.get("legacy")?.unwrap_or(true))
     };
+    let is_added =
+        |piece: &&Piece| piece.kind() == Kind::Control || (piece.kind() == Kind::UserDefined && has_class);
     let token = |piece: &Piece| AddedToken {
         content: piece.text.clone(),
         special: piece.kind() == Kind::Control,
@@ -65,42 +43,86 @@ pub(super) fn read(path: &Path, config: &TokenConfig) -> Result<Definition, Erro
     Ok(this)
 }
 
-/// Pairs merge by the score of the piece that they make, as in the sentencepiece library. transformers
-/// breaks ties by piece, or goes by id alone. Llama's and Mistral's runs of spaces have low ids and share
-/// the worst score, so there indented text gets other ids than it had in training.
-fn bpe(model: &Model) -> BpeDefinition {
-    let mut normal: Vec<_> = model.pieces.iter().filter(|piece| piece.kind() == Kind::Normal).collect();
-    normal.sort_by(|a, b| b.score.total_cmp(&a.score));
-    let texts: HashSet<&str> = normal.iter().map(|piece| &*piece.text).collect();
-    let mut bpe = BpeDefinition {
+/// The special tokens that a model names. [`read`] reports a damaged file.
+pub(super) fn roles(path: &Path) -> Vec<(&'static str, String)> {
+    let settings = std::fs::read(path).ok().and_then(|bytes| Settings::decode(&bytes[..]).ok());
+    let trainer = settings.unwrap_or_default().trainer;
+    let roles = [
+        ("bos_token", trainer.bos_id(), trainer.bos_piece()),
+        ("eos_token", trainer.eos_id(), trainer.eos_piece()),
+        ("unk_token", trainer.unk_id(), trainer.unk_piece()),
+    ];
+    roles.into_iter().filter(|&(_, id, _)| id >= 0).map(|(role, _, text)| (role, text.into())).collect()
+}
+
+/// A checkpoint may give a reserved piece another text.
+fn rename_pieces(model: &mut Model, config: &TokenConfig) -> Result<(), Error> {
+    let texts: HashSet<_> = model.pieces.iter().map(|piece| piece.text.clone()).collect();
+    for (id, token) in config.added_tokens(&[])? {
+        let is_new = (1..=MAX_PIECE_BYTES).contains(&token.content.len()) && !texts.contains(&token.content);
+        if let Some(piece) = model.pieces.get_mut(id as usize).filter(|_| is_new) {
+            piece.text = token.content;
+        }
+    }
+    Ok(())
+}
+
+/// Under no class, every stage follows the model's settings.
+fn with_own_settings(model: &Model, legacy: bool) -> Definition {
+    let of_kind = |kind| model.pieces.iter().filter(move |piece| piece.kind() == kind);
+    let mut user_defined: Vec<_> = of_kind(Kind::UserDefined).map(|piece| piece.text.clone()).collect();
+    user_defined.sort_by_key(|text| Reverse(text.len()));
+    let pattern: Vec<_> = user_defined.iter().map(|text| fancy_regex::escape(text)).collect();
+    let isolated = (!pattern.is_empty()).then(|| isolate(&pattern.join("|")));
+
+    let mut this = Definition::of(if model.trainer.algorithm() == Algorithm::Unigram {
+        definition::Model::unigram(UnigramDefinition {
+            vocab: model.pieces.iter().map(|piece| (piece.text.clone(), piece.score.into())).collect(),
+            unk_id: model
+                .pieces
+                .iter()
+                .zip(0..)
+                .find(|(piece, _)| piece.kind() == Kind::Unknown)
+                .map(|(_, id)| id),
+            byte_fallback: model.trainer.byte_fallback,
+        })
+    } else {
+        let mut normal: Vec<_> = of_kind(Kind::Normal).collect();
+        normal.sort_by(|a, b| b.score.partial_cmp(&a.score).expect("scores are finite"));
+        definition::Model::Bpe(BpeDefinition { ignore_merges: isolated.is_some(), ..bpe(model, &normal) })
+    });
+
+    let (settings, prefix) = (&model.normalizer, model.normalizer.add_dummy_prefix);
+    let (map, trims) =
+        (BASE64_STANDARD.encode(&settings.precompiled_charsmap), settings.remove_extra_whitespaces);
+    this.normalizer = json!({"type": "Sequence", "normalizers": [
+        (!map.is_empty()).then(|| json!({"type": "Precompiled", "precompiled_charsmap": map})),
+        trims.then(|| replace(json!({"Regex": r"\A +| +\z"}), "")),
+        trims.then(|| replace(json!({"Regex": " {2,}"}), " ")),
+        settings.escape_whitespaces.then(|| replace(json!({"String": " "}), "▁")),
+        (prefix && legacy).then(|| replace(json!({"Regex": r"\A▁"}), "▁▁")),
+    ]});
+    let prefixed = prefix.then(|| metaspace(if legacy { "always" } else { "first" }));
+    this.use_pieces(json!({"type": "Sequence", "pretokenizers": [prefixed, isolated]}), prefix);
+    Definition { user_defined, has_raw_tokens: prefix, ..this }
+}
+
+/// Pairs of the pieces `merging` merge in the order of the pieces that they make.
+fn bpe(model: &Model, merging: &[&Piece]) -> BpeDefinition {
+    let texts: HashSet<&str> = merging.iter().map(|piece| &*piece.text).collect();
+    let merges = merging.iter().flat_map(|piece| Merge::all_into(&piece.text, |text| texts.contains(text)));
+    let unknown = model.pieces.iter().find(|piece| piece.kind() == Kind::Unknown);
+    BpeDefinition {
         vocab: model.pieces.iter().map(|piece| piece.text.clone()).zip(0..).collect(),
-        unk_token: model
-            .pieces
-            .iter()
-            .find(|piece| piece.kind() == Kind::Unknown)
-            .map(|piece| piece.text.clone()),
+        merges: merges.collect(),
+        unk_token: unknown.map(|piece| piece.text.clone()),
         fuse_unk: true,
         byte_fallback: model.trainer.byte_fallback,
         ..BpeDefinition::default()
-    };
-    for (rank, equals) in (0..).zip(normal.chunk_by(|a, b| a.score == b.score)) {
-        bpe.merges.extend(
-            equals.iter().flat_map(|piece| Merge::all_into(&piece.text, |text| texts.contains(text))),
-        );
-        bpe.ranks.resize(bpe.merges.len(), rank);
     }
-    bpe
 }
 
-fn unigram(model: &Model) -> tokenizers::Result<definition::Model> {
-    let pieces = model.pieces.iter().map(|piece| (piece.text.clone(), piece.score.into())).collect();
-    let unknown = model.pieces.iter().position(|piece| piece.kind() == Kind::Unknown);
-    Ok(definition::Model::Other(Box::new(
-        Unigram::from(pieces, unknown, model.trainer.byte_fallback)?.into(),
-    )))
-}
-
-fn read_model(path: &Path, class: Class) -> Result<Model, Error> {
+fn read_model(path: &Path) -> Result<Model, Error> {
     let refuse = |reason: String, help| Error::File { path: path.into(), reason, help };
     let bytes = std::fs::read(path).map_err(|error| Error::damaged(path, error))?;
     if bytes.starts_with(b"version https://git-lfs.") {
@@ -111,13 +133,7 @@ fn read_model(path: &Path, class: Class) -> Result<Model, Error> {
     let foreign =
         |fault: &dyn std::fmt::Display| refuse(format!("it is not a SentencePiece model: {fault}"), help);
     let model = Model::decode(&bytes[..]).map_err(|error| foreign(&error))?;
-    if let Some(fault) = fault(&model) {
-        return Err(foreign(&fault));
-    }
-    match model.unsupported_feature(class == Class::Generic || model.trainer.algorithm() != Algorithm::Bpe) {
-        Some(feature) => Err(refuse(format!("it has {feature}, which is not supported"), help)),
-        None => Ok(model),
-    }
+    fault(&model).map_or(Ok(model), |fault| Err(foreign(&fault)))
 }
 
 /// What would lose text, or give two pieces one id.

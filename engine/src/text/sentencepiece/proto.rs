@@ -10,6 +10,13 @@ pub(super) struct Model {
     pub(super) normalizer: Normalizer,
 }
 
+/// A [`Model`], read without its pieces.
+#[derive(prost::Message)]
+pub(super) struct Settings {
+    #[prost(message, required, tag = "2")]
+    pub(super) trainer: Trainer,
+}
+
 #[derive(prost::Message)]
 pub(super) struct Piece {
     #[prost(string, required, tag = "1")]
@@ -34,10 +41,20 @@ pub(super) enum Kind {
 pub(super) struct Trainer {
     #[prost(enumeration = "Algorithm", optional, tag = "3", default = "Unigram")]
     pub(super) algorithm: Option<i32>,
-    #[prost(bool, required, tag = "24")]
-    treat_whitespace_as_suffix: bool,
     #[prost(bool, required, tag = "35")]
     pub(super) byte_fallback: bool,
+    #[prost(int32, optional, tag = "40", default = "0")]
+    pub(super) unk_id: Option<i32>,
+    #[prost(int32, optional, tag = "41", default = "1")]
+    pub(super) bos_id: Option<i32>,
+    #[prost(int32, optional, tag = "42", default = "2")]
+    pub(super) eos_id: Option<i32>,
+    #[prost(string, optional, tag = "45", default = "<unk>")]
+    pub(super) unk_piece: Option<String>,
+    #[prost(string, optional, tag = "46", default = "<s>")]
+    pub(super) bos_piece: Option<String>,
+    #[prost(string, optional, tag = "47", default = "</s>")]
+    pub(super) eos_piece: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
@@ -51,31 +68,11 @@ pub(super) enum Algorithm {
 #[derive(prost::Message)]
 pub(super) struct Normalizer {
     #[prost(bytes = "vec", required, tag = "2")]
-    precompiled_charsmap: Vec<u8>,
+    pub(super) precompiled_charsmap: Vec<u8>,
     #[prost(bool, required, tag = "3", default = "true")]
     pub(super) add_dummy_prefix: bool,
     #[prost(bool, required, tag = "4", default = "true")]
     pub(super) remove_extra_whitespaces: bool,
     #[prost(bool, required, tag = "5", default = "true")]
-    escape_whitespaces: bool,
-}
-
-impl Model {
-    /// The first thing about it that cannot be done. `normalizes` says whether its normalizer counts.
-    pub(super) fn unsupported_feature(&self, normalizes: bool) -> Option<&'static str> {
-        let Self { trainer, normalizer, .. } = self;
-        let features = [
-            (
-                matches!(trainer.algorithm(), Algorithm::Word | Algorithm::Char),
-                "a model_type other than BPE or unigram",
-            ),
-            (trainer.treat_whitespace_as_suffix, "treat_whitespace_as_suffix"),
-            (
-                normalizes && !normalizer.precompiled_charsmap.is_empty(),
-                "a normalization rule other than identity",
-            ),
-            (!normalizer.escape_whitespaces, "escape_whitespaces switched off"),
-        ];
-        features.into_iter().find_map(|(used, name)| used.then_some(name))
-    }
+    pub(super) escape_whitespaces: bool,
 }

@@ -20,9 +20,8 @@ pub(super) use environment::strftime;
 pub use messages::ContentFormat;
 pub use prompt::Prompt;
 
-use super::reply::{THINK, THINK_END};
 use super::token_config::TokenConfig;
-use super::{Error, ToolFormat, read, read_if_present, read_object};
+use super::{Error, ThinkingFormat, ToolFormat, read, read_if_present, read_object};
 use python::is_space;
 use reading::Reading;
 
@@ -64,7 +63,7 @@ pub struct ChatTemplate {
     tool_use: Option<Variant>,
     content_format: ContentFormat,
     tool_format: Option<ToolFormat>,
-    thinks: bool,
+    thinking_format: Option<ThinkingFormat>,
 }
 
 /// One of a checkpoint's templates.
@@ -99,7 +98,7 @@ impl Variant {
 
 impl ChatTemplate {
     /// A checkpoint's own template, if it has one: `chat_template.jinja`, or else the one in
-    /// `tokenizer_config.json`. Where either has a `tool_use` beside it, that serves requests with tools.
+    /// `tokenizer_config.json`, or else its processor's. Where it has a `tool_use` beside it, that serves requests with tools.
     pub fn open(folder: &Path) -> Result<Option<Self>, Error> {
         let path = folder.join("chat_template.jinja");
         if let Some(source) = read_if_present(&path)? {
@@ -108,15 +107,22 @@ impl ChatTemplate {
             let tool_use = tool_use.as_deref().map(|source| (source, tools_path.as_path()));
             return Self::compile((&source, &path), tool_use, folder).map(Some);
         }
-        let path = folder.join("tokenizer_config.json");
-        let config = read_object(&path)?;
+        let files = ["tokenizer_config.json", "processor_config.json", "chat_template.json"];
+        files
+            .into_iter()
+            .find_map(|name| Self::from_config(&folder.join(name), folder).transpose())
+            .transpose()
+    }
+
+    fn from_config(path: &Path, folder: &Path) -> Result<Option<Self>, Error> {
+        let config = read_object(path)?;
         let named = |name: &str| {
             let source = match config.get("chat_template")? {
                 Value::Array(list) => &list.iter().find(|entry| entry["name"] == name)?["template"],
                 Value::Object(by_name) => by_name.get(name)?,
                 single => (name == DEFAULT).then_some(single)?,
             };
-            Some((source.as_str().filter(|source| !source.trim().is_empty())?, path.as_path()))
+            Some((source.as_str().filter(|source| !source.trim().is_empty())?, path))
         };
         named(DEFAULT).map(|default| Self::compile(default, named(TOOL_USE), folder)).transpose()
     }
@@ -175,7 +181,7 @@ impl ChatTemplate {
             tool_use: tool_use.map(|_| Variant::named(TOOL_USE)),
             content_format: ContentFormat::Auto,
             tool_format: ToolFormat::of_template(tool_use.unwrap_or(default).0),
-            thinks: default.0.contains(THINK) || default.0.contains(THINK_END),
+            thinking_format: ThinkingFormat::of_template(default.0),
         })
     }
 
@@ -186,7 +192,18 @@ impl ChatTemplate {
 
     /// Whether it is written for a model that thinks before it answers.
     pub fn thinks(&self) -> bool {
-        self.thinks
+        self.thinking_format.is_some()
+    }
+
+    /// How its model marks that thinking.
+    pub fn thinking_format(&self) -> Option<ThinkingFormat> {
+        self.thinking_format
+    }
+
+    /// Overrides the format of thinking that it shows, or shows none of.
+    #[must_use]
+    pub fn with_thinking_format(self, format: ThinkingFormat) -> Self {
+        Self { thinking_format: Some(format), ..self }
     }
 
     /// What transformers renders for `messages`, which are objects with at least a `role` and a `content`. It

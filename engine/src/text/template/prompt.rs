@@ -8,8 +8,8 @@ use serde_json::Value;
 use super::literal::Marker;
 use super::python::is_space;
 use super::{ChatOptions, ChatTemplate, Ending, messages};
-use crate::text::reply::{THINK, THINK_END, all_markers};
-use crate::text::{Error, ReplyParser, Thinking, Tokenizer, ToolFormat};
+use crate::text::reply::{ThinkingSyntax, all_markers};
+use crate::text::{Error, ReplyParser, Thinking, ThinkingFormat, Tokenizer, ToolFormat};
 
 /// What [`ChatTemplate::prompt`] makes of a conversation.
 pub struct Prompt {
@@ -20,6 +20,7 @@ pub struct Prompt {
     continued: usize,
     /// Where the open turn's thinking stands after its last marker, and where that marker ends.
     marker: Option<(Thinking, usize)>,
+    thinking_format: ThinkingFormat,
 }
 
 impl ChatTemplate {
@@ -50,6 +51,7 @@ impl ChatTemplate {
             text,
             literal,
             marker: None,
+            thinking_format: self.thinking_format.unwrap_or_default(),
         };
         prompt.marker = prompt.last_marker(tokenizer, &earlier.unwrap_or_default());
         Ok(prompt)
@@ -83,23 +85,30 @@ impl Prompt {
     pub fn reply_parser(&self, thinks: bool, format: Option<ToolFormat>) -> ReplyParser {
         let unmarked = (if thinks { Thinking::Possible } else { Thinking::Off }, self.continued);
         let (thinking, start) = self.marker.filter(|_| thinks).unwrap_or(unmarked);
-        ReplyParser::new(thinking, format).after(self.text[start..].trim_start_matches('\n'))
+        let written = self.text[start..].trim_start_matches('\n');
+        let parser =
+            |thinking| ReplyParser::with_formats(thinking, self.thinking_format, format).after(written);
+        if thinks && thinking == Thinking::Off && self.thinking_format.syntax().may_reopen {
+            return parser(Thinking::Possible).unasked();
+        }
+        parser(thinking)
     }
 
     /// The open turn starts after the last control token that is no marker, and after the `earlier` message's text.
     fn last_marker(&self, tokenizer: &Tokenizer, earlier: &str) -> Option<(Thinking, usize)> {
         let (lead, continued) = self.text.split_at(self.continued);
+        let ThinkingSyntax { open, label, close, .. } = self.thinking_format.syntax();
         // Qwen3's template writes an empty thought before a message that opens its own.
-        if continued.starts_with(THINK) {
+        if continued.starts_with(open) {
             return None;
         }
         let is_literal = |start| self.literal.binary_search_by_key(&start, |range| range.start).is_ok();
-        let ends = [(THINK, Thinking::Begun), (THINK_END, Thinking::Off)].into_iter().filter_map(
-            |(marker, thinking)| {
-                let (start, _) = lead.rmatch_indices(marker).find(|&(start, _)| !is_literal(start))?;
+        let ends = [([open, label].concat(), Thinking::Begun), (close.into(), Thinking::Off)]
+            .into_iter()
+            .filter_map(|(marker, thinking)| {
+                let (start, _) = lead.rmatch_indices(&marker).find(|&(start, _)| !is_literal(start))?;
                 Some((thinking, start + marker.len()))
-            },
-        );
+            });
         let (thinking, end) = ends.max_by_key(|&(_, end)| end)?;
         let (after, markers, earlier) = (&lead[end..], all_markers(), earlier.trim_matches(is_space));
         let ends_a_turn =

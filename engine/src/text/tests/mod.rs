@@ -10,6 +10,7 @@ mod replies;
 mod sentencepiece;
 mod stops;
 mod templates;
+mod thinking;
 mod tokens;
 
 use tempfile::TempDir;

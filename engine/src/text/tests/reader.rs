@@ -3,7 +3,9 @@ use proptest::prelude::*;
 use super::masks::Model;
 use super::replies::{formats, scraps, seeded};
 use super::tokens::{byte_level, open, sentencepiece};
-use crate::text::{Part, ReplyParser, ReplyReader, Stops, Thinking, ThinkingBudget, Tokenizer, ToolFormat};
+use crate::text::{
+    Part, ReplyParser, ReplyReader, Stops, Thinking, ThinkingBudget, ThinkingFormat, Tokenizer, ToolFormat,
+};
 
 /// The content, and the stop string that ended it.
 fn read(
@@ -27,7 +29,7 @@ fn budget_closes_a_thinking_whose_marker_is_many_tokens() {
     let tokenizer = open(&byte_level());
     let mut wanted = tokenizer.encode("<think>abcdefgh", false).unwrap().into_iter();
     let (mut budget, mut tokens) =
-        (ThinkingBudget::new(5, Thinking::Possible, &tokenizer).unwrap(), Vec::new());
+        (ThinkingBudget::new(5, Thinking::Possible, ThinkingFormat::Tags, &tokenizer).unwrap(), Vec::new());
     while let Some(token) = budget.next_token(tokens.last().copied()).or_else(|| wanted.next()) {
         tokens.push(token);
     }

@@ -1,4 +1,4 @@
-//! `ci/fixtures/files.py` trained the model, and took the ids from the sentencepiece library.
+//! `ci/fixtures/files.py` trained the model, and took the ids from transformers.
 
 use std::fs;
 
@@ -49,11 +49,11 @@ fn configured(config: Value) -> Tokenizer {
 }
 
 #[test]
-fn ids_are_the_librarys_and_decode_to_the_text() {
-    let (usual, bare) = (
-        open(json!({})),
-        configured(json!({ "add_prefix_space": false, "tokenizer_class": "LlamaTokenizer" })),
-    );
+fn ids_are_those_of_transformers_and_decode_to_the_text() {
+    let (usual, folder) = (open(json!({})), checkpoint(json!({})));
+    // This field turns `add_dummy_prefix` off.
+    fs::write(folder.path().join("tokenizer.model"), [MODEL, b"\x1a\x02\x18\0"].concat()).unwrap();
+    let bare = Tokenizer::open(folder.path()).unwrap().unwrap();
     for sample in samples() {
         for (tokenizer, ids) in [(&usual, &sample.ids), (&bare, &sample.bare)] {
             assert_eq!(&tokenizer.encode(&sample.text, false).unwrap(), ids, "{:?}", sample.text);
@@ -66,8 +66,8 @@ fn ids_are_the_librarys_and_decode_to_the_text() {
 fn a_text_gets_bos_and_eos_as_the_config_says() {
     let there = &sample("there").ids[..];
     for (config, expected) in [
-        (json!({}), [&[1], there].concat()),
-        (json!({ "bos_token": "", "add_bos_token": null }), [&[1], there].concat()),
+        (json!({}), there.to_vec()),
+        (json!({ "add_bos_token": true }), [&[1], there].concat()),
         (json!({ "add_bos_token": false, "add_eos_token": true }), [there, &[2]].concat()),
     ] {
         assert_eq!(configured(config).encode("there", true).unwrap(), expected);
@@ -133,20 +133,19 @@ fn a_stream_keeps_its_leading_space_and_holds_back_part_of_a_character() {
     let tokens = tokenizer.encode("Hello世", false).unwrap();
     assert_eq!(pieces(&tokenizer, &[1], &tokens), ["Hello", "", "", "世", ""]);
     assert_eq!(pieces(&tokenizer, &tokens, &tokens), [" Hello", "", "", "世", ""]);
-    assert_eq!(tokenizer.offsets("Hello世</s>Hello Hello", true).unwrap(), [0, 0, 5, 5, 5, 6, 10, 15]);
+    assert_eq!(tokenizer.offsets("Hello世</s>Hello Hello", true).unwrap(), [0, 5, 5, 5, 6, 10, 15]);
 }
 
 #[test]
 fn a_damaged_or_foreign_model_is_named_with_its_fault() {
     let folder = folder(&[]);
     // Fields at the end of a message replace earlier ones.
-    let cases: [(&[u8], &str); 6] = [
+    let cases: [(&[u8], &str); 5] = [
         (b"", "no pieces"),
         (&MODEL[..MODEL.len() - 3], "not a SentencePiece model"),
         (b"IQ== 0\nIg== 1\n", "no token for the byte 0x00"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        (&[MODEL, b"\x12\x02\x18\x03"].concat(), "a model_type other than BPE"),
-        (&[MODEL, b"\x1a\x03\x12\x01\x00"].concat(), "a normalization rule"),
+        (&[MODEL, b"\x1a\x03\x12\x01\x00"].concat(), "normalization rule (precompiled_charsmap) is damaged"),
     ];
     for (bytes, fault) in cases {
         fs::write(folder.path().join("tokenizer.model"), bytes).unwrap();

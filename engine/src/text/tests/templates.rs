@@ -55,6 +55,11 @@ fn template_and_special_tokens_come_from_the_checkpoints_files() {
         found(&[("tokenizer_config.json", &single), ("special_tokens_map.json", older)]),
         "<s>|</s>|<pad>"
     );
+    let (tokens, other) = (config(Value::Null), r#"{"chat_template": "other"}"#);
+    for name in ["chat_template.json", "processor_config.json"] {
+        assert_eq!(found(&[("tokenizer_config.json", &tokens), (name, &single)]), "<s>|</s>|");
+        assert_eq!(found(&[("tokenizer_config.json", &single), (name, other)]), "<s>|</s>|");
+    }
     assert!(ChatTemplate::open(folder(&[("tokenizer_config.json", "{}")]).path()).unwrap().is_none());
 }
 

@@ -30,7 +30,7 @@ impl AddedTokens {
         for mut token in config.added_tokens(&definition.added_tokens)?.into_values() {
             if this.id(&token.content).map(|id| &this.tokens[&id]) != Some(&token) {
                 token.special |= named.iter().any(|named| named.content == token.content);
-                if definition.pieces.is_some() {
+                if definition.has_raw_tokens {
                     token.normalized = Some(false);
                 }
                 this.add(token, definition);

@@ -58,18 +58,17 @@ impl Bpe {
         let vocab = &definition.vocab;
         let id = |text: &str| vocab.get(text).copied();
         let mut merges = AHashMap::with_capacity(definition.merges.len());
-        for (index, [left, right]) in (0..).zip(definition.merges.iter().map(|merge| &merge.0)) {
+        for (rank, [left, right]) in (0..).zip(definition.merges.iter().map(|merge| &merge.0)) {
             let need = |text: &str| {
                 id(text).ok_or_else(|| format!("it merges {left:?} and {right:?}, but has no token {text:?}"))
             };
-            let rank = definition.ranks.get(index as usize).copied().unwrap_or(index);
             merges.insert([need(left)?, need(right)?], (rank, need(&[&**left, right].concat())?));
         }
         let bytes = std::array::from_fn(|byte| match byte_level {
             true => id(byte_level_character(byte as u8).encode_utf8(&mut [0; 4])),
             false => id(&format!("<0x{byte:02X}>")).filter(|_| definition.byte_fallback),
         });
-        let whole = vocab.keys().filter(|_| definition.ignore_merges).chain(&definition.whole);
+        let whole = vocab.keys().filter(|_| definition.ignore_merges);
         let spelled = |text: &str| if byte_level { byte_level_bytes(text) } else { Some(text.into()) };
         Ok(Self {
             byte_level,

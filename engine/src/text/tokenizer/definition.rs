@@ -13,6 +13,7 @@ use crate::text::token_config::{AddedToken, Class, ListedToken, TokenConfig};
 use crate::text::{Error, read, sentencepiece};
 
 const QWEN2_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const TEKKEN_WORDS: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 #[derive(Deserialize)]
 pub(in crate::text) struct Definition<M = Model> {
@@ -30,11 +31,28 @@ pub(in crate::text) struct Definition<M = Model> {
     /// Of a SentencePiece model: the pieces that are added tokens, unless a config lists others.
     #[serde(skip)]
     pub(in crate::text) pieces: Option<Vec<AddedToken>>,
+    /// Of a SentencePiece model: the pieces that are never cut.
+    #[serde(skip)]
+    pub(in crate::text) user_defined: Vec<String>,
+    /// No added token is normalized, whatever its own flag says.
+    #[serde(skip)]
+    pub(in crate::text) has_raw_tokens: bool,
 }
 
 pub(in crate::text) enum Model {
     Bpe(BpeDefinition),
+    /// With each piece's id.
+    Unigram(UnigramDefinition, HashMap<String, TokenId>),
     Other(Box<ModelWrapper>),
+}
+
+#[derive(Deserialize)]
+pub(in crate::text) struct UnigramDefinition {
+    /// The pieces and their scores, by id.
+    pub(in crate::text) vocab: Vec<(String, f64)>,
+    pub(in crate::text) unk_id: Option<TokenId>,
+    #[serde(default)]
+    pub(in crate::text) byte_fallback: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -50,12 +68,6 @@ pub(in crate::text) struct BpeDefinition {
     pub(in crate::text) ignore_merges: bool,
     pub(in crate::text) continuing_subword_prefix: Option<String>,
     pub(in crate::text) end_of_word_suffix: Option<String>,
-    /// Each merge's rank, where that is not its place in the list.
-    #[serde(skip)]
-    pub(in crate::text) ranks: Vec<u32>,
-    /// The tokens that a word can be without merges, where that is not all of them.
-    #[serde(skip)]
-    pub(in crate::text) whole: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -97,9 +109,14 @@ impl Merge {
 }
 
 impl Model {
+    pub(in crate::text) fn unigram(definition: UnigramDefinition) -> Self {
+        let ids = definition.vocab.iter().map(|(text, _)| text.clone()).zip(0..).collect();
+        Self::Unigram(definition, ids)
+    }
+
     pub(super) fn id(&self, text: &str) -> Option<TokenId> {
         match self {
-            Self::Bpe(bpe) => bpe.vocab.get(text).copied(),
+            Self::Bpe(BpeDefinition { vocab, .. }) | Self::Unigram(_, vocab) => vocab.get(text).copied(),
             Self::Other(model) => model.token_to_id(text),
         }
     }
@@ -107,30 +124,25 @@ impl Model {
     pub(super) fn size(&self) -> TokenId {
         match self {
             Self::Bpe(bpe) => bpe.vocab.len() as TokenId,
+            Self::Unigram(unigram, _) => unigram.vocab.len() as TokenId,
             Self::Other(model) => model.get_vocab_size() as TokenId,
         }
     }
 
     pub(super) fn vocab(&self) -> HashMap<String, TokenId> {
         match self {
-            Self::Bpe(bpe) => bpe.vocab.clone(),
+            Self::Bpe(BpeDefinition { vocab, .. }) | Self::Unigram(_, vocab) => vocab.clone(),
             Self::Other(model) => model.get_vocab(),
         }
     }
 }
 
 impl<M> Definition<M> {
-    fn map<N>(self, change: impl FnOnce(M) -> N) -> Definition<N> {
-        let Self { added_tokens, normalizer, pre_tokenizer, post_processor, decoder, model, pieces } = self;
-        Definition {
-            added_tokens,
-            normalizer,
-            pre_tokenizer,
-            post_processor,
-            decoder,
-            model: change(model),
-            pieces,
-        }
+    /// For what `tokenizer.json` can hold.
+    fn map(self, change: impl FnOnce(M) -> Model) -> Definition {
+        let Self { added_tokens, normalizer, pre_tokenizer, post_processor, decoder, model, .. } = self;
+        let rest = Definition::of(change(model));
+        Definition { added_tokens, normalizer, pre_tokenizer, post_processor, decoder, ..rest }
     }
 }
 
@@ -146,6 +158,8 @@ impl Definition {
             decoder,
             model,
             pieces: None,
+            user_defined: Vec::new(),
+            has_raw_tokens: false,
         }
     }
 
@@ -158,6 +172,7 @@ impl Definition {
             Format::VocabAndMerges => Self::from_vocab_and_merges(path, config)?,
         };
         this.apply_class(config)?;
+        this.fix_mistral_regex(config)?;
         Ok(this)
     }
 
@@ -172,9 +187,10 @@ impl Definition {
         };
         match serde_json::from_str::<Definition<BpeDefinition>>(&json) {
             Ok(this) if !has_affix(&this.model) => Ok(this.map(Model::Bpe)),
-            _ => Ok(serde_json::from_str::<Definition<_>>(&json)
-                .map_err(|e| Error::damaged(path, e))?
-                .map(Model::Other)),
+            _ => serde_json::from_str::<Definition<_>>(&json)
+                .map(|this| this.map(Model::unigram))
+                .or_else(|_| serde_json::from_str::<Definition<_>>(&json).map(|this| this.map(Model::Other)))
+                .map_err(|error| Error::damaged(path, error)),
         }
     }
 
@@ -207,27 +223,48 @@ impl Definition {
 
     /// A class of transformers takes only the vocabulary, the merges and the post-processor from the files.
     fn apply_class(&mut self, config: &TokenConfig) -> Result<(), Error> {
-        let (Model::Bpe(bpe), class) = (&mut self.model, config.class) else { return Ok(()) };
+        let class = config.class;
         if class == Class::Generic {
             return Ok(());
         }
-        let is_llama = !class.is_byte_level();
-        (bpe.ignore_merges, bpe.byte_fallback, bpe.fuse_unk) = (false, is_llama, is_llama);
-        bpe.unk_token = bpe.unk_token.take().filter(|_| class == Class::CodeLlama);
-        let prefix = config.get("add_prefix_space")?.unwrap_or(is_llama);
-        self.normalizer = if class == Class::Qwen2 { json!({"type": "NFC"}) } else { Value::Null };
-        if is_llama {
-            let legacy = class == Class::Llama && config.get("legacy")?.unwrap_or(false);
-            let scheme = if !prefix {
-                "never"
-            } else if legacy {
-                "always"
-            } else {
-                "first"
-            };
-            self.use_metaspace(scheme, prefix || class == Class::CodeLlama, Value::Null);
-        } else {
-            self.use_byte_level((class == Class::Qwen2).then_some(QWEN2_WORDS), prefix);
+        if let Model::Unigram(_, ids) = &mut self.model {
+            self.model = Model::Bpe(BpeDefinition { vocab: std::mem::take(ids), ..BpeDefinition::default() });
+        }
+        let Model::Bpe(bpe) = &mut self.model else { return Ok(()) };
+        let has_pieces = !class.is_byte_level();
+        if !bpe.vocab.contains_key(if has_pieces { "▁" } else { "Ġ" }) {
+            tracing::warn!(
+                "the tokenizer's class does not match its vocabulary, so spaces are lost, as in transformers. \
+                 Use --tokenizer with a folder that has no config.json and no tokenizer_class"
+            );
+        }
+        (bpe.ignore_merges, bpe.byte_fallback, bpe.fuse_unk) = (false, has_pieces, has_pieces);
+        let has_unknown = matches!(class, Class::CodeLlama | Class::Gemma);
+        bpe.unk_token = config.role("unk_token").filter(|_| has_unknown).map(str::to_owned);
+        let prefix = config.get("add_prefix_space")?.unwrap_or(has_pieces);
+        self.normalizer = match class {
+            Class::Qwen2 => json!({"type": "NFC"}),
+            Class::Gemma => replace(json!({"String": " "}), "▁"),
+            _ => Value::Null,
+        };
+        let is_legacy = class == Class::Llama && config.get("legacy")?.unwrap_or(false);
+        match class {
+            Class::Gemma => self.use_pieces(Value::Null, false),
+            _ if !has_pieces => self.use_byte_level((class == Class::Qwen2).then_some(QWEN2_WORDS), prefix),
+            _ if !prefix => self.use_pieces(metaspace("never"), class == Class::CodeLlama),
+            _ => self.use_pieces(metaspace(if is_legacy { "always" } else { "first" }), true),
+        }
+        Ok(())
+    }
+
+    /// Tekken's vocabularies were once converted with another pattern than their own, and a setting puts it back.
+    fn fix_mistral_regex(&mut self, config: &TokenConfig) -> Result<(), Error> {
+        if config.is_older_mistral
+            && self.model.size() > 100_000
+            && config.get("fix_mistral_regex")? == Some(true)
+            && let Some(first) = self.pre_tokenizer.pointer_mut("/pretokenizers/0")
+        {
+            *first = isolate(TEKKEN_WORDS);
         }
         Ok(())
     }
@@ -241,10 +278,9 @@ impl Definition {
             json!({"type": "Sequence", "pretokenizers": [pattern.map(isolate), self.decoder]});
     }
 
-    /// Spaces are spelled as in SentencePiece, and then the step `last` follows.
-    pub(in crate::text) fn use_metaspace(&mut self, prepend_scheme: &str, strip: bool, last: Value) {
-        let metaspace = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend_scheme, "split": false});
-        self.pre_tokenizer = json!({"type": "Sequence", "pretokenizers": [metaspace, last]});
+    /// Tokens are spelled as in SentencePiece. With `strip`, decoding takes a space from the text's start.
+    pub(in crate::text) fn use_pieces(&mut self, pre_tokenizer: Value, strip: bool) {
+        self.pre_tokenizer = pre_tokenizer;
         self.decoder = json!({"type": "Sequence", "decoders": [
             {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
             {"type": "ByteFallback"},
@@ -263,6 +299,16 @@ impl Definition {
         let mut sides = framed.get_ids().split(|&id| id == TEXT);
         Ok(std::array::from_fn(|_| sides.next().unwrap_or_default().into()))
     }
+}
+
+/// The step that spells spaces as SentencePiece does.
+pub(in crate::text) fn metaspace(prepend_scheme: &str) -> Value {
+    json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend_scheme, "split": false})
+}
+
+/// The normalizer that puts `content` for each match of `pattern`.
+pub(in crate::text) fn replace(pattern: Value, content: &str) -> Value {
+    json!({"type": "Replace", "pattern": pattern, "content": content})
 }
 
 /// The step that makes a word of each match of `pattern`.

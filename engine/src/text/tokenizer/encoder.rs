@@ -14,6 +14,7 @@ use super::definition::{Definition, Model};
 use super::normalizer::Normalizer;
 use super::pre_tokenizer::PreTokenizer;
 use super::span::{Rewritten, Span};
+use super::unigram::Unigram;
 use crate::text::token_config::AddedToken;
 
 pub(super) struct Encoding {
@@ -40,6 +41,7 @@ impl Encoding {
 
 enum WordModel {
     Bpe(Box<Bpe>),
+    Unigram(Box<Unigram>),
     Other(Box<ModelWrapper>),
 }
 
@@ -65,14 +67,11 @@ impl Encoder {
         let (mut normalizer, mut pre_tokenizer) = (Vec::new(), Vec::new());
         Normalizer::parse(&definition.normalizer, &mut normalizer)?;
         PreTokenizer::parse(&definition.pre_tokenizer, &mut pre_tokenizer)?;
-        let mut markup = Vec::new();
-        if let Model::Bpe(bpe) = &definition.model {
-            let token = |text: &String| {
-                (bpe.vocab[text], AddedToken { content: text.clone(), ..AddedToken::default() })
-            };
-            markup.extend(bpe.whole.iter().filter(|text| added.id(text).is_none()).map(token));
-            markup.retain(|(_, token)| token.is_control());
-        }
+        let piece = |text: &String| {
+            Some((definition.model.id(text)?, AddedToken { content: text.clone(), ..AddedToken::default() }))
+        };
+        let pieces = definition.user_defined.iter().filter(|text| added.id(text).is_none()).filter_map(piece);
+        let markup: Vec<_> = pieces.filter(|(_, token)| token.is_control()).collect();
         let all = added.tokens.iter().chain(markup.iter().map(|(id, token)| (id, token)));
         let (controls, control_tokens): (HashSet<_, _>, _) = all
             .filter(|(_, token)| token.is_control())
@@ -84,6 +83,7 @@ impl Encoder {
                     pre_tokenizer.pop_if(|last| matches!(last, PreTokenizer::Rewrite(Normalizer::ByteLevel)));
                 WordModel::Bpe(Bpe::new(&bpe, spelling.is_some())?.into())
             }
+            Model::Unigram(unigram, ids) => WordModel::Unigram(Unigram::new(&unigram, &ids)?.into()),
             Model::Other(model) => WordModel::Other(model),
         };
         let (mut raw, mut normalized) = (Vec::new(), Vec::new());
@@ -124,6 +124,7 @@ impl Encoder {
                 let allows = |id, bytes| !(is_guarded(id) && overlaps(literal, word.origins(bytes)));
                 match &self.model {
                     WordModel::Bpe(bpe) => bpe.encode(word, allows, &mut window, out),
+                    WordModel::Unigram(unigram) => unigram.encode(word, allows, out)?,
                     WordModel::Other(model) => encode_with(model, word, allows, out)?,
                 }
                 Ok(())

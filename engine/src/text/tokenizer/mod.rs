@@ -2,15 +2,19 @@
 
 mod added;
 mod bpe;
+mod character_map;
 pub(super) mod definition;
 mod encoder;
 mod normalizer;
+mod pattern;
 mod pre_tokenizer;
 mod span;
 #[cfg(test)]
 mod tests;
 mod tiktoken;
+mod unigram;
 
+use std::fmt;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -79,7 +83,7 @@ impl Files {
 
     /// The id of a token such as `eos_token`.
     fn id_of(&self, role: &str) -> Option<TokenId> {
-        self.config.roles().find(|&(name, _)| name == role).and_then(|(_, text)| self.added.id(text))
+        self.added.id(self.config.role(role)?)
     }
 
     /// The ids that go before a text and after it.
@@ -95,8 +99,10 @@ impl Files {
         if self.format == Format::Json && !is_code_llama {
             return self.definition.frame().map_err(|error| Error::damaged(&self.path, error));
         }
-        let bos = is_code_llama || self.format == Format::SentencePiece;
-        Ok([wanted("add_bos_token", bos, "bos_token")?, wanted("add_eos_token", false, "eos_token")?])
+        Ok([
+            wanted("add_bos_token", is_code_llama, "bos_token")?,
+            wanted("add_eos_token", false, "eos_token")?,
+        ])
     }
 }
 
@@ -112,6 +118,12 @@ struct Shared {
 pub struct Tokenizer {
     shared: Arc<Shared>,
     vocabulary: Arc<Vocabulary>,
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.debug_struct("Tokenizer").finish_non_exhaustive()
+    }
 }
 
 impl Tokenizer {
@@ -131,11 +143,6 @@ impl Tokenizer {
         let encoder = encoder.map_err(|error| Error::damaged(&path, error))?;
         let shared = Arc::new(Shared { encoder, frame, end_token });
         Ok(Some(Self { shared, vocabulary: Arc::new(vocabulary) }))
-    }
-
-    /// The [`Self::end_token`] of a folder's tokenizer, for less work than opening it.
-    pub(crate) fn end_token_in(folder: &Path) -> Result<Option<TokenId>, Error> {
-        Ok(Files::read(folder)?.and_then(|files| files.id_of("eos_token")))
     }
 
     /// The id of its `eos_token`.

@@ -2,6 +2,9 @@
 
 use std::ops::Range;
 
+/// How much text the library gets at once, since it takes some tens of bytes for each. Tests meet many joins.
+pub(super) const PIECE_BYTES: usize = if cfg!(test) { 8 } else { 4096 };
+
 /// A place in rewritten text and its place in the prompt, in bytes. The two advance together until
 /// the next anchor.
 type Anchor = [u32; 2];
@@ -40,18 +43,14 @@ impl<'a> Span<'a> {
 
     /// A text of `characters`, each given with the byte of this span that it stands for.
     pub(super) fn rewrite(self, characters: impl Iterator<Item = (usize, char)>) -> Rewritten {
-        let (mut text, mut anchors) = (String::with_capacity(self.text.len()), Vec::<Anchor>::new());
-        for (source, character) in characters {
-            if self.exact || text.is_empty() {
-                let next = [text.len(), self.origin(source)].map(|at| at.try_into().unwrap_or(u32::MAX));
-                let shift = |[place, origin]: Anchor| place.wrapping_sub(origin);
-                if anchors.last().map_or(0, |&last| shift(last)) != shift(next) {
-                    anchors.push(next);
-                }
-            }
-            text.push(character);
-        }
-        Rewritten { text, anchors, exact: self.exact }
+        let mut rewritten = Rewritten {
+            text: String::with_capacity(self.text.len()),
+            anchors: Vec::new(),
+            exact: self.exact,
+            at_start: true,
+        };
+        rewritten.extend(self, characters);
+        rewritten
     }
 }
 
@@ -59,9 +58,26 @@ pub(super) struct Rewritten {
     text: String,
     anchors: Vec<Anchor>,
     exact: bool,
+    /// All of it so far stands for the prompt's first character.
+    at_start: bool,
 }
 
 impl Rewritten {
+    /// Appends `characters`, each given with the byte of `old` that it stands for.
+    pub(super) fn extend(&mut self, old: Span<'_>, characters: impl Iterator<Item = (usize, char)>) {
+        for (source, character) in characters {
+            if self.exact || self.at_start {
+                let next = [self.text.len(), old.origin(source)].map(|at| at.try_into().unwrap_or(u32::MAX));
+                let shift = |[place, origin]: Anchor| place.wrapping_sub(origin);
+                if self.anchors.last().map_or(0, |&last| shift(last)) != shift(next) {
+                    self.anchors.push(next);
+                }
+                self.at_start = next[1] == 0;
+            }
+            self.text.push(character);
+        }
+    }
+
     pub(super) fn span(&self) -> Span<'_> {
         Span { text: &self.text, start: 0, anchors: &self.anchors, exact: self.exact }
     }

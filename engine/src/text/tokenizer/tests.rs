@@ -1,7 +1,7 @@
 //! `ci/fixtures/tokenizer_files.py` wrote the cases, with transformers' ids. Elsewhere the tokenizers
 //! library gives the expected ones.
 
-use std::fs;
+use std::{env, fs};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use proptest::prelude::*;
@@ -11,15 +11,16 @@ use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
 use super::Tokenizer;
-use crate::mutation::check;
+use super::character_map::CharacterMap;
+use crate::mutation::{check, mutants};
 
 #[derive(Deserialize)]
 struct Case {
     name: String,
     files: Map<String, Value>,
     eos: Option<u32>,
-    /// For each text, unless `sentencepiece.jsonl` has the ids that count for its kind.
-    ids: Vec<Option<Vec<u32>>>,
+    /// For each text.
+    ids: Vec<Vec<u32>>,
     /// The fifth text, without its special tokens.
     shown: String,
 }
@@ -32,8 +33,9 @@ fn cases() -> (Vec<String>, Vec<Case>) {
             _ => {}
         }
     }
-    let lines = include_str!("../../../tests/data/tokenizers.jsonl").lines();
-    let mut rows = lines.map(|line| serde_json::from_str::<Value>(line).unwrap());
+    let own = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/tokenizers.jsonl");
+    let file = fs::read_to_string(env::var_os("EVERYARCH_TEST_TOKENIZERS").unwrap_or(own.into())).unwrap();
+    let mut rows = file.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
     let shared = rows.next().unwrap();
     let cases = rows.map(|mut row| {
         expand(&mut row["files"], &shared["parts"]);
@@ -84,13 +86,11 @@ fn assert_transformers_agrees(is_chosen: impl Fn(&str) -> bool, save: fn(String)
     let mut faults = Vec::new();
     for case in cases {
         let (name, tokenizer) = (&case.name, open(&case.folder(save)));
-        for (text, theirs) in
-            texts.iter().zip(&case.ids).filter_map(|(text, ids)| Some((text, ids.as_ref()?)))
-        {
+        for (text, theirs) in texts.iter().zip(&case.ids) {
             let ours = tokenizer.encode(text, true).unwrap();
             faults.extend((ours != *theirs).then(|| format!("{name}, {text:?}:\n  {ours:?}\n  {theirs:?}")));
         }
-        let ours = (tokenizer.end_token(), tokenizer.decode(case.ids[4].as_ref().unwrap(), true));
+        let ours = (tokenizer.end_token(), tokenizer.decode(&case.ids[4], true));
         let theirs = (case.eos, case.shown);
         faults.extend((ours != theirs).then(|| format!("{name}:\n  {ours:?}\n  {theirs:?}")));
     }
@@ -116,11 +116,60 @@ fn legacy_false_puts_no_space_after_an_added_token_in_an_old_tokenizer_json() {
 }
 
 #[test]
-fn a_class_that_would_lose_text_is_not_applied() {
-    let mut case = Case::named("old tokenizer.json llama None");
-    let expected = case.open().encode("the lamp", true).unwrap();
-    case.files["config.json"] = json!({ "model_type": "qwen2" });
-    assert_eq!(case.open().encode("the lamp", true).unwrap(), expected);
+fn html_tags_in_a_users_text_keep_gemmas_tokens_and_turn_markers_do_not() {
+    for name in ["gemma3 GemmaTokenizer", "gemma3 GemmaTokenizer model", "gemma4 None model"] {
+        let tokenizer = Case::named(name).open();
+        let found = tokenizer.find_control_tokens("<b>the\n\n<end_of_turn><bos>").unwrap();
+        assert_eq!(found, [8..21, 21..26], "{name}");
+    }
+}
+
+#[test]
+fn fix_mistral_regex_gives_a_large_older_vocabulary_tekkens_pattern() {
+    // The ids are those of transformers. Only tekken's pattern cuts between the cases.
+    let size = 100_001;
+    let tokens = ["a", "B", "aB"].map(String::from).into_iter().chain((3..size).map(|id| format!("{id}")));
+    let vocab: Map<_, _> = tokens.zip((0..).map(Value::from)).collect();
+    let mut case = Case::named("mistral3");
+    case.files["tokenizer.json"]["model"] = json!({ "type": "BPE", "vocab": vocab, "merges": ["a B"] });
+    case.files["tokenizer_config.json"] = json!({ "fix_mistral_regex": true });
+    for (version, expected) in [("4.50.0", &[0, 1][..]), ("5.0.0", &[2])] {
+        case.files["config.json"]["transformers_version"] = version.into();
+        assert_eq!(case.open().encode("aB", false).unwrap(), expected);
+    }
+}
+
+#[test]
+fn a_mutated_character_map_is_refused_or_normalizes_any_text() {
+    let json = &Case::named("Unigram True").files["tokenizer.json"];
+    let map = BASE64_STANDARD.decode(json["normalizer"]["precompiled_charsmap"].as_str().unwrap()).unwrap();
+    let text: String = ('\0'..'\u{180}').chain("e\u{301}\u{200b}ＴＡ\u{fb01}世🦀".chars()).collect();
+    let accepted = std::cell::Cell::new(0);
+    check(3000, mutants(map, &[b"\0", b"\xff\xff\xff\x7f", b"a\x01\0\0", b"e\xfd\x03\0"]), |map| {
+        if let Ok(map) = CharacterMap::new(&map) {
+            prop_assert!(map.apply(&text).all(|(source, _)| text.is_char_boundary(source)));
+            accepted.update(|count| count + 1);
+        }
+        Ok(())
+    });
+    assert!(accepted.get() > 60, "only {} maps were accepted", accepted.get());
+}
+
+#[test]
+fn a_long_word_gets_the_librarys_ids_whatever_the_pieces_and_scores() {
+    let pieces =
+        prop::collection::vec(("[abé]{1,5}", (-40..0).prop_map(|score| f64::from(score) / 4.0)), 1..25);
+    check(
+        1000,
+        (pieces, any::<Index>(), "[abé]{0,120}|[abcé]{0,60}|a{0,99}"),
+        |(pieces, unknown, word)| {
+            let model = json!({ "type": "Unigram", "vocab": pieces, "unk_id": unknown.index(pieces.len()) });
+            let (ours, theirs) = both(&json!({ "model": model, "decoder": { "type": "Fuse" } }));
+            let expected = theirs.encode(&*word, false).unwrap();
+            prop_assert_eq!(ours.encode(&word, false)?, expected.get_ids());
+            Ok(())
+        },
+    );
 }
 
 #[test]
@@ -159,6 +208,11 @@ fn texts() -> impl Strategy<Value = String> {
         ".",
         "_",
         "é",
+        "Ａ",
+        "\u{fb01}",
+        "¨",
+        "\u{200b}",
+        "あ",
         "e\u{301}",
         "\u{323}",
         "世",
@@ -180,8 +234,10 @@ fn texts() -> impl Strategy<Value = String> {
 /// Each `tokenizer.json` of the cases, once.
 fn definitions() -> Vec<Value> {
     let mut all = Vec::new();
-    // Built without Oniguruma, the library takes `$` for the end of the text alone.
-    let cases = cases().1.into_iter().filter(|case| case.name != "ends of lines");
+    // Built without Oniguruma, the library takes `$` for the end of the text alone. With this
+    // workspace's serde_json, it reads scores exactly.
+    let cases =
+        cases().1.into_iter().filter(|case| !["ends of lines", "Unigram with ties"].contains(&&*case.name));
     for json in cases.filter_map(|mut case| case.files.remove("tokenizer.json")) {
         if !all.contains(&json) {
             all.push(json);

@@ -17,6 +17,10 @@ use crate::text::{self, Error};
 
 /// The file names no pattern, and transformers takes Llama 3's.
 const LLAMA3_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// By id, those of a `tekken.json` that lists none, as Mistral NeMo's does.
+const FIRST_TEKKEN_SPECIALS: &str = "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] \
+    [TOOL_RESULTS] [/TOOL_RESULTS] [TOOL_CALLS] [IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] \
+    [SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CONTENT]";
 const MAX_SPECIAL_TOKENS: TokenId = 1 << 16;
 
 /// Whether a `tokenizer.model` is tiktoken's rather than SentencePiece's.
@@ -70,12 +74,10 @@ pub(super) fn read_tekken(path: &Path) -> Result<Definition, Error> {
     let json = text::read(path).map_err(|error| Error::damaged(path, error))?;
     let Tekken { config, vocab, special_tokens } =
         serde_json::from_str(&json).map_err(|error| Error::damaged(path, error))?;
-    let named = special_tokens.ok_or_else(|| Error::File {
-        path: path.into(),
-        reason: "it does not list its special tokens".into(),
-        help: "copy tokenizer.json from the model's publisher",
-    })?;
-    let named: HashMap<_, _> = named.into_iter().map(|token| (token.rank, token.token_str)).collect();
+    let named: HashMap<_, _> = match special_tokens {
+        Some(listed) => listed.into_iter().map(|token| (token.rank, token.token_str)).collect(),
+        None => (0..).zip(FIRST_TEKKEN_SPECIALS.split(' ').map(str::to_owned)).collect(),
+    };
     let first = config.default_num_special_tokens.unwrap_or(named.len() as TokenId);
     let added =
         specials(0..first, path, |id| named.get(&id).cloned().unwrap_or_else(|| format!("<SPECIAL_{id}>")))?;

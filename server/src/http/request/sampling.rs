@@ -164,7 +164,8 @@ impl Settings {
     /// Applies any budget to a reply that starts with this `thinking`.
     pub(crate) fn set_thinking(&mut self, model: &Model, thinking: Thinking) -> Result<(), ApiError> {
         if let Some(tokens) = self.thinking_budget.filter(|_| thinking != Thinking::Off) {
-            let budget = ThinkingBudget::new(tokens, thinking, model.tokenizer(BUDGET)?);
+            let format = model.text.thinking_format.unwrap_or_default();
+            let budget = ThinkingBudget::new(tokens, thinking, format, model.tokenizer(BUDGET)?);
             self.request.thinking_budget =
                 Some(budget.map_err(|error| ApiError::invalid(BUDGET, error.to_string()))?);
         }
@@ -177,7 +178,10 @@ impl Settings {
         if self.thinking_budget.is_some() {
             let context = model.engine.info().max_model_len;
             let text = model.tokenizer(BUDGET)?.decode(&prompt[..prompt.len().min(context)], false);
-            settings.set_thinking(model, Thinking::within(&text))?;
+            settings.set_thinking(
+                model,
+                Thinking::within(&text, model.text.thinking_format.unwrap_or_default()),
+            )?;
         }
         Ok(settings)
     }
@@ -216,7 +220,7 @@ impl Fields {
         let refuse = |reason: &str| Err(ApiError::invalid(BUDGET, format!("{BUDGET} {reason}")));
         match self.thinking_token_budget.filter(|&tokens| tokens != -1).map(usize::try_from) {
             Some(Err(_)) => refuse("must be 0 or more, or -1 for no limit"),
-            Some(_) if !model.text.thinks => refuse(
+            Some(_) if model.text.thinking_format.is_none() => refuse(
                 "needs a model whose thinking can be told from its answer; leave it out, or serve the model with \
                  --reasoning-parser",
             ),

@@ -26,7 +26,7 @@ impl ChatTurn {
         let prompt = conversation.prompt(model)?;
         let (at_most_one, forced) = (!tools.allows_parallel_calls(), tools.forces_a_call());
         let format = tools.apply(model, &mut settings)?;
-        let parser = prompt.reply_parser(model.text.thinks, format);
+        let parser = prompt.reply_parser(model.text.thinking_format.is_some(), format);
         if settings.structure.is_some() && parser.is_in_arguments() {
             let message = "the last message ends inside a tool call, but a forced call, a strict tool or a response \
                            format needs the reply to start outside one; leave out one or the other";
