@@ -9,7 +9,7 @@ use everyarch_bench::workloads::{Lengths, Load, Workload};
 use everyarch_engine::Checkpoint;
 
 use crate::bench::{count, preset_model, print, tokens};
-use crate::devices::DeviceChoice;
+use crate::devices::{DeviceChoice, describe};
 use crate::engine_args::EngineArgs;
 use crate::flags::values::share;
 
@@ -107,7 +107,9 @@ impl Args {
         checkpoint.config().check_ranks(ranks)?;
         Ok(match self.gpu.as_ref().or(preset.map(|preset| &preset.card)) {
             _ if is_cpu => Hardware::Present(DeviceChoice::CPU.open_ranks(ranks)?.0),
-            Some(name) => Hardware::Absent { card: plan::find_card(name, self.cards.as_deref())?, ranks },
+            Some(name) => {
+                Hardware::Datasheet { describe, card: plan::find_card(name, self.cards.as_deref())?, ranks }
+            }
             None => Hardware::Present(device.open_ranks(ranks)?.0),
         })
     }

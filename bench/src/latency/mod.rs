@@ -101,7 +101,7 @@ pub fn run(engine: &Engine, model: &str, workload: &Workload) -> Result<Report> 
     let &Workload { input_len, output_len, batch_size, n, num_iters, num_iters_warmup } = workload;
     let info = engine.info();
     workload.check_with(info.max_model_len, |total| match info.options.max_total_tokens {
-        _ if info.max_model_len < info.max_total_tokens => format!("use --max-model-len {total}"),
+        _ if info.max_model_len < info.kv_pool.longest_request() => format!("use --max-model-len {total}"),
         Some(cap) if cap < total => format!("use --max-total-tokens {total}"),
         _ => "make room for a larger KV cache, as --kv-cache-dtype int8 does".into(),
     })?;
@@ -114,7 +114,11 @@ pub fn run(engine: &Engine, model: &str, workload: &Workload) -> Result<Report> 
     let batches = (0..num_iters).map(|_| batcher.run(&batch)).collect::<Result<Vec<_>>>()?;
     let after = engine.stats();
     let was_held = |hold| after.steps_held_by(hold) > before.steps_held_by(hold);
-    let holds = [(Hold::KvPool, "the KV pool"), (Hold::Sequences, "--max-num-seqs")];
+    let holds = [
+        (Hold::HostMemory, "the host's free memory"),
+        (Hold::KvPool, "the KV pool"),
+        (Hold::Sequences, "--max-num-seqs"),
+    ];
     let held_by = holds.into_iter().find_map(|(hold, name)| was_held(hold).then_some(name));
     let times = Times::new(workload, &batches, held_by, after.preemptions - before.preemptions);
 

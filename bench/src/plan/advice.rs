@@ -5,7 +5,7 @@ use everyarch_engine::cost::Card;
 use everyarch_engine::{EngineOptions, Quantization};
 use serde::Serialize;
 
-use super::absent::AbsentCards;
+use super::Describe;
 use super::cards::find_link;
 use super::deployment::{Deployment, Speeds};
 
@@ -46,11 +46,11 @@ fn evaluate(deployment: &Deployment<'_>) -> Option<(Speeds, f64)> {
     }
 }
 
-/// Only changes with which the model fits are given. More ranks are tried only for an `absent` card.
+/// Only changes with which the model fits are given. More ranks are tried only for a card known by its `datasheet`.
 pub(super) fn suggest(
     deployment: &Deployment<'_>,
     backend: &dyn Backend,
-    absent: Option<&Card>,
+    datasheet: Option<&(Card, Describe)>,
 ) -> Vec<Advice> {
     let before = evaluate(deployment).map(|(speeds, _)| speeds);
     let try_out = |change, flags: String, backend: &dyn Backend, options: &EngineOptions, link| {
@@ -67,7 +67,7 @@ pub(super) fn suggest(
             tpot: if after.tpot_ms > 0.0 { before.tpot_ms / after.tpot_ms } else { 1.0 },
             throughput: after.output_throughput / before.output_throughput,
         });
-        let (kv_tokens, concurrent_requests) = (changed.kv_tokens(), changed.concurrent_requests());
+        let (kv_tokens, concurrent_requests) = (changed.kv_pool().tokens(), changed.concurrent_requests());
         Some(Advice {
             change,
             flags,
@@ -85,11 +85,11 @@ pub(super) fn suggest(
     };
 
     let more_ranks = |change: &'static str, other_flags: &str, options: &EngineOptions| -> Option<Advice> {
-        let card = absent?;
+        let (card, describe) = datasheet?;
         (backend.ranks() + 1..=MAX_CARDS).find_map(|ranks| {
             let link = find_link(card, deployment.scenario.link, ranks).ok()?;
             let flags = format!("-tp {ranks}{other_flags}");
-            try_out(change, flags, &AbsentCards::new(card, ranks), options, link)
+            try_out(change, flags, &*describe(card, ranks).ok()?, options, link)
         })
     };
 

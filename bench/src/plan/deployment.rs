@@ -1,10 +1,10 @@
 //! One way to serve the model: a device, a split and the formats.
 
 use everyarch_backend_api::{
-    BLOCK_TOKENS, Backend, BlockTables, Cache, CacheKind, Error, ErrorKind, Limits, Program, Result, Work,
+    BLOCK_TOKENS, Backend, Cache, CacheKind, Error, ErrorKind, Limits, Program, Result, Work,
 };
 use everyarch_engine::cost::{Floors, Link, Rates, Steps};
-use everyarch_engine::{EngineOptions, Sizing};
+use everyarch_engine::{EngineOptions, KvPool, Sizing};
 use serde::Serialize;
 
 use super::Scenario;
@@ -50,14 +50,18 @@ impl<'a> Deployment<'a> {
         let (limits, longest) = (self.sizing.limits.clone()?, self.scenario.longest());
         if longest > limits.context {
             let message =
-                format!("a request has {longest} tokens, but the KV cache holds {}", self.kv_tokens());
+                format!("a request has {longest} tokens, but the KV cache has room for {}", limits.context);
             return Err(Error::new(ErrorKind::OutOfMemory, message));
         }
         Ok(limits)
     }
 
-    pub(super) fn kv_tokens(&self) -> usize {
-        self.sizing.limits.as_ref().map_or(0, |limits| limits.blocks * BLOCK_TOKENS)
+    /// Empty if the model does not fit.
+    pub(super) fn kv_pool(&self) -> KvPool {
+        KvPool::new(
+            self.sizing.programs[0].caches(),
+            self.sizing.limits.as_ref().map_or(0, |limits| limits.blocks),
+        )
     }
 
     /// The mean prompt and reply.
@@ -68,8 +72,7 @@ impl<'a> Deployment<'a> {
     /// How many requests of the mean size can all reach their ends together.
     pub(super) fn concurrent_requests(&self) -> usize {
         let (input, output) = self.lengths();
-        let each = BlockTables::blocks(self.sizing.programs[0].caches(), input + output, 1);
-        self.limits().map_or(0, |limits| (limits.blocks / each).min(limits.sequences))
+        self.limits().map_or(0, |limits| self.kv_pool().requests(input + output).min(limits.sequences))
     }
 
     /// A request's prefill by itself, and its mean decode step.

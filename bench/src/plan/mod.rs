@@ -1,6 +1,5 @@
 //! What a model can do on some hardware: whether it fits, its floors, what would help, and how a load would go.
 
-mod absent;
 mod advice;
 mod calibration;
 mod cards;
@@ -13,7 +12,6 @@ use everyarch_backend_api::{Backend, Error, ErrorKind, Program, Result};
 use everyarch_engine::cost::{Card, Rates, is_emulated};
 use everyarch_engine::{Checkpoint, Cost, EngineOptions};
 
-use self::absent::AbsentCards;
 pub use self::cards::find_card;
 use self::cards::find_link;
 use self::deployment::Deployment;
@@ -26,14 +24,19 @@ use crate::workloads::{Arrival, Load};
 /// The most tokens in a load that is predicted, which takes some seconds.
 const MAX_LOAD_TOKENS: usize = 1 << 26;
 
+/// Gives a backend that can size a model on some number of these cards, but has no driver to run it.
+pub type Describe = fn(&Card, usize) -> Result<Box<dyn Backend>>;
+
 /// What to plan for.
 pub enum Hardware {
     /// Cards that are known by their datasheet.
-    Absent {
+    Datasheet {
         /// Their model.
         card: Card,
         /// How many there are.
         ranks: usize,
+        /// Their backend.
+        describe: Describe,
     },
     /// A device here, which can be measured.
     Present(Box<dyn Backend>),
@@ -83,23 +86,23 @@ pub fn run(scenario: &Scenario<'_>, hardware: Hardware) -> Result<Report> {
     Workload::new(load.input.max(), load.output.max(), 1).check_model(checkpoint, options)?;
     let arrivals = scenario.arrivals()?;
 
-    let (backend, absent): (Box<dyn Backend>, _) = match hardware {
-        Hardware::Absent { card, ranks } => (Box::new(AbsentCards::new(&card, ranks)), Some(card)),
+    let (backend, datasheet): (Box<dyn Backend>, _) = match hardware {
+        Hardware::Datasheet { card, ranks, describe } => (describe(&card, ranks)?, Some((card, describe))),
         Hardware::Present(backend) => (backend, None),
     };
-    let rates = |program: &Program| match &absent {
-        Some(card) => Ok(Rates::of_card(card)),
+    let rates = |program: &Program| match &datasheet {
+        Some((card, _)) => Ok(Rates::of_card(card)),
         None => Rates::of(backend.info(), || backend.peaks_for(program)),
     };
-    let card = absent.as_ref().or_else(|| Card::installed(&backend.info().name));
+    let card = datasheet.as_ref().map(|(card, _)| card).or_else(|| Card::installed(&backend.info().name));
     let link = card.map(|card| find_link(card, scenario.link, backend.ranks())).transpose()?.flatten();
     let deployment = Deployment::new(scenario, &arrivals, &*backend, options, rates, link)?;
-    let advice = advice::suggest(&deployment, &*backend, absent.as_ref());
+    let advice = advice::suggest(&deployment, &*backend, datasheet.as_ref());
 
     let device = backend.info().clone();
     let (speeds, prediction) = match deployment.limits() {
         // An emulator's time says nothing about its card.
-        Ok(limits) if scenario.predicts && absent.is_none() && !is_emulated(&device) => {
+        Ok(limits) if scenario.predicts && datasheet.is_none() && !is_emulated(&device) => {
             let cost = calibration::measure(scenario, backend)?;
             let speeds = deployment.speeds_by(|steps| steps.count * cost.seconds(&steps.mean()));
             (

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::fmt;
 
-use everyarch_backend_api::{BLOCK_TOKENS, Error, ErrorKind, Limits, Program, Result, STEPS_IN_FLIGHT};
-use everyarch_engine::{Cost, EngineOptions, Simulation};
+use everyarch_backend_api::{Error, ErrorKind, Limits, Program, Result, STEPS_IN_FLIGHT};
+use everyarch_engine::{Cost, EngineOptions, KvPool, Simulation};
 use serde::Serialize;
 
 use super::deployment::Speeds;
@@ -182,7 +182,7 @@ impl Prediction {
             e2el_ms: summary(|times| Some(times.last - times.sent)),
             most_running: run.most[0],
             most_waiting: run.most[1],
-            most_kv_share: run.most[2] as f64 / (limits.blocks * BLOCK_TOKENS) as f64,
+            most_kv_share: run.most[2] as f64 / KvPool::new(program.caches(), limits.blocks).tokens() as f64,
             preemptions: run.scheduler.stats().preemptions,
         })
     }

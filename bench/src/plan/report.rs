@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use everyarch_backend_api::{BLOCK_TOKENS, Bytes, DeviceInfo};
+use everyarch_backend_api::{Bytes, DeviceInfo};
 use everyarch_engine::cost::{Link, Rates, Steps};
 use serde::Serialize;
 
@@ -63,7 +63,6 @@ impl Report {
         let Deployment { scenario, sizing, floors, link, roofline, .. } = deployment;
         let (program, ranks) = (&sizing.programs[0], sizing.programs.len());
         let ((input, output), alone) = (deployment.lengths(), deployment.alone());
-        let parts: usize = program.caches().iter().map(|cache| cache.parts).sum();
         let ttft_floor_ms = floors.prefill(input).map(|seconds| 1e3 * seconds);
         let tpot_floor_ms = 1e3 * floors.decode(1, input + output / 2);
         let communication = roofline.as_ref().filter(|_| link.is_some());
@@ -86,9 +85,9 @@ impl Report {
             fits: deployment.limits().is_ok(),
             why_not: deployment.limits().err().map(|error| error.to_string()),
             weight_bytes_per_rank: sizing.footprint.weights.0,
-            kv_bytes_per_token: (sizing.footprint.block * ranks * parts).0 / BLOCK_TOKENS as u64,
+            kv_bytes_per_token: deployment.kv_pool().token_bytes(sizing.footprint.block * ranks).0,
             sliding_window: program.window(),
-            kv_tokens: deployment.kv_tokens(),
+            kv_tokens: deployment.kv_pool().tokens(),
             concurrent_requests: deployment.concurrent_requests(),
             ttft_floor_ms,
             tpot_floor_ms,
@@ -122,7 +121,11 @@ impl Report {
             grouped(self.kv_tokens as f64),
             figure(self.kv_bytes_per_token as f64 / 1e3),
             grouped(self.concurrent_requests as f64)
-        )
+        )?;
+        self.sliding_window.map_or(Ok(()), |window| {
+            let window = grouped(window as f64);
+            writeln!(f, "Sliding-window layers keep only a request's last {window} tokens, so a longer one takes less.")
+        })
     }
 
     fn write_floors(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,5 +1,8 @@
 //! The time of a step on a device that has not been measured: its floors, at assumed shares of the rates.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
+
 use everyarch_backend_api::Program;
 use everyarch_engine::cost::{Floors, Link, Steps, Totals};
 use everyarch_engine::{Cost, Work};
@@ -48,6 +51,10 @@ pub(super) struct Roofline {
     ops: usize,
     collectives: usize,
     link: Option<Link>,
+    attention_slopes: [Totals; 2],
+    /// By a step's tokens, sequences and outputs: its totals with no context. A simulation prices millions of
+    /// steps that differ only in their contexts.
+    known: RefCell<HashMap<[u64; 3], Totals>>,
 }
 
 impl Roofline {
@@ -65,6 +72,8 @@ impl Roofline {
             ops: program.ops().len(),
             collectives: collectives(program),
             link,
+            attention_slopes: floors.cost.attention_slopes(),
+            known: RefCell::default(),
         })
     }
 
@@ -76,19 +85,64 @@ impl Roofline {
 
     /// In seconds.
     pub(super) fn time(&self, steps: Steps) -> f64 {
-        let (totals, assumed) = (self.floors.cost.totals(steps), &self.assumed);
+        self.time_of(steps.count, &self.floors.cost.totals(steps))
+    }
+
+    fn time_of(&self, steps: f64, totals: &Totals) -> f64 {
+        let assumed = &self.assumed;
         let reading = |bytes: f64| bytes / (self.floors.rates.bytes_per_second * assumed.bandwidth);
         let computing = |operations: f64, share: f64| operations / (self.operations_per_second * share);
         reading(totals.weight_bytes).max(computing(totals.matmul_operations, assumed.matrix))
             + reading(totals.cache_bytes).max(computing(totals.attention_operations, assumed.attention))
             + reading(totals.elementwise_bytes)
-            + steps.count * self.ops as f64 * assumed.microseconds_per_op / 1e6
-            + self.communication(steps.count, &totals)
+            + steps * self.ops as f64 * assumed.microseconds_per_op / 1e6
+            + self.communication(steps, totals)
     }
 }
 
 impl Cost for Roofline {
     fn seconds(&self, work: &Work) -> f64 {
-        self.time(Steps::one(*work))
+        let key = [work.tokens, work.sequences, work.outputs];
+        let mut totals = *self.known.borrow_mut().entry(key).or_insert_with(|| {
+            let mut rows = Work::default();
+            [rows.tokens, rows.sequences, rows.outputs] = key;
+            self.floors.cost.totals(Steps::one(rows))
+        });
+        let contexts = [(work.kv_reads, work.pairs), (work.window_reads, work.window_pairs)];
+        for (slope, (reads, pairs)) in self.attention_slopes.iter().zip(contexts) {
+            totals.cache_bytes += slope.cache_bytes * reads as f64;
+            totals.attention_operations += slope.attention_operations * pairs as f64;
+        }
+        self.time_of(1.0, &totals)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use everyarch_engine::cost::{Card, Rates};
+    use everyarch_engine::{Checkpoint, CheckpointOptions, DType, EngineOptions};
+
+    use super::*;
+
+    #[test]
+    fn a_remembered_step_costs_what_its_ops_do_in_any_context() {
+        let config = serde_json::json!({
+            "model_type": "qwen2", "vocab_size": 256, "num_hidden_layers": 3, "hidden_size": 128, "intermediate_size": 128,
+            "num_attention_heads": 2, "num_key_value_heads": 2, "use_sliding_window": true, "sliding_window": 40, "max_window_layers": 1,
+        });
+        let checkpoint = Checkpoint::from_config("model", &config, &CheckpointOptions::default()).unwrap();
+        let programs = checkpoint.programs(DType::F16, 2, &EngineOptions::default()).unwrap();
+        let card = &Card::built_in()[0];
+        let floors = Floors::new(&programs, Rates::of_card(card));
+        let roofline =
+            Roofline::new(&floors, &programs[0], card.links.first().cloned(), Efficiencies::default())
+                .unwrap();
+        for (context, tokens) in [(0, 1), (9000, 1), (10, 500), (9000, 500)] {
+            let work = Work::sequence(context, tokens, 1, Some(40));
+            assert!(
+                (roofline.seconds(&work) / roofline.time(Steps::one(work)) - 1.0).abs() < 1e-12,
+                "{work:?}"
+            );
+        }
     }
 }

@@ -46,7 +46,7 @@ pub struct Totals {
 struct Group {
     rank: usize,
     op: Op,
-    /// Its cost in a step whose counts all differ, which tells groups apart.
+    /// Its cost in a step whose counts all differ, which tells groups apart, and what sort of op it is.
     key: Cost,
     /// The mean over the ranks.
     calls: f64,
@@ -56,7 +56,7 @@ struct Group {
 #[derive(Clone, Debug)]
 pub struct ProgramCost {
     programs: Vec<Program>,
-    /// A simulation prices millions of steps, so each distinct op is asked only once.
+    /// Each distinct op is asked only once.
     groups: Vec<Group>,
 }
 
@@ -87,7 +87,7 @@ impl ProgramCost {
     /// The sum over all ops in `steps`.
     pub fn totals(&self, Steps { work, count }: Steps) -> Totals {
         let mut totals = Totals::default();
-        for &Group { rank, op, calls, .. } in &self.groups {
+        for &Group { rank, op, key, calls } in &self.groups {
             let program = &self.programs[rank];
             let mut cost = op.cost(program, &work);
             if cost.weight_bytes > 0.0 && count != 1.0 {
@@ -95,11 +95,11 @@ impl ProgramCost {
                 let count = count.min(work.rows(program.shape(op.result()).rows) as f64);
                 cost.weight_bytes = count * op.cost(program, &Steps { work, count }.mean()).weight_bytes;
             }
-            if cost.link_bytes > 0.0 {
+            if key.link_bytes > 0.0 {
                 totals.link_bytes += calls * cost.link_bytes;
-            } else if cost.operations == 0.0 {
+            } else if key.operations == 0.0 {
                 totals.elementwise_bytes += calls * cost.bytes();
-            } else if cost.weight_bytes > 0.0 {
+            } else if key.weight_bytes > 0.0 {
                 totals.weight_bytes += calls * cost.weight_bytes;
                 totals.matmul_operations += calls * cost.operations;
             } else {
@@ -112,7 +112,7 @@ impl ProgramCost {
 
     /// What one more token of context, and one more pair of a query and a key, add to a step: in the layers
     /// that see every token, and in those with a window.
-    pub(super) fn attention_slopes(&self) -> [Totals; 2] {
+    pub fn attention_slopes(&self) -> [Totals; 2] {
         let (mut full, mut window) = (Work::default(), Work::default());
         [full.tokens, full.kv_reads, full.pairs] = [1; 3];
         [window.tokens, window.window_reads, window.window_pairs] = [1; 3];

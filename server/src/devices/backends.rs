@@ -1,12 +1,15 @@
 //! The only place that knows the backends: their crates, and the words that `--device` takes for them.
 
-use everyarch_backend_api::{Backend, DeviceClass, Found, Result};
+use everyarch_backend_api::{Backend, Bytes, DeviceClass, Error, ErrorKind, Found, Result};
+use everyarch_engine::cost::Card;
 use {
     everyarch_backend_cpu as cpu, everyarch_backend_cuda as cuda, everyarch_backend_rocm as rocm,
     everyarch_backend_sm75 as sm75, everyarch_backend_wgpu as wgpu,
 };
 
 type Opened = Result<Box<dyn Backend>>;
+/// From a card's name, memory and multiprocessors, and the number of ranks.
+type Describe = fn(&str, Bytes, Option<usize>, usize) -> Opened;
 
 /// What is known of a backend before any device has been found.
 pub(super) struct Entry {
@@ -22,6 +25,7 @@ pub(super) struct Entry {
     pub(super) open: fn(usize) -> Opened,
     /// With one index for each rank, if it has tensor parallelism.
     pub(super) open_ranks: Option<fn(&[usize]) -> Opened>,
+    describe: Option<Describe>,
 }
 
 const NVIDIA: [&str; 2] = ["NVIDIA card", "NVIDIA's driver"];
@@ -36,6 +40,7 @@ pub(super) const ALL: &[Entry] = &[
         probe: cuda::probe,
         open: cuda::open,
         open_ranks: Some(cuda::open_ranks),
+        describe: Some(cuda::describe),
     },
     Entry {
         name: "sm75",
@@ -45,6 +50,7 @@ pub(super) const ALL: &[Entry] = &[
         probe: cuda::probe,
         open: sm75::open,
         open_ranks: Some(sm75::open_ranks),
+        describe: Some(sm75::describe),
     },
     Entry {
         name: "rocm",
@@ -54,6 +60,7 @@ pub(super) const ALL: &[Entry] = &[
         probe: rocm::probe,
         open: rocm::open,
         open_ranks: Some(rocm::open_ranks),
+        describe: Some(rocm::describe),
     },
     Entry {
         name: "wgpu",
@@ -63,6 +70,7 @@ pub(super) const ALL: &[Entry] = &[
         probe: wgpu::probe,
         open: wgpu::open,
         open_ranks: None,
+        describe: None,
     },
     CPU,
 ];
@@ -75,6 +83,7 @@ pub(super) const CPU: Entry = Entry {
     probe: cpu::probe,
     open: |_| cpu::open(),
     open_ranks: Some(|indices| cpu::open_ranks(indices.len())),
+    describe: None,
 };
 
 /// In any letter case.
@@ -85,6 +94,18 @@ pub(super) fn find(name: &str) -> Option<&'static Entry> {
 /// The entry of a name that [`find`] or a backend gave.
 pub(super) fn entry(name: &str) -> &'static Entry {
     find(name).expect("every backend is listed")
+}
+
+/// A backend that sizes a model for `ranks` of a card exactly as the real one would, with no driver.
+pub(crate) fn describe(card: &Card, ranks: usize) -> Opened {
+    let describe = find(&card.backend).and_then(|entry| entry.describe).ok_or_else(|| {
+        let names: Vec<_> =
+            ALL.iter().filter(|entry| entry.describe.is_some()).map(|entry| entry.name).collect();
+        Error::new(ErrorKind::Invalid, format!("the card {:?} has the backend {:?}", card.name, card.backend))
+            .help(format!("give it one of {}", names.join(", ")))
+    })?;
+    let memory = Bytes((card.memory_gib * f64::from(1 << 30)) as u64);
+    describe(&card.name, memory, card.multiprocessors.map(usize::from), ranks)
 }
 
 /// What the drivers of one class see, with each driver asked once.

@@ -12,6 +12,7 @@ use std::process::ExitCode;
 use everyarch_backend_api::{Backend, DeviceClass, Error, Found};
 use serde_json::json;
 
+pub(crate) use self::backends::describe;
 pub(crate) use self::choice::DeviceChoice;
 use self::choice::{Host, Visibility, flag};
 

@@ -44,10 +44,10 @@ impl Banner<'_> {
             lines.push(format!("note     {}", error.message()));
         }
         let reach = match (self.address.ip().is_loopback(), self.needs_key) {
-            (true, false) => "--host 0.0.0.0 admits other machines",
-            (true, true) => "needs the API key; --host 0.0.0.0 admits other machines",
+            (true, false) => "--host 0.0.0.0 accepts other machines",
+            (true, true) => "needs the API key; --host 0.0.0.0 accepts other machines",
             (false, true) => "needs the API key",
-            (false, false) => "open to all who can reach it; --api-key guards it",
+            (false, false) => "no API key is required; --api-key sets one",
         };
         lines.push(format!(
             "ready    http://{} after {:.1} s ({reach})",
@@ -68,9 +68,9 @@ fn memory(info: &EngineInfo) -> String {
 }
 
 fn limits(info: &EngineInfo) -> String {
-    let full = (info.max_total_tokens / info.max_model_len).min(info.max_num_seqs);
+    let full = info.kv_pool.requests(info.max_model_len).min(info.max_num_seqs);
     format!(
-        "limits   {} tokens of context, {} requests at once ({full} at full context)",
+        "limits   {} tokens of context, {} concurrent requests ({full} at full context)",
         info.max_model_len, info.max_num_seqs
     )
 }

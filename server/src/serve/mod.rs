@@ -47,7 +47,7 @@ pub(crate) struct Args {
     #[command(flatten)]
     parsers: ParserArgs,
 
-    /// The address to listen on; 0.0.0.0 admits other machines
+    /// The address to listen on; 0.0.0.0 accepts other machines
     #[arg(long, default_value = "127.0.0.1", help_heading = "HTTP")]
     host: String,
 

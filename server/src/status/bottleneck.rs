@@ -5,7 +5,7 @@ mod tests;
 
 use std::fmt;
 
-use everyarch_backend_api::{BLOCK_TOKENS, DeviceClass, KvFormat, KvGroup, Program};
+use everyarch_backend_api::{DeviceClass, KvFormat, KvGroup, Program};
 use everyarch_engine::cost::{FloorFormula, FloorParts, Floors, Rates};
 use everyarch_engine::{EngineInfo, EngineOptions, Hold, Stats};
 use serde::Serialize;
@@ -30,6 +30,7 @@ const USUAL_RIDGE: f64 = 100.0;
 #[serde(rename_all = "snake_case")]
 enum Kind {
     Idle,
+    HostMemory,
     KvCapacity,
     Flag,
     TooLittleLoad,
@@ -57,6 +58,8 @@ pub(crate) struct Diagnosis {
     options: EngineOptions,
     pool: usize,
     sequences: usize,
+    /// The most requests that the pool could hold, however short.
+    pool_sequences: usize,
     step_tokens: usize,
     /// How many times as many tokens an int8 pool would hold, if that is open to it.
     int8_gain: Option<f64>,
@@ -93,6 +96,7 @@ impl Diagnosis {
             options: info.options.clone(),
             pool: info.max_total_tokens,
             sequences: info.max_num_seqs,
+            pool_sequences: info.kv_pool.requests(1),
             step_tokens: info.max_batched_tokens,
             int8_gain: (capabilities.int8_kv && info.kv_format == KvFormat::Model).then_some(int8_gain),
             can_quantise: capabilities.integer_weights && info.quantization.is_none(),
@@ -136,6 +140,13 @@ impl Diagnosis {
         let load = format!("{running} running and {waiting} waiting");
         if steps == 0.0 && running + waiting == 0 {
             (Kind::Idle, "no requests".into())
+        } else if interval.held_by == Some(Hold::HostMemory) {
+            let (room, pool) = (interval.host_room_tokens.unwrap_or(interval.kv_tokens), self.pool);
+            let cause = format!("the host has free memory for only {room} of the KV cache's {pool} tokens");
+            (
+                Kind::HostMemory,
+                format!("{cause}, with {load}; stop other programs, or raise the memory limit"),
+            )
         } else if self.is_out_of_pool(interval) {
             (Kind::KvCapacity, self.pool_advice(interval, &load))
         } else if let Some(cap) = self.cap(interval) {
@@ -170,12 +181,12 @@ impl Diagnosis {
         }
     }
 
-    /// A pool with one block for each place is what set the number of places.
+    /// The default of `--max-num-seqs` is lowered to what the pool can hold, and is then not to blame.
     fn is_out_of_pool(&self, interval: &Interval) -> bool {
-        let has_no_more_places = self.sequences * BLOCK_TOKENS == self.pool
+        let pool_caps_sequences = self.sequences >= self.pool_sequences
             && self.options.max_num_seqs.is_none_or(|asked| asked > self.sequences);
         interval.held_by == Some(Hold::KvPool)
-            || (interval.held_by == Some(Hold::Sequences) && has_no_more_places)
+            || (interval.held_by == Some(Hold::Sequences) && pool_caps_sequences)
     }
 
     fn pool_advice(&self, interval: &Interval, load: &str) -> String {
@@ -259,6 +270,7 @@ impl fmt::Display for Bottleneck {
         }
         let name = match self.kind {
             Kind::Idle | Kind::TooLittleLoad => "too little load",
+            Kind::HostMemory => "host memory",
             Kind::KvCapacity => "KV cache capacity",
             Kind::Flag => "a flag",
             Kind::Host => "CPU overhead",

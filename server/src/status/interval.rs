@@ -22,6 +22,7 @@ pub(super) struct Interval {
     pub(super) running: usize,
     pub(super) waiting: usize,
     pub(super) kv_tokens: usize,
+    pub(super) host_room_tokens: Option<usize>,
 }
 
 impl Interval {
@@ -44,7 +45,7 @@ impl Interval {
         }
         let steps = now.steps - before.steps;
         // A full pool frees room in bursts, and during each the step's size is what holds the queue.
-        let lasting = [Hold::KvPool, Hold::Sequences].into_iter().find(|&hold| {
+        let lasting = [Hold::HostMemory, Hold::KvPool, Hold::Sequences].into_iter().find(|&hold| {
             now.held_by == Some(hold) || 4 * (now.steps_held_by(hold) - before.steps_held_by(hold)) > steps
         });
         Self {
@@ -61,6 +62,7 @@ impl Interval {
             running: now.running,
             waiting: now.waiting,
             kv_tokens: now.kv_tokens,
+            host_room_tokens: readings.iter().rev().find_map(|(_, stats)| stats.host_room_tokens),
         }
     }
 }

@@ -1,5 +1,6 @@
 use serde_json::json;
 
+use crate::server::Server;
 use crate::{ModelFolder, assert_near, assert_says, find, number};
 
 /// Qwen1.5-72B's shape.
@@ -18,10 +19,10 @@ fn large() -> ModelFolder {
 fn a_config_and_a_cards_name_give_the_floors_and_the_pool() {
     let plan = large().json("plan . --gpu l20 -tp 8 --input-len 1024 --output-len 50");
     assert_eq!(plan["kv_bytes_per_token"], 80 * 2 * 64 * 128 * 2);
-    // All layers take 151 ms, but the last one's MLP runs only on the last token.
+    // All layers take 151 ms, but what follows the last one's attention runs only on the last token.
     assert_near(
         &plan["ttft_floor_ms"],
-        151.0 - 1023.0 * 2.0 * 3.0 * 8192.0 * 24_576.0 / (8.0 * 119.5e9),
+        151.0 - 1023.0 * 2.0 * 8192.0 * (8192.0 + 3.0 * 24_576.0) / (8.0 * 119.5e9),
         0.004,
     );
     assert_near(&plan["tpot_floor_ms"], 21.0, 0.003);
@@ -37,19 +38,70 @@ fn floors_and_ceilings_are_those_worked_out_for_the_presets() {
     let pair = plan("a100-pair --input-len 6700 --num-prompts 1");
     assert_near(
         &pair["ttft_floor_ms"],
-        746.0 - 6699.0 * 2.0 * 3.0 * 5120.0 * 25_600.0 / (2.0 * 312e9),
+        746.0 - 6699.0 * 2.0 * 5120.0 * (8192.0 + 3.0 * 25_600.0) / (2.0 * 312e9),
         0.001,
     );
     assert_near(&pair["tpot_floor_ms"], 16.1, 0.003);
-    for (flags, ceiling) in
-        [("a100 --max-total-tokens 59000", 2900.0), ("2080ti --max-total-tokens 26000", 1100.0)]
-    {
-        assert_near(
-            &plan(&format!("{flags} --num-prompts 300"))["throughput_ceiling"],
-            ceiling,
-            50.0 / ceiling,
-        );
+    // The two chat workloads hold 450 and 400 tokens for each running request.
+    for (flags, hundreds) in [
+        ("a100 --max-total-tokens 59000 --input-len 305 --output-len 290", 29.0),
+        ("2080ti --max-total-tokens 26000 --input-len 306 --output-len 188", 11.0),
+    ] {
+        let ceiling = number(&plan(&format!("{flags} --num-prompts 1"))["throughput_ceiling"]);
+        assert_eq!((ceiling / 100.0).round(), hundreds, "{flags}");
     }
+}
+
+/// Gemma 4 31B's shape: five layers in six have a window.
+fn gemma_4() -> ModelFolder {
+    let mut layers = ["sliding_attention"; 6];
+    layers[5] = "full_attention";
+    let text = json!({
+        "model_type": "gemma4_text", "num_hidden_layers": 60, "layer_types": layers.repeat(10), "sliding_window": 1024,
+        "hidden_size": 5376, "intermediate_size": 21_504, "hidden_size_per_layer_input": 0, "vocab_size": 262_144,
+        "num_attention_heads": 32, "num_key_value_heads": 16, "head_dim": 256, "attention_k_eq_v": true,
+        "num_global_key_value_heads": 4, "global_head_dim": 512, "max_position_embeddings": 262_144,
+    });
+    let config = json!({
+        "architectures": ["Gemma4ForConditionalGeneration"], "model_type": "gemma4", "dtype": "bfloat16", "text_config": text,
+    });
+    let model = ModelFolder::small();
+    model.write("config.json", &config.to_string());
+    model
+}
+
+#[test]
+fn layers_with_a_window_read_and_keep_only_that_window() {
+    let plan = gemma_4().json("plan . --gpu h100 -tp 2 --input-len 31000 --output-len 1000 --num-prompts 40");
+    let (windowed, full) = (50.0 * 2.0 * 16.0 * 256.0 * 2.0, 10.0 * 2.0 * 4.0 * 512.0 * 2.0);
+    assert_eq!(
+        (number(&plan["kv_bytes_per_token"]), &plan["sliding_window"]),
+        (windowed + full, &1024.into())
+    );
+
+    let (mlp, head) = (3.0 * 21_504.0 * 5376.0, 262_144.0 * 5376.0);
+    let layers =
+        5376.0 * (50.0 * (2.0 * 32.0 + 2.0 * 16.0) * 256.0 + 10.0 * (2.0 * 32.0 + 4.0) * 512.0) + 60.0 * mlp;
+    let read = 2.0 * (layers + head) + windowed * 1024.0 + full * 31_500.0;
+    assert_near(&plan["tpot_floor_ms"], read / (2.0 * 3350e6), 1e-9);
+    let squares = |keys: f64| 31_000_f64.powi(2) - (31_000.0 - keys).powi(2);
+    let attention = 2.0 * 32.0 * (50.0 * 256.0 * squares(1024.0) + 10.0 * 512.0 * squares(31_000.0));
+    assert_near(
+        &plan["ttft_floor_ms"],
+        (2.0 * (layers - mlp - 32.0 * 512.0 * 5376.0) * 31_000.0 + attention) / (2.0 * 989e9),
+        1e-4,
+    );
+
+    // A window lies across one block more than it fills.
+    let request = windowed * (1024.0 + 16.0) + full * 32_000.0;
+    let requests = (number(&plan["kv_tokens"]) * (windowed + full) / request).floor();
+    assert!(
+        plan["concurrent_requests"] == requests as u64
+            && requests > 5.0 * number(&plan["kv_tokens"]) / 32_000.0,
+        "{plan}"
+    );
+    assert_near(&plan["prediction"]["most_running"], requests, 0.15);
+    assert!(number(&plan["prediction"]["output_throughput"]) < number(&plan["throughput_ceiling"]), "{plan}");
 }
 
 #[test]
@@ -115,7 +167,7 @@ fn every_preset_fits_its_rig_and_is_predicted_below_its_ceiling() {
 }
 
 #[test]
-fn an_absent_card_has_the_pool_that_its_backend_gives() {
+fn a_cards_datasheet_gives_the_very_pool_that_the_card_does() {
     for (name, cards, device) in [
         ("a100", "a100", "cuda"),
         ("mi210", "mi210", "rocm"),
@@ -125,9 +177,20 @@ fn an_absent_card_has_the_pool_that_its_backend_gives() {
         let variables = &[("EVERYARCH_EMULATOR_NCCL", "1")];
         let present = ModelFolder { cards, variables, ..ModelFolder::small() }
             .json(&format!("{run} --device {device}"));
-        assert_near(&ModelFolder::small().json(&run)["kv_tokens"], number(&present["kv_tokens"]), 0.02);
+        assert_eq!(ModelFolder::small().json(&run)["kv_tokens"], present["kv_tokens"], "{name}");
         assert_eq!(present["prediction"]["step_times"], "assumed");
     }
+}
+
+#[test]
+fn the_plan_for_an_a100_has_the_pool_of_a_server_on_one() {
+    let flags = "--gpu-memory-utilization 0.01 --max-num-seqs 256 --enforce-eager";
+    let model = ModelFolder { cards: "a100", ..ModelFolder::new(128, 8192) };
+    let served = Server::start(&model, flags).info()["max_total_tokens"].take();
+    let planned = ModelFolder { cards: "", ..model }.json(&format!("plan . --gpu a100-80g {flags}"));
+    assert_eq!(planned["kv_tokens"], served);
+    // Otherwise the requests' limits would have set it, and not the memory.
+    assert!(number(&served) < 256.0 * 8192.0, "{served}");
 }
 
 #[test]
@@ -154,8 +217,19 @@ fn a_users_file_adds_a_card() {
     model.write("cards.json", &card(8.0 * 864.0));
     assert_near(&model.json(run)["tpot_floor_ms"], 21.0, 0.003);
     model.assert_refused(&format!("{run} -tp 2"), &["Next has no link"]);
+    model.write("cards.json", &card(1.0).replace("cuda", "wgpu"));
+    model.assert_refused(run, &["has the backend \"wgpu\"", "one of cuda, sm75, rocm"]);
     model.write("cards.json", &card(0.0));
     model.assert_refused(run, &["cards.json", "gb_per_second of Next is 0"]);
+}
+
+#[test]
+fn a_file_of_cards_with_every_field_of_the_first_release_is_read() {
+    let model = large();
+    model.write("cards.json", include_str!("cards-v1.json"));
+    let plan = model.json("plan . --gpu mi210-pair --cards cards.json -tp 4");
+    assert_eq!((&plan["link"]["name"], &plan["fits"]), (&"pcie4".into(), &true.into()));
+    assert_eq!(plan["tpot_floor_ms"], model.json("plan . --gpu mi210 -tp 4")["tpot_floor_ms"]);
 }
 
 #[test]

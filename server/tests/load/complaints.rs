@@ -48,7 +48,7 @@ fn a_2080ti_that_cannot_keep_up_loses_no_request_and_the_wait_is_put_down_to_its
     let server = serve("--max-total-tokens 256");
     let line = "--workload 2080ti --input-len 60 --output-len 60 --num-prompts 64 --request-rate 400";
     let run = load(&server.url(""), line);
-    run.says(&["Successful requests: 64 Failed requests: 0", "int8 KV would fit"]);
+    run.says(&["Successful requests: 64 Failed requests: 0", "int8 would fit"]);
     run.warns("queue", "The queue grew throughout, so latency reflects the run's length");
     assert_eq!(run.result()["limit"]["kind"], "kv_capacity");
 }

@@ -19,6 +19,7 @@ fn a100() -> Diagnosis {
         options: EngineOptions::default(),
         pool: 59_000,
         sequences: 1024,
+        pool_sequences: 59_000 / 16,
         step_tokens: 2048,
         int8_gain: Some(256.0 / 130.0),
         can_quantise: true,
@@ -78,6 +79,14 @@ fn a_full_pool_is_named_with_what_int8_would_fit() {
 }
 
 #[test]
+fn a_host_that_is_short_of_memory_is_not_called_a_full_kv_cache() {
+    let mut stats = held(load(50, 10, 400, 0), Hold::HostMemory);
+    stats.host_room_tokens = Some(4096);
+    let limit = assert_limit(&a100(), stats, Kind::HostMemory, "only 4096 of the KV cache's 59000 tokens");
+    assert!(!limit.to_string().contains("full"), "{limit}");
+}
+
+#[test]
 fn few_streams_are_bound_by_the_weights_and_long_ones_by_the_cache() {
     let limit = assert_limit(&a100(), load(20, 1, 500, 0), Kind::MemoryBandwidth, "reading the weights");
     assert!(
@@ -132,7 +141,7 @@ fn a_flag_that_keeps_steps_small_is_named() {
 
 #[test]
 fn places_that_ran_out_with_the_blocks_are_the_pools_fault() {
-    let tiny = Diagnosis { sequences: 4, pool: 64, ..a100() };
+    let tiny = Diagnosis { sequences: 4, pool_sequences: 4, pool: 64, ..a100() };
     assert_limit(&tiny, held(load(20, 4, 16, 0), Hold::Sequences), Kind::KvCapacity, "100% full");
 }
 
