@@ -14,7 +14,7 @@ use super::message::{CHUNK, Content, Message};
 use super::waiting::{Meeting, spawn, within};
 use super::{Call, Member, Proven, Route, read_stop_word, timed_out};
 use crate::abi::{Columns, stride_of};
-use crate::device::{Allocation, Event, Graph, Queue, Stream, StuckStream};
+use crate::device::{Allocation, Event, Graph, Modules, Queue, Stream, StuckStream};
 
 /// Both parities of the mailboxes are used twice, and a graph is replayed on new values.
 const ROUNDS: usize = 2;
@@ -57,7 +57,10 @@ pub(super) fn prove(
 ) -> Result<(Proven, Vec<Arc<Stream>>)> {
     let streams = members.iter().map(|member| Stream::new(&member.driver)).collect::<Result<Vec<_>>>()?;
     let route = build(&streams)?;
-    let benches = streams.iter().map(|stream| Bench::new(stream, members.len(), demands));
+    let benches = members
+        .iter()
+        .zip(&streams)
+        .map(|(member, stream)| Bench::new(member, stream, members.len(), demands));
     let benches = benches.collect::<Result<_>>()?;
     let passed_eagerly = Arc::new(AtomicBool::new(false));
     let meeting = Meeting::new(members.len());
@@ -80,6 +83,8 @@ struct Bench {
     part: Allocation,
     whole: Allocation,
     long_sum: Allocation,
+    /// Unloading waits for the card, so a trial that is stuck must keep the kernels loaded.
+    _modules: Arc<Modules>,
 }
 
 fn whole_width(ranks: usize) -> usize {
@@ -87,7 +92,7 @@ fn whole_width(ranks: usize) -> usize {
 }
 
 impl Bench {
-    fn new(stream: &Arc<Stream>, ranks: usize, demands: Demands) -> Result<Self> {
+    fn new(member: &Member, stream: &Arc<Stream>, ranks: usize, demands: Demands) -> Result<Self> {
         let floats = |count: usize| Allocation::zeroed(stream, 4 * count);
         Ok(Self {
             stream: stream.clone(),
@@ -95,6 +100,7 @@ impl Bench {
             part: floats(ROWS * stride_of(WIDTH))?,
             whole: floats(ROWS * stride_of(whole_width(ranks)))?,
             long_sum: floats(8 * timed_sizes(demands.timed_sum).fold(demands.longest_sum, usize::max))?,
+            _modules: member.modules.clone(),
         })
     }
 }
