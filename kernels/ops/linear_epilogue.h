@@ -70,25 +70,25 @@ DEVICE float apply_epilogue(const LinearArguments& a, float sum, float up, u32 c
     return sum * a.out_scale;
 }
 
-// The same up to the activation, for one of a warp's columns of tiles, in place.
+// The same up to the activation, in place, for a lane's pair of columns from `c` on in the `n`th tiles
+// across.
 template <int DOWN, int ACROSS>
-DEVICE void activate(const LinearArguments& a, arch::Sums (&sums)[DOWN][ACROSS], int n, u32 first_column) {
-    auto for_each_row = [&](int c, auto change) {
-        UNROLL for (int m = 0; m < DOWN; ++m) {
-            UNROLL for (int r = 0; r < arch::LANE_ROWS; ++r) sums[m][n].at[r][c] =
-                change(sums[m][n].at[r][c]);
+DEVICE void activate(const LinearArguments& a, arch::Sums (&sums)[DOWN][ACROSS], int n, int c,
+                     u32 first_column) {
+    auto for_each_sum = [&](auto change) {
+        UNROLL for (int i = 0; i < 2 * DOWN * arch::LANE_ROWS; ++i) {
+            auto& row = sums[i / 2 / arch::LANE_ROWS][n].at[i / 2 % arch::LANE_ROWS];
+            row[c + i % 2] = change(row[c + i % 2], i % 2);
         }
     };
-    float biases[4] = {-0.0f, -0.0f, -0.0f, -0.0f};
+    float biases[2] = {-0.0f, -0.0f};
     if (a.bias) {
-        UNROLL for (int c = 0; c < 4; ++c) {
-            biases[c] = bias_of(a, weight_row(a, first_column + 16 * n + arch::tile_column(c)));
-        }
+        u32 row = weight_row(a, first_column + 16 * n + arch::tile_column(c));
+        UNROLL for (int side = 0; side < 2; ++side) biases[side] = bias_of(a, row + side);
     }
-    UNROLL for (int c = 0; c < 4; ++c)
-        for_each_row(c, [&](float sum) { return fma(sum, a.sum_scale, biases[c]); });
-    if (!a.is_activated || (a.gated && n % 2)) return;
-    UNROLL for (int c = 0; c < 4; ++c) for_each_row(c, [&](float sum) { return a.activation.of(sum); });
+    for_each_sum([&](float sum, int side) { return fma(sum, a.sum_scale, biases[side]); });
+    if (a.is_activated && !(a.gated && n % 2))
+        for_each_sum([&](float sum, int) { return a.activation.of(sum); });
 }
 
 // Leaves a warp's sums for the other blocks that share its tile. The last warp to arrive gets true, and the
@@ -134,16 +134,13 @@ DEVICE void finish_linear(const LinearArguments& a, arch::Sums (&sums)[DOWN][ACR
 
     u32 stride = stride_of(a.columns);
     UNROLL for (int n = 0; n < ACROSS; ++n) {
-        if (n % 2 == 0) {
-            UNROLL for (int pair = n; pair < min(n + 2, ACROSS); ++pair)
-                activate(a, sums, pair, first_column);
-        } else if (a.gated) {
-            continue;
-        }
+        if (a.gated && n % 2) continue;
         u32 tile = (first_column + 16 * n) >> a.gated;
         UNROLL for (int c = 0; c < 4; c += 2) {
             u32 column = tile + arch::tile_column(c);
             if (column >= a.columns) continue;
+            activate(a, sums, n, c, first_column);
+            if (a.gated && n % 2 == 0 && n + 1 < ACROSS) activate(a, sums, n + 1, c, first_column);
             UNROLL for (int m = 0; m < DOWN; ++m) {
                 UNROLL for (int r = 0; r < arch::LANE_ROWS; ++r) {
                     u32 row = first_row + 16 * m + arch::tile_row(r);
