@@ -1,7 +1,14 @@
 //! cuBLAS as a competitor. The stand-in is native code, so it beats any emulated kernel unless it is slowed.
 
+use std::ops::Range;
+
 use everyarch_backend_api::conformance::{Scale, cases};
-use everyarch_backend_api::{DType, Settings};
+use everyarch_backend_api::ops::Epilogue;
+use everyarch_backend_api::sampling::noise;
+use everyarch_backend_api::{
+    Activation, DType, Precision, Probe, ProgramBuilder, Result, Rows, Settings, WeightId, WeightReader,
+    Weights,
+};
 
 use super::{Host, PROMPT, assert_close, invariant, on};
 use crate::rig::{self, FAULT};
@@ -67,6 +74,48 @@ fn it_passes_the_conformance_cases_with_every_epilogue() {
             let kernels = host.pass(&format!("linear/f16/{case},linear/bf16/{case}"));
             assert_eq!(kernels, [TITLE; 2], "{case}");
         }
+    });
+}
+
+/// `count` values between -1 and 1.
+fn scatter(seed: usize, count: usize) -> Vec<f32> {
+    (0..count as u32).map(|at| noise([seed as u32, 0], at) as i32 as f32 / i32::MAX as f32).collect()
+}
+
+struct Scattered;
+
+impl WeightReader for Scattered {
+    fn read(&self, weight: WeightId, _: Range<usize>, dtype: DType, out: &mut [u8]) -> Result<()> {
+        dtype.encode(&scatter(weight.index(), out.len() / dtype.size()), out);
+        Ok(())
+    }
+}
+
+#[test]
+fn its_sums_are_finished_as_our_kernels_finish_theirs() {
+    const ROWS: usize = 40;
+    on("a100", &[OFFERED], |host| {
+        let p = ProgramBuilder::new(DType::F16);
+        let input = p.input(Rows::Tokens, 48, Precision::Model);
+        let outs = [
+            Epilogue { scale: 0.7, ..Epilogue::NONE },
+            Epilogue { activation: Activation::SoftCap(3.0), ..Epilogue::NONE },
+            Epilogue { bias: Some(p.bias(24)), scale: 0.7, ..Epilogue::gated(Activation::Gelu) },
+        ]
+        .map(|epilogue| p.linear_with(input, p.matrix(24, 48), epilogue, Precision::Full));
+        let (program, limits) = (p.finish().unwrap(), rig::limits(ROWS, ROWS, 1));
+        let [ours, theirs] = ["", "blas"].map(|choice| {
+            rig::set("EVERYARCH_LINEAR", choice);
+            let mut runner = host
+                .open()
+                .prepare(&program, Weights::Stored(&Scattered), &limits, Settings::default())
+                .unwrap();
+            Probe(&mut runner).write(input, &scatter(9, ROWS * 48)).unwrap();
+            rig::step(&mut runner, &limits, 0, ROWS).unwrap();
+            assert!(runner.kernels().iter().all(|used| (used.kernel == TITLE) == (choice == "blas")));
+            outs.map(|out| Probe(&mut runner).read(out, ROWS).unwrap()).concat()
+        });
+        assert_close(&theirs, &ours);
     });
 }
 

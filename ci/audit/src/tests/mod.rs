@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 
-use everyarch_backend_api::conformance::{Outcome, Scale, cases};
+use everyarch_backend_api::conformance::{Case, Outcome, Scale, cases};
 use everyarch_backend_api::{Backend, DType, Limits, Probe, Program, Runner, Settings, Shard, Weights};
 use everyarch_engine::EngineOptions;
 use serde_json::Value;
@@ -105,10 +105,11 @@ impl Host {
         serde_json::from_value(contents["winners"].take()).unwrap()
     }
 
-    /// Runs the dense conformance cases that `filter` names, and gives the kernels that they ran.
+    /// Runs the conformance cases of tuned kernels that `filter` names, and gives the kernels that they ran.
     fn pass(&self, filter: &str) -> Vec<String> {
         let (backend, mut kernels) = (self.open(), vec![]);
-        for case in cases(backend.info().dtypes, Scale::Tiny).iter().filter(|case| case.matches(filter)) {
+        let is_wanted = |case: &&Case| case.matches(filter) && !case.matches("/plain-");
+        for case in cases(backend.info().dtypes, Scale::Tiny).iter().filter(is_wanted) {
             match case.run(&*backend, Settings::default()) {
                 Outcome::Passed { kernels: ran, .. } => {
                     kernels.extend(ran.into_iter().map(|used| used.kernel))
