@@ -27,6 +27,7 @@ pub struct Work {
 
 impl Work {
     /// One sequence's: `tokens` new ones after `context` cached ones, of which `outputs` need logits.
+    #[inline]
     pub fn sequence(context: usize, tokens: usize, outputs: usize, window: Option<usize>) -> Self {
         let [context, tokens, outputs] = [context, tokens, outputs].map(|count| count as u64);
         // The pairs of a sequence's first `length` queries, if each sees at most `keys`.
@@ -86,12 +87,14 @@ impl Work {
 impl Add for Work {
     type Output = Self;
 
+    #[inline]
     fn add(self, other: Self) -> Self {
         self.zip(other, u64::wrapping_add)
     }
 }
 
 impl AddAssign for Work {
+    #[inline]
     fn add_assign(&mut self, other: Self) {
         *self = *self + other;
     }

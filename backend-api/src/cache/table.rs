@@ -52,6 +52,7 @@ impl BlockTable {
     }
 
     /// Takes what `positions` need from a sequence's whole table. One that is too short fails validation.
+    #[inline]
     pub(crate) fn push(&mut self, Cache { kind, parts }: Cache, positions: Range<usize>, whole: &[BlockId]) {
         let entries = kind.entries(positions);
         self.parts = parts;
