@@ -1,4 +1,4 @@
-# Two replicas behind a plain Service. docs/deploy.md says what to change.
+# Two replicas behind a plain Service. docs/guide/deploying.md says what to change.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -1,4 +1,4 @@
-# Builds one binary and runs that same file on each card. docs/hardware.md says how to add a runner.
+# Builds one binary and runs that same file on each card. docs/internals/testing.md says how to add a runner.
 name: hardware
 
 # There is no pull_request trigger: a fork's code must never run on a self-hosted machine.

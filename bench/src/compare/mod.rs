@@ -20,7 +20,7 @@ pub(crate) use self::settings::flatten;
 /// The chance that noise alone moves any of a comparison's intervals off the truth.
 const FALSE_ALARMS: f64 = 0.05;
 
-/// The findings. Its `Display` is a table, and its fields are described in `docs/compare.md`.
+/// The findings. Its `Display` is a table, and its fields are described in `docs/reference/file-formats.md`.
 #[derive(Serialize)]
 pub struct Comparison {
     benchmark: &'static str,

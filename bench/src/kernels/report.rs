@@ -10,7 +10,7 @@ use crate::setup::Setup;
 use crate::statistics::Summary;
 
 /// The results. Its `Display` is a table for each step, and its fields are described in
-/// `docs/benchmarks.md`.
+/// `docs/reference/file-formats.md`.
 #[derive(Debug, Serialize)]
 pub struct Report {
     pub(super) benchmark: &'static str,

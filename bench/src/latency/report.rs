@@ -14,7 +14,7 @@ use crate::batch::Timing;
 use crate::setup::{ModelSettings, Setup};
 use crate::statistics::Summary;
 
-/// The results. Its `Display` is a table, and its fields are described in `docs/benchmarks.md`.
+/// The results. Its `Display` is a table, and its fields are described in `docs/reference/file-formats.md`.
 #[derive(Debug, Serialize)]
 pub struct Report {
     benchmark: &'static str,

@@ -14,7 +14,7 @@ use super::roofline::{collectives, link_floor};
 use crate::setup::{FORMAT_VERSION, ModelSettings};
 use crate::statistics::{figure, grouped};
 
-/// The plan. Its `Display` is text, and its fields are described in `docs/plan.md`.
+/// The plan. Its `Display` is text, and its fields are described in `docs/reference/file-formats.md`.
 #[derive(Debug, Serialize)]
 pub struct Report {
     version: u32,

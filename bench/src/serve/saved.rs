@@ -34,7 +34,7 @@ impl Report {
         self.date.strftime("%Y%m%d-%H%M%S").to_string()
     }
 
-    /// The fields that `docs/bench-serve.md` describes, with each request's own if `detailed`.
+    /// The fields that `docs/reference/file-formats.md` describes, with each request's own if `detailed`.
     pub fn to_json(&self, detailed: bool) -> Map<String, Value> {
         let (metrics, load) = (&self.metrics, &self.options.load);
         let or_inf = |value: Option<f64>| value.filter(|v| v.is_finite()).map_or(json!("inf"), Value::from);

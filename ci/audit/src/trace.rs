@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 pub(crate) const VARIABLE: &str = "EVERYARCH_EMULATOR_TRACE";
 
-/// What a launch read from one allocation. docs/emulator.md has the fields.
+/// What a launch read from one allocation.
 #[derive(Clone, Copy, Debug, Deserialize)]
 pub(crate) struct Reads {
     pub(crate) bursts: f64,

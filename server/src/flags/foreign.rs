@@ -1,7 +1,7 @@
 //! The flags of vLLM and SGLang that we lack, and what becomes of each.
 //!
 //! One that tunes those servers' speed or logs is accepted with a note. One that changes answers, or who
-//! can reach them, is refused. docs/migrating.md lists both kinds.
+//! can reach them, is refused.
 
 use serde_json::Value;
 
