@@ -21,7 +21,8 @@ pub(crate) const COLUMN_GROUP: usize = 4;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Stored {
     pub(crate) id: WeightId,
-    /// Gate and up rows alternate, so that one thread has both whatever the split.
+    /// Gate and up alternate, in a matrix's rows or a bias's elements, so that one thread has both
+    /// whatever the split.
     pub(crate) gated: bool,
 }
 
@@ -144,7 +145,7 @@ impl MemoryPlan {
 fn stored_weights(program: &Program, needs: &[Needs]) -> Vec<Stored> {
     let mut stored = Vec::new();
     for (op, needs) in program.ops().iter().zip(needs) {
-        stored.extend(op.weights().into_iter().map(|id| Stored { id, gated: needs.gated == Some(id) }));
+        stored.extend(op.weights().into_iter().map(|id| Stored { id, gated: needs.gated }));
     }
     stored.sort_by_key(|stored| (stored.id.index(), stored.gated));
     stored.dedup();

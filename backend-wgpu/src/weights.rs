@@ -74,7 +74,7 @@ impl Loader<'_> {
     fn arrange(&mut self, reader: &dyn WeightReader, target: &Target<'_>, rows: Range<usize>) -> Result<()> {
         let &Target { stored, weight, dtype, tensor } = target;
         let (given, padded) = (weight.columns * dtype.size(), tensor.split.row_bytes);
-        let halves = if stored.gated { 2 } else { 1 };
+        let halves = if stored.gated && weight.encoding().is_some() { 2 } else { 1 };
         self.arranged.clear();
         self.arranged.resize(rows.len() * padded, 0);
         self.read.resize(rows.len() / halves * given, 0);
@@ -85,6 +85,11 @@ impl Loader<'_> {
             for (place, row) in places.zip(self.read.chunks_exact(given)) {
                 place[..given].copy_from_slice(row);
             }
+        }
+        if stored.gated && weight.encoding().is_none() {
+            let (gate, up) = self.read.as_chunks::<4>().0.split_at(weight.columns / 2);
+            let pairs = gate.iter().zip(up).flat_map(|(&gate, &up)| [gate, up]);
+            self.arranged.splice(..given, pairs.flatten());
         }
         Ok(())
     }

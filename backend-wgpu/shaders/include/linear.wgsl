@@ -1,6 +1,6 @@
 // The operands and epilogues that every form of Linear shares. A launch covers one band of rows and
 // one part of the weight. A part has a multiple of four rows, and a gated weight has its gate and
-// up rows in turn.
+// up rows in turn, as does its bias.
 
 struct Args {
     rows: u32,
@@ -14,14 +14,13 @@ struct Args {
     scale: f32,
     activation: u32,
     parameter: f32,
-    // Half the rows of a gated weight, and otherwise 0.
-    gate_rows: u32,
+    is_gated: u32,
 }
 
 var<immediate> args: Args;
 @group(0) @binding(0) var<storage> input: array<Eight>;
 @group(0) @binding(1) var<storage> weight: array<Pack>;
-@group(0) @binding(2) var<storage> bias: array<f32>;
+@group(0) @binding(2) var<storage> bias: array<vec4f>;
 @group(0) @binding(3) var<storage, read_write> out: array<f32>;
 
 // Adds the products of four inputs with four rows' weights, which `w` holds one input to a column.
@@ -47,6 +46,7 @@ fn normal(x: vec4f) -> vec4f {
 fn activate(x: vec4f) -> vec4f {
     var y: vec4f;
     switch args.activation {
+        case 0u: { y = x; }
         case 1u: { y = logistic(x, args.parameter * x); }
         case 2u: { y = x * normal(x); }
         // (1 + tanh(u)) / 2 is sigmoid(2u).
@@ -68,16 +68,17 @@ fn finish(row: u32, column: u32, sums: vec4f) {
     var count = min(args.columns - column, 4u);
     var terms = sums;
     if args.has_bias != 0u {
-        let stored = first + min(vec4u(0u, 1u, 2u, 3u), vec4u(count - 1u));
-        let at = select(stored, stored / 2u + stored % 2u * args.gate_rows, args.gate_rows != 0u);
-        terms += vec4f(bias[at.x], bias[at.y], bias[at.z], bias[at.w]);
+        terms += bias[first / 4u];
     }
     terms *= args.scale;
     var results = terms;
-    if args.activation != 0u {
+    if ANY_ACTIVATION {
         results = activate(terms);
     }
-    if args.gate_rows != 0u {
+    if args.is_gated != 0u {
+        if !ANY_ACTIVATION {
+            results = logistic(terms, terms);
+        }
         results = results.xzxz * terms.ywyw;
         first /= 2u;
         count /= 2u;

@@ -25,9 +25,17 @@ struct Variant {
     tile: [usize; 2],
 }
 
-fn variants(dtype: DType, settings: Settings) -> Vec<Variant> {
+fn variants(dtype: DType, epilogue: Epilogue, settings: Settings) -> Vec<Variant> {
+    // Most models have only bare products and gated SiLU, which share pipelines. The code of the other activations
+    // slows a small matmul on drivers that run every branch.
+    let is_common =
+        epilogue.activation == if epilogue.gated { Activation::Silu } else { Activation::Identity };
     let variant = |kernel: Kernel, serves, tile| Variant {
-        kernel: kernel.of_form(settings.form).format(dtype).include(shader!("include/linear")),
+        kernel: kernel
+            .of_form(settings.form)
+            .format(dtype)
+            .flag("ANY_ACTIVATION", !is_common)
+            .include(shader!("include/linear")),
         serves,
         tile,
     };
@@ -45,8 +53,7 @@ fn variants(dtype: DType, settings: Settings) -> Vec<Variant> {
     }
 }
 
-/// Its case of `activate` in `include/linear.wgsl`, and that case's parameter. They are arguments, so that the
-/// self-test tries the very pipelines that a model runs.
+/// Its case of `activate` in `include/linear.wgsl`, and that case's parameter.
 fn activation_args(activation: Activation) -> [usize; 2] {
     match activation {
         Activation::Identity => [0, 0],
@@ -63,20 +70,21 @@ fn activation_args(activation: Activation) -> [usize; 2] {
 
 impl Lower for Linear {
     fn needs(&self, _: &Program, _: &Limits) -> Needs {
-        Needs { gated: self.epilogue.gated.then_some(self.weight), ..Needs::default() }
+        Needs { gated: self.epilogue.gated, ..Needs::default() }
     }
 
     fn lower(&self, to: &mut Lowering<'_>) -> Result<()> {
         let Epilogue { bias, scale, activation, gated } = self.epilogue;
         let (variants, weight_rows) =
-            (variants(to.program.dtype(), to.settings), to.program.weight(self.weight).rows);
-        let gate_rows = if gated { weight_rows / 2 } else { 0 };
-        let [activation, parameter] = activation_args(activation);
-        let epilogue = [bias.is_some().into(), float(scale), activation, parameter, gate_rows];
+            (variants(to.program.dtype(), self.epilogue, to.settings), to.program.weight(self.weight).rows);
+        let [case, parameter] = activation_args(activation);
+        let epilogue = [bias.is_some().into(), float(scale), case, parameter, gated.into()];
+        let stored = |id| &to.storage.weights[&Stored { id, gated }].parts;
+        let (parts, bias) =
+            (stored(self.weight), bias.map_or(&to.storage.unused, |bias| &stored(bias)[0].buffer));
         for (band, [input, out]) in to.bands([self.input, self.out]) {
-            for part in &to.storage.weights[&Stored { id: self.weight, gated }].parts {
-                let (buffers, columns) =
-                    ([input, &part.buffer, to.vector(bias), out], part.within(weight_rows));
+            for part in parts {
+                let (buffers, columns) = ([input, &part.buffer, bias, out], part.within(weight_rows));
                 let shape = [to.stride(self.input) / PACK, columns.start, columns.len(), to.stride(self.out)];
                 let args = [&shape[..], &epilogue].concat();
                 for variant in variants.iter().filter(|variant| *variant.serves.start() <= band.rows.len()) {

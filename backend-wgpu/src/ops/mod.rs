@@ -37,8 +37,8 @@ pub(crate) struct Needs {
     pub(crate) workspace: usize,
     /// Elements of the workspace for each row of a band of tokens.
     pub(crate) workspace_width: usize,
-    /// A weight that it reads [gated](Stored::gated).
-    pub(crate) gated: Option<WeightId>,
+    /// It reads its weights [gated](Stored::gated).
+    pub(crate) gated: bool,
 }
 
 trait Lower {
