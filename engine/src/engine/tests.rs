@@ -75,6 +75,8 @@ fn a_grammar_that_is_stuck_holds_up_nobody_and_then_draws_the_same() {
     drop(release);
     drawn.extend(tokens(stuck));
     assert_eq!(drawn, expected);
+    // Each of the four runs 59 rows, and the last three find one block cached.
+    assert_eq!(engine.stats().work.tokens, 4 * 59 - 3 * 16, "a row ran twice");
 }
 
 #[test]

@@ -19,7 +19,9 @@ struct Candidate {
     /// Free blocks that it would take at once.
     blocks: usize,
     expected: usize,
-    demand: Demand,
+    /// As in [`Demand`].
+    tokens: usize,
+    final_tokens: usize,
     tables: Tables,
     producer: Option<Producer>,
 }
@@ -27,7 +29,11 @@ struct Candidate {
 impl Candidate {
     /// All the tokens that it is expected to compute.
     fn weight(&self) -> usize {
-        self.length + self.demand.more_tokens
+        self.length + self.final_tokens.saturating_sub(self.tokens)
+    }
+
+    fn demand(&self) -> Demand<'_> {
+        Demand { tables: &self.tables, tokens: self.tokens, final_tokens: self.final_tokens }
     }
 }
 
@@ -65,7 +71,7 @@ impl Scheduler {
                     shortest
                 }
             };
-            forecast.iter_mut().for_each(|forecast| forecast.add(&chosen.demand));
+            forecast.iter_mut().for_each(|forecast| forecast.add(&self.caches, [chosen.demand()]));
             backlog += self.start(chosen);
         }
     }
@@ -79,7 +85,8 @@ impl Scheduler {
             length: tokens - tables.start(),
             blocks: tables.blocks_to_open(&self.caches, tokens),
             expected,
-            demand: Demand::new(&tables, &self.caches, tokens, progress.prompt_len + expected - 1),
+            tokens,
+            final_tokens: progress.prompt_len + expected - 1,
             tables,
             producer,
         }
@@ -99,10 +106,10 @@ impl Scheduler {
             return false;
         }
         let forecast = forecast.get_or_insert_with(|| {
-            let demands = self.slots.iter_mut().map(|running| running.demand(&self.lengths, &self.caches));
-            Forecast::new(self.caches.pool.used(), demands)
+            let demands = self.slots.iter_mut().map(|running| running.demand(&self.lengths));
+            Forecast::new(&self.caches, demands)
         });
-        forecast.has_room_for(&candidate.demand, self.caches.pool.capacity())
+        forecast.has_room_for(&self.caches, candidate.demand())
     }
 
     /// Returns what it could add to this step.

@@ -3,7 +3,7 @@
 use everyarch_backend_api::BLOCK_TOKENS;
 
 use super::RequestId;
-use super::cache::{Caches, KINDS, Tables};
+use super::cache::{Caches, Tables};
 
 /// How many periods of [`BLOCK_TOKENS`] steps are looked ahead. A table gains an entry in each.
 const PERIODS: usize = 256;
@@ -39,7 +39,6 @@ impl Lengths {
 }
 
 /// The entries of one of its tables that a request answers for. Others account for those that it shares.
-#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Growth {
     /// Blocks in an entry.
     pub(super) parts: usize,
@@ -52,74 +51,57 @@ pub(super) struct Growth {
     pub(super) last: usize,
 }
 
-impl Growth {
-    fn blocks_in(&self, period: usize) -> usize {
-        self.parts * if period == 0 { self.first.max(self.now) } else { (self.first + period).min(self.last) }
-    }
-}
-
 /// What one request is expected to take of the pool.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Demand {
-    /// Tokens that it will add to those that are known.
-    pub(super) more_tokens: usize,
-    tables: [Growth; KINDS],
+#[derive(Clone, Copy)]
+pub(super) struct Demand<'a> {
+    pub(super) tables: &'a Tables,
+    /// Tokens known now, and tokens in the cache at its end.
+    pub(super) tokens: usize,
+    pub(super) final_tokens: usize,
 }
 
-impl Demand {
-    /// Of a request that has `tokens` now, and will have `final_tokens` in its cache at its end.
-    pub(super) fn new(tables: &Tables, caches: &Caches, tokens: usize, final_tokens: usize) -> Self {
-        Self {
-            more_tokens: final_tokens.saturating_sub(tokens),
-            tables: tables.growth(caches, tokens, final_tokens),
-        }
-    }
-
+impl Demand<'_> {
     fn periods(&self) -> usize {
-        (self.more_tokens + 1).div_ceil(BLOCK_TOKENS)
-    }
-
-    /// The blocks that it answers for in each period of its life.
-    fn by_period(&self) -> impl Iterator<Item = isize> {
-        let blocks = |period| self.tables.iter().map(|table| table.blocks_in(period)).sum::<usize>();
-        (0..self.periods()).map(move |period| blocks(period) as isize)
+        (self.final_tokens.saturating_sub(self.tokens) + 1).div_ceil(BLOCK_TOKENS).min(PERIODS)
     }
 }
 
 /// The blocks that will be held in each coming period.
+#[derive(Clone)]
 pub(super) struct Forecast([isize; PERIODS]);
 
 impl Forecast {
-    /// `used` blocks are held now.
-    pub(super) fn new(used: usize, running: impl Iterator<Item = Demand>) -> Self {
+    pub(super) fn new<'a>(caches: &Caches, running: impl Iterator<Item = Demand<'a>>) -> Self {
+        let mut forecast = Self([caches.pool.used() as isize; PERIODS]);
+        forecast.add(caches, running);
+        forecast
+    }
+
+    /// Whether the pool would stay within its capacity throughout a newcomer's life.
+    pub(super) fn has_room_for(&self, caches: &Caches, demand: Demand<'_>) -> bool {
+        let mut with = self.clone();
+        with.add(caches, [demand]);
+        with.0[..demand.periods()].iter().all(|&held| held <= caches.pool.capacity() as isize)
+    }
+
+    pub(super) fn add<'a>(&mut self, caches: &Caches, demands: impl IntoIterator<Item = Demand<'a>>) {
         // Changes from one period to the next: sudden ones, and those of the rate of growth.
         let (mut jumps, mut bends) = ([0; PERIODS + 1], [0; PERIODS + 1]);
-        for demand in running {
-            for &Growth { parts, held, now, first, last } in
-                demand.tables.iter().take_while(|table| table.parts > 0)
-            {
+        for demand @ Demand { tables, tokens, final_tokens } in demands {
+            for Growth { parts, held, now, first, last } in tables.growth(caches, tokens, final_tokens) {
                 let blocks = |entries: usize| (parts * entries) as isize;
                 jumps[0] += blocks(first.max(now)) - blocks(held);
                 jumps[1] -= blocks(now.saturating_sub(first));
                 bends[1] += blocks(1);
                 bends[(1 + last - first).min(PERIODS)] -= blocks(1);
-                jumps[demand.periods().min(PERIODS)] -= blocks(last);
+                jumps[demand.periods()] -= blocks(last);
             }
         }
-        let (mut level, mut growth) = (used as isize, 0);
-        Self(std::array::from_fn(|period| {
+        let (mut level, mut growth) = (0, 0);
+        for (period, held) in self.0.iter_mut().enumerate() {
             growth += bends[period];
             level += growth + jumps[period];
-            level
-        }))
-    }
-
-    /// Whether the pool would stay within `size` throughout a newcomer's life.
-    pub(super) fn has_room_for(&self, demand: &Demand, size: usize) -> bool {
-        self.0.iter().zip(demand.by_period()).all(|(held, more)| held + more <= size as isize)
-    }
-
-    pub(super) fn add(&mut self, demand: &Demand) {
-        self.0.iter_mut().zip(demand.by_period()).for_each(|(held, more)| *held += more);
+            *held += level;
+        }
     }
 }

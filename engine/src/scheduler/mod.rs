@@ -170,9 +170,11 @@ impl Scheduler {
         // Streams go first, so that no prompt can take their place in the step.
         let (limits, window) = (self.limits, self.caches.window());
         let (mut budget, mut streams) = (Budget::new(&limits, cost), false);
+        let mut is_preempting = false;
         for index in 0..self.slots.order().len() {
             let slot = self.slots.order()[index];
             let running = &self.slots[slot];
+            is_preempting |= running.state == State::Preempted;
             if running.is_decoding() {
                 streams = true;
                 self.push(slot, runnable(running), step, &mut budget);
@@ -185,7 +187,7 @@ impl Scheduler {
         }
 
         // Nobody overtakes a request that waits for a block, or that is on its way back to the queue.
-        self.totals.held_by = if short_of_blocks || self.is_preempting() {
+        self.totals.held_by = if short_of_blocks || is_preempting {
             Some(self.lack_of_blocks())
         } else if self.waiting.len() > 0 {
             let room = budget.fit(limits.tokens, 1, |tokens| Work::sequence(0, tokens, 0, window));

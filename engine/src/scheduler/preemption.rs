@@ -53,9 +53,4 @@ impl Scheduler {
         self.release();
         true
     }
-
-    /// Whether a request is on its way back to the queue, where it will stand first.
-    pub(super) fn is_preempting(&self) -> bool {
-        self.slots.iter().any(|running| running.state == State::Preempted)
-    }
 }

@@ -142,7 +142,7 @@ impl Running {
         self.tables.blocks_coming_back(caches, self.computed, self.is_leaving())
     }
 
-    pub(super) fn demand(&mut self, lengths: &Lengths, caches: &Caches) -> Demand {
+    pub(super) fn demand(&mut self, lengths: &Lengths) -> Demand<'_> {
         let generated = self.known() - self.progress.prompt_len;
         if self.expected <= generated {
             self.expected = self.progress.expected_reply(lengths, generated);
@@ -153,7 +153,7 @@ impl Running {
                 (self.known().min(self.progress.final_len()), self.progress.prompt_len + self.expected - 1)
             }
         };
-        Demand::new(&self.tables, caches, tokens, final_tokens)
+        Demand { tables: &self.tables, tokens, final_tokens }
     }
 
     /// The rows that need a score, if the step ends at `end`.

@@ -65,9 +65,10 @@ impl Simulation {
 
     /// Plans a step, unless two are in flight or there is nothing to do before the next commit.
     pub fn plan(&mut self, cost: &dyn Cost) -> Option<Work> {
+        let before = self.scheduler.totals.work;
         self.scheduler.plan(&mut self.step, cost, &mut |_, _| true).then(|| {
             list_answers(&self.step, &mut self.results[self.scheduler.flights.len() - 1]);
-            Work::of(&self.step, self.scheduler.caches.window())
+            self.scheduler.totals.work - before
         })
     }
 

@@ -7,6 +7,7 @@ mod faults;
 mod folder;
 mod full_host;
 mod hub;
+mod long_rope;
 mod memory;
 mod packing;
 mod quantised;

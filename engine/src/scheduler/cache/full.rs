@@ -13,4 +13,8 @@ impl Manager for Full {
     fn first_needed(&self, _: usize, _: &Marks) -> usize {
         0
     }
+
+    fn needed_until(&self, _: usize, _: &Marks) -> usize {
+        usize::MAX
+    }
 }

@@ -46,6 +46,9 @@ pub(super) trait Manager: Debug + Send + Sync {
     /// The first entry that a step from `position` reads. No later step reads one before it.
     fn first_needed(&self, position: usize, marks: &Marks) -> usize;
 
+    /// The last position from which a step reads an entry.
+    fn needed_until(&self, entry: usize, marks: &Marks) -> usize;
+
     /// The entry that the token at `position` is written to.
     fn entry_at(&self, position: usize, _: &Marks) -> usize {
         position / BLOCK_TOKENS

@@ -19,7 +19,7 @@ pub(super) use self::prefix::Prefix;
 pub(super) use self::tables::Tables;
 
 /// The most caches that a program has: one of each kind.
-pub(super) const KINDS: usize = 3;
+const KINDS: usize = 3;
 
 /// How much of a request's prefix it need not compute, in blocks.
 #[derive(Clone, Copy, Debug)]

@@ -20,6 +20,10 @@ impl Manager for State {
         self.entry_at(position.saturating_sub(1), marks)
     }
 
+    fn needed_until(&self, entry: usize, marks: &Marks) -> usize {
+        self.end_of(entry, marks)
+    }
+
     fn entry_at(&self, position: usize, marks: &Marks) -> usize {
         marks.positions().partition_point(|&mark| mark <= position)
     }

@@ -50,6 +50,10 @@ pub(in crate::scheduler) struct Tables {
     covered: usize,
     /// The next step ends here at the latest.
     step_limit: usize,
+    /// Most decode steps change no table. These are the first ends of a step that complete an entry, and that
+    /// begin one or leave one behind.
+    next_offer: usize,
+    next_change: usize,
     marks: Marks,
     tables: [Table; KINDS],
 }
@@ -93,7 +97,7 @@ impl Tables {
                 ..Table::default()
             };
         }
-        Self { covered: 0, step_limit: 0, marks, tables }
+        Self { covered: 0, step_limit: 0, next_offer: 0, next_change: 0, marks, tables }
     }
 
     /// The tokens that the hit saves.
@@ -112,7 +116,7 @@ impl Tables {
 
     /// The free blocks that [`Self::open`] takes, for a request of this many `tokens`.
     pub(in crate::scheduler) fn blocks_to_open(&self, caches: &Caches, tokens: usize) -> usize {
-        self.growth(caches, tokens, tokens).iter().map(|growth| growth.parts * growth.now).sum()
+        self.growth(caches, tokens, tokens).map(|growth| growth.parts * growth.now).sum()
     }
 
     /// Takes the hit's entries, which must all be cached, and new ones for the known tokens. A prompt gets all
@@ -180,6 +184,10 @@ impl Tables {
     pub(in crate::scheduler) fn publish(&mut self, caches: &mut Caches, prefix: Prefix<'_>, computed: usize) {
         let Caches { pool, kinds, .. } = caches;
         let named = computed.min(prefix.len() * BLOCK_TOKENS);
+        if named < self.next_offer {
+            return;
+        }
+        self.next_offer = usize::MAX;
         for (index, (table, (cache, manager))) in self.tables.iter_mut().zip(&*kinds).enumerate() {
             while let end = manager.end_of(table.offered, &self.marks)
                 && end <= named
@@ -190,6 +198,7 @@ impl Tables {
                 );
                 table.offered += 1;
             }
+            self.next_offer = self.next_offer.min(manager.end_of(table.offered, &self.marks));
         }
     }
 
@@ -205,6 +214,10 @@ impl Tables {
         prefix: Prefix<'_>,
         positions: Range<usize>,
     ) {
+        if positions.end < self.next_change {
+            return;
+        }
+        self.next_change = usize::MAX;
         let (Caches { pool, kinds, .. }, marks) = (caches, &self.marks);
         for (index, (table, (Cache { parts, .. }, manager))) in
             self.tables.iter_mut().zip(&*kinds).enumerate()
@@ -213,9 +226,8 @@ impl Tables {
             table.blocks[first * parts..(last + 1) * parts].iter().for_each(|&block| pool.set_written(block));
 
             let needed = manager.first_needed(positions.end, marks);
-            if needed == table.held.start {
-                continue;
-            }
+            let unchanged = manager.end_of(last, marks).min(manager.needed_until(needed, marks));
+            self.next_change = self.next_change.min(unchanged.saturating_add(1));
             for entry in table.blocks[table.held.start * parts..needed * parts].chunks_mut(*parts) {
                 pool.give_back(entry[0]);
                 entry.fill(NO_BLOCK);
@@ -264,21 +276,19 @@ impl Tables {
         caches: &Caches,
         tokens: usize,
         final_tokens: usize,
-    ) -> [Growth; KINDS] {
-        let mut all = [Growth::default(); KINDS];
-        for (growth, (table, (cache, manager))) in all.iter_mut().zip(self.tables.iter().zip(&caches.kinds)) {
+    ) -> impl Iterator<Item = Growth> {
+        self.tables.iter().zip(&caches.kinds).map(move |(table, (cache, manager))| {
             let entries = |tokens: usize| manager.entry_at(tokens - 1, &self.marks) + 1;
             let own = |tokens| entries(tokens).saturating_sub(table.borrowed).min(table.decoding);
             let held = table.own();
-            *growth = Growth {
+            Growth {
                 parts: cache.parts,
                 held,
                 now: if self.covered > 0 { held } else { table.wanted_end(entries(tokens)) - table.borrowed },
                 first: own((tokens + BLOCK_TOKENS - 1).min(final_tokens)),
                 last: own(final_tokens),
-            };
-        }
-        all
+            }
+        })
     }
 
     /// The entries that it holds, each as its blocks. It panics if a table has more than its quota.

@@ -36,6 +36,10 @@ impl Manager for Window {
         self.first_entry(position)
     }
 
+    fn needed_until(&self, entry: usize, marks: &Marks) -> usize {
+        (self.end_of(entry, marks) - 1).saturating_add(self.keys - 1)
+    }
+
     fn is_worth_keeping(&self, entry: usize, marks: &Marks) -> bool {
         // A prompt that ends with a whole block has its mark before that block.
         let needed = |mark: usize| self.first_entry(mark).saturating_sub(BRANCH_SLACK)..=mark / BLOCK_TOKENS;

@@ -103,3 +103,24 @@ fn choices_of_a_prompt_that_is_longer_than_the_pool_compute_it_once() {
     rig.finish();
     assert_eq!(rig.device.rows, 992 + 8 * (8 + 7));
 }
+
+#[test]
+#[should_panic = "another layer's block is read"]
+fn the_fake_device_notices_a_block_of_another_cache() {
+    let mut rig = rig(&MIXED, 128, 100);
+    rig.add(request(100, 10));
+    (0..2).for_each(|_| _ = rig.step());
+    rig.step.tables[0].blocks[0] = rig.step.tables[1].blocks[0];
+    rig.device.forward(&rig.step);
+    rig.device.wait();
+}
+
+#[test]
+#[should_panic = "a freed block is in flight"]
+fn the_rig_notices_a_block_that_the_window_has_given_back() {
+    let mut rig = rig(&[WINDOW], 128, 100);
+    rig.add(request(100, 10));
+    rig.step();
+    rig.device.forward(&rig.step);
+    rig.check();
+}
