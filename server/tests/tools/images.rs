@@ -27,9 +27,12 @@ fn launched(cards: &[&str], settings: &[(&str, &str)], cases: &str) -> BTreeSet<
 }
 
 fn every_kernel_passes(card: &str, backend: &str) {
-    let manifest = format!("{}/../backend-{backend}/images/manifest.json", env!("CARGO_MANIFEST_DIR"));
-    let manifest: Value = serde_json::from_slice(&fs::read(manifest).unwrap()).unwrap();
-    let shipped = manifest.as_object().unwrap().values().flat_map(|op| names(&op["kernels"]));
+    let files = fs::read_dir(format!("{}/../backend-{backend}/images", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let manifests: Vec<Value> = (files.map(|file| file.unwrap().path()))
+        .filter(|file| file.extension().is_some_and(|end| end == "json"))
+        .map(|file| serde_json::from_slice(&fs::read(file).unwrap()).unwrap())
+        .collect();
+    let shipped = manifests.iter().flat_map(|manifest| names(&manifest["kernels"]));
     let mut ran = launched(&[card], &[], "--scale tiny");
     // NCCL brings the kernels that pack its messages. Without it, a decode step's sums can take two rounds.
     ran.extend(launched(&[card, card], &[("EVERYARCH_EMULATOR_NCCL", "1")], "--scale tiny"));
@@ -39,7 +42,7 @@ fn every_kernel_passes(card: &str, backend: &str) {
         let settings = [("EVERYARCH_LINEAR", choice), ("EVERYARCH_EMULATOR_CUBLAS", "1")];
         ran.extend(launched(&[card], &settings, "--scale tiny --filter gated-130x40"));
     }
-    let has_use = |name: &String| backend != "rocm" || !name.starts_with("finish_product");
+    let has_use = |name: &String| backend != "rocm" || !name.starts_with("linear_finish");
     assert_eq!(ran, shipped.filter(has_use).collect());
 }
 
