@@ -1,5 +1,5 @@
 //! What can be known of the GPU backends' speed without a GPU: what their kernels ask of a card, and what a
-//! step costs the host. It runs itself again under `ci/emulate`. docs/gpu-speed.md has the method.
+//! step costs the host. It runs itself again under `ci/emulate`.
 
 mod host;
 mod machine_code;

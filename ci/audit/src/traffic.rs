@@ -1,4 +1,8 @@
-//! What batch-1 decode asks of one card's memory, in one rank's share of a layer of each workload.
+//! What batch-1 decode asks of one card's memory, in one rank's share of a layer of each workload, and in
+//! the attention of other sizes of head. These are emulated counts with the default kernels, not times.
+//!
+//! A row of the table has the worst of its launches in each column. The audit fails if a figure passes its limit or
+//! differs from [`RECORD`], if a kernel that it runs has a bank conflict, or if any tuned kernel spills.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -8,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use everyarch_backend_api::ops::{Epilogue, Linear};
 use everyarch_backend_api::{
     Activation, BLOCK_TOKENS, Backend, DType, Encoding, KvFormat, KvGroup, Op, Packing, Precision, Probe,
-    Program, ProgramBuilder, QuantisedRows, Rows, Settings, WeightId, WeightReader, Weights,
+    Program, ProgramBuilder, QuantisedRows, Rope, Rows, Settings, WeightId, WeightReader, Weights,
 };
 use everyarch_emulator_device::Card;
 use everyarch_engine::EngineOptions;
@@ -19,14 +23,23 @@ use crate::rig::{self, in_repository};
 use crate::trace::{Launch, Reads, take_launches};
 
 pub(crate) const CARDS: [&str; 6] = ["a100", "l20", "h100", "2080ti", "t4", "mi210"];
-pub(crate) const HEADING: &str = "\
-| card | workload | weights read | KV read | int8 KV read | sectors used | in 16-byte loads | blocks for each SM | in flight |
-|---|---|---|---|---|---|---|---|---|";
-const PAGE: &str = "docs/gpu-speed.md";
+pub(crate) const HEADING: &str =
+    "card\tworkload\tweights_read\tkv_read\tint8_kv_read\tsectors_used\twide_loads\tblocks_per_sm\tin_flight";
+/// What `everyarch-audit traffic` printed when the kernels last changed.
+const RECORD: &str = "ci/audit/traffic.tsv";
 
 /// Each workload's mean context while it decodes.
 const CONTEXTS: [(&str, usize); 5] =
     [("l20", 1049), ("a100-pair", 6740), ("mi210", 528), ("a100", 450), ("2080ti", 400)];
+/// Query heads, KV heads, head size, any window, and context.
+type HeadShape = (usize, usize, usize, Option<usize>, usize);
+/// Attention layers that no workload has. E2B's windows are left out: their 512 keys make only 16 blocks.
+const OTHER_HEADS: [(&str, HeadShape); 4] = [
+    ("phi-3-mini", (32, 32, 96, None, 1024)),
+    ("gemma-4-31b-window", (32, 16, 256, Some(1024), 2000)),
+    ("gemma-4-31b-full", (32, 4, 512, None, 4096)),
+    ("gemma-4-e2b-full", (8, 1, 512, None, 32_768)),
+];
 /// Assumed for every card, in seconds.
 const LATENCY: f64 = 500e-9;
 /// A context repeats this many blocks, so that filling it is quick. No burst of loads spans as many.
@@ -70,13 +83,17 @@ struct Payload {
 /// One launch, or the worst of several.
 #[derive(Clone, Copy)]
 struct Finding {
-    /// Bytes fetched, over those that it must read.
+    /// Bytes of the 32-byte sectors that were touched, over those that it must read. A sector counts once for all that
+    /// a warp asks for between two matrix instructions.
     read: f64,
+    /// The share of those bytes that were asked for.
     sector_use: f64,
-    /// The share of the elements that came in 16-byte loads.
+    /// The share of the elements that came in 16-byte loads. Scales come in narrower ones.
     wide: f64,
+    /// Of the blocks that multiplied.
     blocks_per_multiprocessor: f64,
-    /// Bytes in flight, over the bandwidth times the latency.
+    /// Bytes that resident warps have asked for, over the bandwidth times the latency. A warp counts for the lesser of
+    /// its mean burst on the emulator and its longest run of loads in the disassembly.
     cover: f64,
     /// Whether that is enough, or else all that there is: the whole of a weight, or all the keys.
     is_covered: bool,
@@ -191,21 +208,17 @@ impl Auditor {
         context: usize,
     ) -> Result<Finding> {
         let (heads, size) = (2 * group.kv_heads, group.key_size);
+        let keys = context.min(group.window.unwrap_or(context));
         let p = ProgramBuilder::new(dtype);
         let qkv = p.input(Rows::Tokens, (group.heads + heads) * size, Precision::Model);
         group.format = format;
         let _ = p.attention(p.rope_and_cache(qkv, p.kv_group(group).layer(0)));
         let launch = self.run(&p.finish()?, qkv, &[(0, BLOCKS * BLOCK_TOKENS), (context - 1, 1)])?;
         let (element_bytes, scale_bytes) = if format == KvFormat::Int8 { (1, 2) } else { (2, 0) };
-        let elements = (context * heads * size * element_bytes) as f64;
-        Ok(self.judge(
-            launch,
-            2,
-            Payload { elements, all: elements + (context * heads * scale_bytes) as f64 },
-        ))
+        let elements = (keys * heads * size * element_bytes) as f64;
+        Ok(self.judge(launch, 2, Payload { elements, all: elements + (keys * heads * scale_bytes) as f64 }))
     }
 
-    /// A row of the table, and whether it is within the limits.
     fn workload(&mut self, workload: &Value, context: usize) -> Result<(String, bool)> {
         let mut config = workload["config"].clone();
         config["num_hidden_layers"] = 1.into();
@@ -226,16 +239,32 @@ impl Auditor {
                 )?);
             }
         }
-        let group = &program.kv_groups()[0];
+        self.row(
+            workload["name"].as_str().unwrap_or_default(),
+            &products,
+            dtype,
+            &program.kv_groups()[0],
+            context,
+        )
+    }
+
+    /// A row of the table for any products and a group's attention, and whether it is within the limits.
+    fn row(
+        &mut self,
+        name: &str,
+        products: &[Finding],
+        dtype: DType,
+        group: &KvGroup,
+        context: usize,
+    ) -> Result<(String, bool)> {
         let cache = self.attention(dtype, group.clone(), KvFormat::Model, context)?;
         let packed = self.attention(dtype, group.clone(), KvFormat::Int8, context)?;
-        let weights = products.iter().copied().fold(products[0], Finding::worse);
-        let worst = weights.worse(cache).worse(packed);
+        let weights = products.iter().copied().reduce(Finding::worse);
+        let worst = weights.into_iter().fold(cache.worse(packed), Finding::worse);
         let row = format!(
-            "| `{}` | {} | {:.3} | {:.3} | {:.3} | {:.1}% | {:.0}% | {:.1} | {:.1} |",
+            "{}\t{name}\t{}\t{:.3}\t{:.3}\t{:.1}%\t{:.0}%\t{:.1}\t{:.1}",
             self.card.key,
-            workload["name"].as_str().unwrap_or_default(),
-            weights.read,
+            weights.map_or("-".into(), |weights| format!("{:.3}", weights.read)),
             cache.read,
             packed.read,
             100.0 * worst.sector_use,
@@ -268,18 +297,27 @@ pub(crate) fn audit(key: &str) -> Result<()> {
     auditor.run_other_products()?;
     let workloads: Vec<Value> =
         serde_json::from_slice(&fs::read(in_repository("bench/src/workloads.json"))?)?;
-    let page = fs::read_to_string(in_repository(PAGE))?;
+    let record = fs::read_to_string(in_repository(RECORD))?;
     let mut faults = vec![];
-    for (name, context) in CONTEXTS {
-        let workload = workloads.iter().find(|workload| workload["name"] == name);
-        let (row, passes) =
-            auditor.workload(workload.with_context(|| format!("there is no workload {name}"))?, context)?;
+    let mut report = |name, (row, passes): (String, bool)| {
         println!("{row}");
         if !passes {
             faults.push(format!("{name} is outside the limits"));
-        } else if !page.contains(&row) {
-            faults.push(format!("{PAGE} has other figures for {name}"));
+        } else if !record.lines().any(|line| line == row) {
+            faults.push(format!("{RECORD} has other figures for {name}"));
         }
+    };
+    for (name, context) in CONTEXTS {
+        let workload = workloads.iter().find(|workload| workload["name"] == name);
+        report(
+            name,
+            auditor.workload(workload.with_context(|| format!("there is no workload {name}"))?, context)?,
+        );
+    }
+    for (name, (heads, kv_heads, size, window, context)) in OTHER_HEADS {
+        let mut group = KvGroup::with_head_size(1, heads, kv_heads, size, Rope::new(vec![]));
+        group.window = window;
+        report(name, auditor.row(name, &[], DType::F16, &group, context)?);
     }
     let conflicts = auditor.bank_conflicts.iter().filter(|(_, count)| **count > 0);
     faults.extend(conflicts.map(|(kernel, count)| format!("{kernel} had {count} bank conflicts")));
