@@ -20,14 +20,19 @@ struct TiledAttention {
     static constexpr int ROW_CHUNKS = HEAD / 8;
     // One chunk of padding puts eight rows in a row on different banks.
     static constexpr int ROW_BYTES = (ROW_CHUNKS + 1) * sizeof(Chunk);
-    static constexpr int KEY_TILE = 0, VALUE_TILE = KEYS * ROW_BYTES, QUERY_TILE = 2 * KEYS * ROW_BYTES;
+    static constexpr bool IS_DECODE = Shape::ROWS == 16;
+    // Cards that copy through registers have 64 KB, and decode needs a second block to load while the first
+    // multiplies. The widest heads make room for it by putting keys and values in one tile, in turn.
+    static constexpr bool ONE_TILE =
+        IS_DECODE && !__is_empty(arch::Copies<1>) && 4 * KEYS * ROW_BYTES > 64 << 10;
+    static constexpr int KEY_TILE = 0, VALUE_TILE = ONE_TILE ? 0 : KEYS * ROW_BYTES;
+    static constexpr int QUERY_TILE = VALUE_TILE + KEYS * ROW_BYTES;
     // How many of a warp's tiles of queries are in shared memory.
     static constexpr int SHARED_QUERIES = DOWN * ALONG * Shape::SHARED_PERCENT / 100;
     static constexpr int QUERY_BYTES = SHARED_QUERIES * THREADS * sizeof(arch::Operand);
     static constexpr int SCORE_TILE = QUERY_TILE + QUERY_BYTES;
     static constexpr int SCORE_BYTES = SLICES > 1 ? SLICES* Shape::ROWS* KEYS * sizeof(float) : 0;
     static constexpr Launch LAUNCH{THREADS, SCORE_TILE + SCORE_BYTES, Shape::ROWS, KEYS, TUNED};
-    static constexpr bool IS_DECODE = Shape::ROWS == 16;
     using Arguments = AttentionArguments;
     using Parts = Merger<Format, HEAD, SLICES, Shape::ROWS>;
     using Outputs = arch::Sums[DOWN][ALONG];
@@ -248,6 +253,7 @@ struct TiledAttention {
         NO_UNROLL for (u32 key = work.first_key; key < work.end_key; key += KEYS) {
             auto next_blocks = pager.look_up(a.cache, key + KEYS);
             bool is_last = key + KEYS >= work.end_key, is_visible = key < visible_end;
+            if constexpr (ONE_TILE) arch::barrier();
             pager.finish(KEY_TILE);
             pager.start(VALUE_TILE, a.cache.values, blocks, key);
             Scores scores = {};
@@ -255,6 +261,7 @@ struct TiledAttention {
                 multiply_keys(scores, queries);
                 if constexpr (SLICES > 1) publish_shares(scores);
             }
+            if constexpr (ONE_TILE) arch::barrier();
             pager.finish(VALUE_TILE);
             blocks = next_blocks;
             if (!is_last) pager.start(KEY_TILE, a.cache.keys, blocks, key + KEYS);

@@ -68,6 +68,8 @@ fn add_other_sizes(list: &mut List) {
         add_case(list, Full, Invariant, "past-64", [2, 1, size], Setup::twins(&[64]).int8());
         add_case(list, Full, Plain, "mixed", [2, 1, size], Setup::mixed());
     }
+    // Enough queries and parts to be merged in two levels.
+    add_case(list, Full, AsGiven, "long", [8, 1, 256], Setup::long(600, 257).with(Twist::CapAndSinks));
     add_case(list, Card, AsGiven, "long-4096", [32, 32, 96], Setup::long(4096, 2048));
     add_case(list, Card, AsGiven, "long-4096", [32, 16, 256], Setup::long(4096, 2048).window(1024));
     add_case(list, Card, AsGiven, "long-4096", [32, 4, 512], Setup::long(4096, 2048));

@@ -45,6 +45,8 @@ pub(super) const SMALL: Llama = Llama {
 pub(super) const SHALLOW: Llama = Llama { layers: 1, tied: false, ..SMALL };
 pub(super) const MODERN: Llama = Llama { modern: true, ..SHALLOW };
 pub(super) const INT4: Llama = Llama { packing: Some(Packing { bits: 4, group: 32 }), ..SMALL };
+/// Attention regroups its columns as it stores them, and here several warps share a head.
+pub(super) const WIDE_INT4: Llama = Llama { layers: 1, head_size: 256, ..INT4 };
 pub(super) const INT8: Llama =
     Llama { packing: Some(Packing { bits: 8, group: 64 }), cache: KvFormat::Int8, ..MODERN };
 pub(super) const MEDIUM: Llama =

@@ -6,7 +6,7 @@ mod llama;
 mod traffic;
 
 use self::gemma::Gemma;
-use self::llama::{BEYOND_F16, INT4, INT8, LARGE, MEDIUM, MODERN, SHALLOW, SMALL};
+use self::llama::{BEYOND_F16, INT4, INT8, LARGE, MEDIUM, MODERN, SHALLOW, SMALL, WIDE_INT4};
 use self::traffic::Traffic;
 use super::{List, Mode};
 use crate::conformance::Scale::{self, Card, Full, Tiny};
@@ -52,6 +52,7 @@ pub(super) fn add(list: &mut List) {
     add_case(list, Full, Invariant, "medium-twins-140", MEDIUM, Traffic::twins(140));
     add_case(list, Full, Invariant, "int4-twins-140", INT4, Traffic::twins(140));
     add_case(list, Full, Invariant, "int8-twins-140", INT8, Traffic::twins(140));
+    add_case(list, Full, AsGiven, "wide-heads-act-order", WIDE_INT4, Traffic::replayed(70));
     add_case(list, Full, AsGiven, "int8-shared-blocks", INT8, Traffic::shared());
     add_case(list, Full, Plain, "int8", INT8, Traffic::mixed());
     add_case(list, Full, AsGiven, "two-caches-padded-batches", GEMMA, Traffic::padded());
