@@ -34,6 +34,8 @@ fn every_kernel_passes(card: &str, backend: &str) {
         .collect();
     let shipped = manifests.iter().flat_map(|manifest| names(&manifest["kernels"]));
     let mut ran = launched(&[card], &[], "--scale tiny");
+    // The batch-invariant kernels for an int8 cache of the rarer heads.
+    ran.extend(launched(&[card], &[], "--scale full --filter past-64-2q1kv"));
     // NCCL brings the kernels that pack its messages. Without it, a decode step's sums can take two rounds.
     ran.extend(launched(&[card, card], &[("EVERYARCH_EMULATOR_NCCL", "1")], "--scale tiny"));
     ran.extend(launched(&[card, card], &[], "--scale full --filter no-custom-sharded"));
@@ -43,7 +45,8 @@ fn every_kernel_passes(card: &str, backend: &str) {
         ran.extend(launched(&[card], &settings, "--scale tiny --filter gated-130x40"));
     }
     let has_use = |name: &String| backend != "rocm" || !name.starts_with("linear_finish");
-    assert_eq!(ran, shipped.filter(has_use).collect());
+    let shipped = shipped.filter(has_use).collect();
+    assert_eq!(Vec::from_iter(ran.symmetric_difference(&shipped)), [""; 0], "shipped or run, but not both");
 }
 
 #[test]
