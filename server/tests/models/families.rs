@@ -158,13 +158,18 @@ fn each_family_agrees_in_f32_on_one_and_two_cpu_ranks() {
     }
 }
 
+/// In f16, so that the bound is spent on int8 alone: bf16 by itself takes up to half of it.
 #[test]
 fn each_family_agrees_when_quantised_to_int8_at_load() {
-    let dense = cases().filter(|case| !case.is_packed());
-    assert_agree(dense, device, Some("int8"), |options| options.quantization = Some(Quantization::Int8));
+    assert_agree(cases().filter(|case| !case.is_packed()), device, Some("int8"), |options| {
+        (options.dtype, options.quantization) = (Some(DType::F16), Some(Quantization::Int8));
+    });
 }
 
+/// In f16, for the same reason.
 #[test]
 fn each_family_agrees_with_a_quantised_cache() {
-    assert_agree(cases(), device, Some("int8"), |options| options.kv_format = KvFormat::Int8);
+    assert_agree(cases(), device, Some("int8"), |options| {
+        (options.dtype, options.kv_format) = (Some(DType::F16), KvFormat::Int8);
+    });
 }
