@@ -3,7 +3,8 @@
 // An architecture header supplies, in namespace `arch`: LANES; thread and block numbers; barriers,
 // fences, atomics and a shuffle; approximate exp2, log2 and rsqrt; a 16 x 16 x 16 matrix product over
 // `Operand` and `Sums`, with the loads that feed it; and `Copies`, which moves tiles from global to
-// shared memory. Its `tiles` namespace picks each kernel's shape. docs/kernels.md has the contract.
+// shared memory. Its `tiles` namespace picks each kernel's shape. docs/internals/adding-a-card.md has the
+// contract.
 #pragma once
 
 using u16 = unsigned short;
