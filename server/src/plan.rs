@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use everyarch_bench::plan::{self, Efficiencies, Hardware, Scenario};
 use everyarch_bench::workloads::{Lengths, Load, Workload};
 use everyarch_engine::Checkpoint;
@@ -101,6 +101,12 @@ impl Args {
             !(is_named && self.gpu.is_some()),
             "--gpu names a GPU to plan for from its datasheet, and --device one in this machine\n  help: leave one of them out"
         );
+        if let Some(cards) = self.cards.as_ref().filter(|cards| !cards.exists()) {
+            bail!(
+                "--cards {} is not a file\n  help: to choose a GPU by its name, use --gpu",
+                cards.display()
+            );
+        }
         let is_cpu = self.gpu.as_ref().is_some_and(|name| name.parse() == Ok(DeviceChoice::CPU));
         let preset = self.workload.filter(|_| !is_named && !is_cpu);
         let ranks = self.engine.given_ranks().or(preset.map(|preset| preset.ranks)).unwrap_or(1);

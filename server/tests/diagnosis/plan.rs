@@ -236,6 +236,7 @@ fn a_file_of_cards_with_every_field_of_the_first_release_is_read() {
 fn what_cannot_be_planned_is_refused_with_the_way_out() {
     let model = large();
     model.assert_refused("plan . --gpu l21", &["no card \"l21\"", "a100-80g, h100, l20", "--cards"]);
+    model.assert_refused("plan . --card l20", &["--cards l20 is not a file", "use --gpu"]);
     model.assert_refused("plan . --gpu l20 -tp 7", &["-tp"]);
     model.assert_refused("plan . --gpu l20 -tp 8 --link nvlink", &["use --link pcie4"]);
     model.assert_refused("plan . --gpu l20 --device cpu", &["leave one of them out"]);
