@@ -1,6 +1,8 @@
 //! The scheduler with no device, for predictions on virtual time.
 
-use everyarch_backend_api::{Cache, Limits, Program, STEPS_IN_FLIGHT, Sampled, Step, StepResult, TokenId};
+use everyarch_backend_api::{
+    BLOCK_TOKENS, Cache, Limits, Program, STEPS_IN_FLIGHT, Sampled, Step, StepResult, TokenId,
+};
 
 use super::{Event, RequestId, Scheduler};
 use crate::request::Rules;
@@ -20,15 +22,19 @@ pub struct Simulation {
 }
 
 impl Simulation {
-    /// For a model whose layers all see every token. Of `options`, the pace and the prefix cache apply.
+    /// As if every layer kept every token, so the context is no longer than the pool. Of `options`, the pace and
+    /// the prefix cache apply.
     ///
     /// # Panics
-    /// If the pool cannot hold a context, or a step has fewer tokens or outputs than sequences.
+    /// If a step has fewer tokens or outputs than sequences.
     pub fn new(limits: Limits, options: &EngineOptions) -> Self {
+        // `Sizing` gives a model with a window a context that its pool could not hold whole.
+        let limits =
+            Limits { context: limits.context.min(limits.blocks.saturating_mul(BLOCK_TOKENS)), ..limits };
         Self::over(Scheduler::new(limits, &[Cache::FULL], options.itl_target, limits.blocks), options)
     }
 
-    /// The same for any model, with its sliding windows.
+    /// The same for any model, with its sliding windows. It also panics if the pool is too small for the context.
     pub fn for_program(program: &Program, limits: Limits, options: &EngineOptions) -> Self {
         Self::over(Scheduler::for_program(program, limits, options.itl_target, limits.blocks), options)
     }

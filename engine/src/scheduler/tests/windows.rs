@@ -3,7 +3,7 @@
 use everyarch_backend_api::{Cache, CacheKind, Limits};
 
 use super::{Rig, limits, request, salted};
-use crate::{KvPool, Request};
+use crate::{EngineOptions, KvPool, Request, Simulation};
 
 const WINDOW: Cache = Cache { kind: CacheKind::Window(40), parts: 1 };
 /// Like Gemma's: most layers have a window.
@@ -123,4 +123,12 @@ fn the_rig_notices_a_block_that_the_window_has_given_back() {
     rig.step();
     rig.device.forward(&rig.step);
     rig.check();
+}
+
+#[test]
+fn a_simulation_with_no_window_refuses_what_only_a_window_would_fit() {
+    let mut simulation =
+        Simulation::new(Limits { context: 4096, ..limits(64, 4, 32) }, &EngineOptions::default());
+    assert!(simulation.add(500, 12).is_ok());
+    assert!(simulation.add(1000, 12).is_err());
 }
