@@ -40,7 +40,6 @@ pub(crate) enum QkNorm {
     /// The same, and each value head too, with gains of one.
     PerHeadWithValues,
     /// All query heads together, and all key heads together.
-    #[allow(dead_code, reason = "a new family must need no change outside its own file")]
     AcrossHeads,
 }
 
