@@ -45,7 +45,7 @@ pub(crate) struct ParserArgs {
     #[arg(long, value_name = "NAME", ignore_case = true)]
     tool_call_parser: Option<ToolCallParser>,
 
-    /// How the model marks its reasoning [default: from the template]
+    /// The format of reasoning [default: from the template]
     #[arg(long, value_name = "NAME", ignore_case = true)]
     reasoning_parser: Option<ReasoningParser>,
 }

@@ -253,6 +253,7 @@ impl<'a> Launch<'a> {
         let arg = own(self.command, &given.name)?;
         let alone = Arg::new("value")
             .value_parser(arg.get_value_parser().clone())
+            .value_delimiter(arg.get_value_delimiter())
             .ignore_case(arg.is_ignore_case_set());
         let mut converter = Command::new("").no_binary_name(true).arg(alone);
         given.values.iter().find_map(|value| {

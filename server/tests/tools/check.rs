@@ -19,8 +19,9 @@ fn json_and_junit_report_the_cases_that_ran() {
 #[test]
 fn the_summary_names_the_kernels_of_both_forms() {
     let run = everyarch("check --device cpu --scale tiny --filter model/bf16/tied,model/bf16/plain", &[]);
-    for words in ["Linear    tuned", "Linear    plain", "Attention tuned", "ok: 2 passed, 0 mismatched"] {
-        assert!(run.text().contains(words), "{}", run.text());
+    let text = run.text().split_whitespace().collect::<Vec<_>>().join(" ");
+    for words in ["Linear tuned", "Linear plain", "Attention tuned", "ok: 2 passed, 0 mismatched"] {
+        assert!(text.contains(words), "{text}");
     }
 }
 
