@@ -6,7 +6,8 @@ use crate::ops::{Check, Pending, require};
 use crate::program::ValueInfo;
 use crate::{
     BufferId, DType, Encoding, Error, ErrorKind, KvGroup, KvGroupId, KvLayer, Op, OrderId, Precision,
-    Program, Rank, Result, Rows, Shape, Value, Weight, WeightId, WeightKind, cache, liveness,
+    Program, Rank, Result, Rows, Shape, StateGroup, StateLayer, Value, Weight, WeightId, WeightKind, cache,
+    liveness,
 };
 
 /// The f32 residual stream, which is changed in place. Changes to it wait for its next reader, which does
@@ -48,6 +49,7 @@ impl ProgramBuilder {
             values,
             buffers,
             kv_groups,
+            state: None,
             caches,
             cache_parts,
             ops,
@@ -94,7 +96,7 @@ impl ProgramBuilder {
     fn weight(&self, kind: WeightKind, rows: usize, columns: usize) -> WeightId {
         self.note(require(rows > 0 && columns > 0, || format!("a weight of {rows} x {columns} is empty")));
         let weights = &mut self.program.borrow_mut().weights;
-        weights.push(Weight { kind, rows, columns });
+        weights.push(Weight { kind, rows, columns, matrices: 1 });
         WeightId(weights.len() - 1)
     }
 
@@ -107,6 +109,13 @@ impl ProgramBuilder {
     pub fn encoded(&self, rows: usize, columns: usize, encoding: Encoding) -> WeightId {
         self.note(require(encoding.is_valid(), || format!("no backend has {encoding:?}")));
         self.weight(WeightKind::Matrix(encoding), rows, columns)
+    }
+
+    /// Declares a [stack](Weight::matrices) of `count` matrices that have `rows` each.
+    pub fn stacked(&self, count: usize, rows: usize, columns: usize, encoding: Encoding) -> WeightId {
+        let id = self.encoded(count * rows, columns, encoding);
+        self.program.borrow_mut().weights[id.0].matrices = count.max(1);
+        id
     }
 
     /// Declares a norm's gains, or other factors.
@@ -142,6 +151,16 @@ impl ProgramBuilder {
         self.kv_group(KvGroup { layers: 1, ..shape }).layer(0)
     }
 
+    /// Declares one recurrent layer's state. `shape.layers` is not read.
+    pub fn state_layer(&self, shape: StateGroup) -> StateLayer {
+        let group = self.program.borrow().state.unwrap_or(StateGroup { layers: 0, ..shape });
+        self.note(shape.check());
+        let is_alike = group == StateGroup { layers: group.layers, ..shape };
+        self.note(require(is_alike, || "recurrent layers have two shapes".into()));
+        self.program.borrow_mut().state = Some(StateGroup { layers: group.layers + 1, ..group });
+        StateLayer(group.layers)
+    }
+
     /// A value that the caller [writes](crate::Probe::write) before each step, to run an op by itself.
     pub fn input(&self, rows: Rows, width: usize, precision: Precision) -> Value {
         self.value(Shape { rows, width, precision })
@@ -172,7 +191,7 @@ impl ProgramBuilder {
             return Err(Error::new(ErrorKind::Invalid, format!("the model is malformed at {fault}")));
         }
         let mut program = self.program.into_inner();
-        (program.caches, program.cache_parts) = cache::divide(&program.kv_groups, program.dtype);
+        (program.caches, program.cache_parts) = cache::divide(&program);
         liveness::assign_buffers(&mut program);
         Ok(program)
     }

@@ -32,7 +32,7 @@ pub use backend::{Backend, Footprint, Form, Limits, Settings, Shard};
 pub use builder::{ProgramBuilder, Residual};
 pub use cache::{
     BLOCK_TOKENS, BlockId, BlockTable, BlockTables, Cache, CacheId, CacheKind, CachePart, KvFormat, KvGroup,
-    KvGroupId, KvLayer, PagePlace, PoolLayout, TableSpan,
+    KvGroupId, KvLayer, PagePlace, PoolLayout, StateGroup, StateLayer, TableSpan,
 };
 pub use cost::{Cost, Work};
 pub use device::{Capabilities, DeviceClass, DeviceInfo, Found, Memory, Peaks};

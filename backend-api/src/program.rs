@@ -1,6 +1,9 @@
 //! A model as a flat list of coarse ops over numbered values.
 
-use crate::{Cache, CacheKind, CachePart, DType, KvGroup, KvGroupId, KvLayer, Op, Weight, WeightId, Work};
+use crate::{
+    Cache, CacheKind, CachePart, DType, KvGroup, KvGroupId, KvLayer, Op, StateGroup, StateLayer, Weight,
+    WeightId, Work,
+};
 
 /// A matrix that one op makes and any number of later ones read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -107,8 +110,9 @@ pub struct Program {
     pub(crate) values: Vec<ValueInfo>,
     pub(crate) buffers: Vec<Shape>,
     pub(crate) kv_groups: Vec<KvGroup>,
+    pub(crate) state: Option<StateGroup>,
     pub(crate) caches: Vec<Cache>,
-    /// By group and layer.
+    /// By group and layer, and last, by the layers and heads of any state.
     pub(crate) cache_parts: Vec<Vec<CachePart>>,
     pub(crate) ops: Vec<Op>,
     pub(crate) hidden: Option<Value>,
@@ -200,6 +204,17 @@ impl Program {
     /// The blocks that hold a layer.
     pub fn cache_part(&self, kv: KvLayer) -> CachePart {
         self.cache_parts[kv.group.0][kv.layer]
+    }
+
+    /// The recurrent layers, if there are any.
+    pub fn state(&self) -> Option<&StateGroup> {
+        self.state.as_ref()
+    }
+
+    /// The blocks that hold one value head's state.
+    pub fn state_part(&self, layer: StateLayer, head: usize) -> CachePart {
+        let heads = self.state.expect("a layer has a group").value_heads;
+        self.cache_parts[self.kv_groups.len()][layer.0 * heads + head]
     }
 
     /// The sliding window of the layers that have one.

@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 
+use crate::ops::HeadState;
 use crate::{
     BLOCK_TOKENS, BlockId, CachePart, DType, Encoding, KvLayer, Packing, Program, QuantisedRows, Result,
-    Step, Value, WeightId, WeightKind, WeightReader,
+    StateLayer, Step, Value, WeightId, WeightKind, WeightReader,
 };
 
 pub(crate) fn dot(a: &[f32], b: &[f32]) -> f64 {
@@ -46,6 +47,8 @@ pub(crate) struct Machine {
     pub(crate) program: Program,
     /// What each rank gave to the collective that runs.
     pub(crate) contributions: Vec<Vec<f32>>,
+    /// By layer, value head and block.
+    pub(crate) states: HashMap<(StateLayer, usize, BlockId), HeadState>,
     values: Vec<Vec<f32>>,
     weights: Vec<Vec<f32>>,
     /// A token's rotated keys, and its values.
@@ -74,7 +77,14 @@ impl Machine {
             outcome?;
         }
         let values = vec![vec![]; program.values().len()];
-        Ok(Self { program: program.clone(), contributions: vec![], values, weights, cache: HashMap::new() })
+        Ok(Self {
+            program: program.clone(),
+            contributions: vec![],
+            states: HashMap::new(),
+            values,
+            weights,
+            cache: HashMap::new(),
+        })
     }
 
     pub(crate) fn get(&self, value: Value) -> &[f32] {

@@ -32,7 +32,7 @@ pub enum WeightKind {
 pub enum Encoding {
     /// In the program's [`DType`].
     Dense,
-    /// As integers, in groups with a scale and a zero. Only [`Linear`](crate::ops::Linear) reads them.
+    /// As integers, in groups with a scale and a zero. Only matmuls read them.
     Integer(Packing),
 }
 
@@ -91,6 +91,8 @@ pub struct Weight {
     pub rows: usize,
     /// Inputs of a matrix; the length of a vector.
     pub columns: usize,
+    /// The rows are those of this many equal matrices, one after another: one for each expert, or else 1.
+    pub matrices: usize,
 }
 
 impl Weight {

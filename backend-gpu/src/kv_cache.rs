@@ -1,6 +1,6 @@
 //! The pool of keys and values, the tables of turns, and each row's place in both.
 
-use everyarch_backend_api::{BLOCK_TOKENS, KvFormat, KvGroup, KvLayer, PoolLayout, Result, Rope};
+use everyarch_backend_api::{BLOCK_TOKENS, KvFormat, KvGroup, KvLayer, PoolLayout, Result, Rope, StateGroup};
 
 use crate::abi::{CacheLayer, CacheRow, Pages, ROPE_RUN};
 use crate::device::{Allocation, DevicePointer};
@@ -80,7 +80,7 @@ impl KvCache {
 
 impl State for KvCache {
     fn new(cx: &mut Lowering<'_>) -> Result<Self> {
-        let layout = PoolLayout::new(cx.program, page_bytes);
+        let layout = PoolLayout::new(cx.program, page_bytes, StateGroup::head_bytes);
         let regions =
             layout.regions.iter().map(|&bytes| cx.allocator.pool_region(bytes)).collect::<Result<_>>()?;
         let groups =

@@ -4,7 +4,7 @@
 //! a tensor with a row for each block. A page's offset is a kernel's argument, not a binding's, so the
 //! adapter's alignment for bindings does not apply.
 
-use everyarch_backend_api::{BLOCK_TOKENS, Bytes, KvGroup, KvLayer, PoolLayout, Program, Result};
+use everyarch_backend_api::{BLOCK_TOKENS, Bytes, KvGroup, KvLayer, PoolLayout, Program, Result, StateGroup};
 use wgpu::Buffer;
 
 use crate::feed::{Feed, Section};
@@ -31,10 +31,14 @@ pub(crate) struct PoolPlan {
 
 impl PoolPlan {
     pub(crate) fn new(program: &Program, blocks: usize, part_limit: usize) -> Result<Self> {
-        let layout = PoolLayout::new(program, |group| {
-            let packs: usize = head_packs(group).iter().sum();
-            [BLOCK_TOKENS * group.kv_heads * packs * PACK * program.dtype().size(), 0]
-        });
+        let layout = PoolLayout::new(
+            program,
+            |group| {
+                let packs: usize = head_packs(group).iter().sum();
+                [BLOCK_TOKENS * group.kv_heads * packs * PACK * program.dtype().size(), 0]
+            },
+            StateGroup::head_bytes,
+        );
         let regions = layout.regions.iter().map(|&row_bytes| {
             Ok(Split {
                 rows: blocks,

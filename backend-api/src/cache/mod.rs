@@ -2,10 +2,11 @@
 //!
 //! There is one pool of equal blocks. Each kind of cache in a program has its own table of them, whose
 //! entries hold [`BLOCK_TOKENS`] tokens of all its layers. Kinds differ in size, so an entry of a larger kind
-//! is several blocks, its parts, and each layer lies in one part.
+//! is several blocks, its parts, and each layer, or each head of a recurrent one, lies in one part.
 
 mod kv;
 mod pool;
+mod state;
 mod table;
 
 use std::ops::Range;
@@ -13,6 +14,7 @@ use std::ops::Range;
 pub use self::kv::{KvFormat, KvGroup, KvGroupId, KvLayer};
 pub(crate) use self::pool::divide;
 pub use self::pool::{PagePlace, PoolLayout};
+pub use self::state::{StateGroup, StateLayer};
 pub use self::table::{BlockTable, BlockTables, TableSpan};
 
 /// Tokens in a block of the KV cache.

@@ -13,6 +13,15 @@ pub struct Norm {
     pub epsilon: f32,
 }
 
+/// A second term beside a delta, which becomes `norms[0](delta) + norms[1](value)` before anything else.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Branch {
+    /// At full precision. It is not changed.
+    pub value: Value,
+    /// Of the delta, and of `value`.
+    pub norms: [Norm; 2],
+}
+
 /// `residual = (residual + delta_norm(delta)) * factor` in place, then `out = norm(residual)`. Any of the
 /// four may be left out.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -21,6 +30,8 @@ pub struct AddRmsNorm {
     pub residual: Value,
     /// At full precision. It is not changed.
     pub delta: Option<Value>,
+    /// Only with a `delta`.
+    pub branch: Option<Branch>,
     /// Only with a `delta`.
     pub delta_norm: Option<Norm>,
     /// A gain of one element.
@@ -40,24 +51,37 @@ pub(crate) fn rms_norm(values: &[f32], gain: &[f32], epsilon: f32) -> Vec<f32> {
     rows.collect()
 }
 
+impl AddRmsNorm {
+    fn terms(&self) -> impl Iterator<Item = Value> {
+        self.delta.into_iter().chain(self.branch.map(|branch| branch.value))
+    }
+
+    fn norms(&self) -> impl Iterator<Item = Norm> {
+        self.branch.into_iter().flat_map(|branch| branch.norms).chain(self.delta_norm).chain(self.norm)
+    }
+}
+
 impl Definition for AddRmsNorm {
     fn operands(&self) -> Vec<(Value, Access)> {
         let changes = self.delta.is_some() || self.factor.is_some();
         let residual = (self.residual, if changes { Access::Update } else { Access::Read });
-        let delta = self.delta.map(|delta| (delta, Access::Read));
-        [residual].into_iter().chain(delta).chain([(self.out, Access::Write)]).collect()
+        [residual]
+            .into_iter()
+            .chain(self.terms().map(|term| (term, Access::Read)))
+            .chain([(self.out, Access::Write)])
+            .collect()
     }
 
     fn weights(&self) -> Vec<WeightId> {
-        self.delta_norm.iter().chain(&self.norm).map(|norm| norm.gain).chain(self.factor).collect()
+        self.norms().map(|norm| norm.gain).chain(self.factor).collect()
     }
 
     fn check(&self, program: &Program) -> Check {
         let stream = Shape { precision: Precision::Full, ..program.shape(self.residual) };
-        for value in [self.residual].into_iter().chain(self.delta) {
+        for value in [self.residual].into_iter().chain(self.terms()) {
             require_shape(program, value, stream)?;
         }
-        for norm in self.delta_norm.iter().chain(&self.norm) {
+        for norm in self.norms() {
             require_vector(program, norm.gain, WeightKind::Gain, stream.width)?;
         }
         self.factor.map_or(Ok(()), |factor| require_vector(program, factor, WeightKind::Gain, 1))?;
@@ -70,8 +94,13 @@ impl Definition for AddRmsNorm {
             None => values.to_vec(),
         };
         let mut stream = machine.get(self.residual).to_vec();
-        let delta = self.delta.map_or(vec![], |delta| normed(machine.get(delta), self.delta_norm));
-        stream.iter_mut().zip(delta).for_each(|(x, delta)| *x += delta);
+        let mut delta = self.delta.map_or(vec![], |delta| machine.get(delta).to_vec());
+        if let Some(Branch { value, norms }) = self.branch {
+            let terms =
+                normed(&delta, Some(norms[0])).into_iter().zip(normed(machine.get(value), Some(norms[1])));
+            delta = terms.map(|(first, second)| first + second).collect();
+        }
+        stream.iter_mut().zip(normed(&delta, self.delta_norm)).for_each(|(x, delta)| *x += delta);
         let factor = self.factor.map_or(1.0, |factor| machine.weight(factor)[0]);
         stream.iter_mut().for_each(|x| *x *= factor);
         machine.set(self.out, normed(&stream, self.norm));
@@ -83,6 +112,7 @@ impl Definition for AddRmsNorm {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Pending {
     delta: Option<Value>,
+    branch: Option<Branch>,
     delta_norm: Option<Norm>,
     factor: Option<WeightId>,
 }
@@ -106,9 +136,20 @@ impl ProgramBuilder {
 
     /// The same, after any norm of the value.
     pub fn add_normed(&self, residual: Residual, delta: Value, norm: Option<Norm>) -> Residual {
+        self.add_branches(residual, delta, None, norm)
+    }
+
+    /// The same for a value that has any second term.
+    pub fn add_branches(
+        &self,
+        residual: Residual,
+        delta: Value,
+        branch: Option<Branch>,
+        norm: Option<Norm>,
+    ) -> Residual {
         let is_first = self.take_pending(residual).is_none();
         self.note(require(is_first, || "two additions have no norm between them".into()));
-        self.defer(residual, Pending { delta: Some(delta), delta_norm: norm, factor: None })
+        self.defer(residual, Pending { delta: Some(delta), branch, delta_norm: norm, factor: None })
     }
 
     /// Multiplies the stream by a gain of one element.
@@ -125,9 +166,9 @@ impl ProgramBuilder {
 
     /// The stream after any norm, at a precision that a `Linear` can read.
     pub fn read_residual(&self, residual: Residual, norm: Option<Norm>, precision: Precision) -> Value {
-        let Pending { delta, delta_norm, factor } = self.take_pending(residual).unwrap_or_default();
+        let Pending { delta, branch, delta_norm, factor } = self.take_pending(residual).unwrap_or_default();
         let out = self.value(Shape { precision, ..self.shape(residual.0) });
-        self.push(AddRmsNorm { residual: residual.0, delta, delta_norm, factor, norm, out });
+        self.push(AddRmsNorm { residual: residual.0, delta, branch, delta_norm, factor, norm, out });
         out
     }
 
@@ -135,6 +176,8 @@ impl ProgramBuilder {
     pub fn gather_residual(&self, residual: Residual) -> Residual {
         let gathered = Residual(self.gather_rows(residual.0));
         let Some(pending) = self.take_pending(residual) else { return gathered };
-        self.defer(gathered, Pending { delta: pending.delta.map(|delta| self.gather_rows(delta)), ..pending })
+        let delta = pending.delta.map(|delta| self.gather_rows(delta));
+        let branch = pending.branch.map(|branch| Branch { value: self.gather_rows(branch.value), ..branch });
+        self.defer(gathered, Pending { delta, branch, ..pending })
     }
 }

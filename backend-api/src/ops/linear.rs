@@ -78,6 +78,14 @@ impl Linear {
     }
 }
 
+/// What a label says of an encoding.
+pub(super) fn suffix(encoding: Encoding) -> String {
+    match encoding {
+        Encoding::Dense => String::new(),
+        Encoding::Integer(packing) => format!(" int{}", packing.bits),
+    }
+}
+
 impl Definition for Linear {
     fn operands(&self) -> Vec<(Value, Access)> {
         vec![(self.input, Access::Read), (self.out, Access::Write)]
@@ -90,9 +98,10 @@ impl Definition for Linear {
     fn check(&self, program: &Program) -> Check {
         let (input, weight) = (program.shape(self.input), program.weight(self.weight));
         require(input.precision != Precision::Full, || "Linear cannot read f32".into())?;
-        require(weight.encoding().is_some() && weight.columns == input.width, || {
-            format!("expected a matrix of {} columns, found {weight:?}", input.width)
-        })?;
+        require(
+            weight.encoding().is_some() && weight.matrices == 1 && weight.columns == input.width,
+            || format!("expected a matrix of {} columns, found {weight:?}", input.width),
+        )?;
         require(!self.epilogue.gated || weight.rows % 2 == 0, || {
             format!("{} rows are not a gate and an up", weight.rows)
         })?;
@@ -111,11 +120,7 @@ impl Definition for Linear {
     fn detail(&self, program: &Program) -> Option<String> {
         let weight = program.weight(self.weight);
         let gated = if self.epilogue.gated { " gated" } else { "" };
-        let encoding = match weight.encoding()? {
-            Encoding::Dense => String::new(),
-            Encoding::Integer(packing) => format!(" int{}", packing.bits),
-        };
-        Some(format!("{}x{}{gated}{encoding}", weight.rows, weight.columns))
+        Some(format!("{}x{}{gated}{}", weight.rows, weight.columns, suffix(weight.encoding()?)))
     }
 
     fn reference(&self, machine: &mut Machine, _: &Step) {

@@ -25,6 +25,8 @@ macro_rules! for_each_op {
             linear: Linear,
             rope_store_kv: RopeStoreKv,
             attention: Attention,
+            delta_rule: DeltaRule,
+            experts: Experts,
             all_reduce: AllReduce,
             all_gather: AllGather,
             sample: Sample,

@@ -2,9 +2,9 @@
 
 use super::{Access, Check, Definition, require};
 use crate::reference::Machine;
-use crate::{Cost, Precision, Program, ProgramBuilder, Step, Value, Work};
+use crate::{Activation, Cost, Precision, Program, ProgramBuilder, Step, Value, Work};
 
-/// `out[row][i] = input[row][i] * factors[row][first_column + i]`.
+/// `out[row][i] = input[row][i] * activation(factors[row][first_column + i])`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Multiply {
     /// At the model's precision, or wide.
@@ -13,6 +13,8 @@ pub struct Multiply {
     pub factors: Value,
     /// The first of the columns of `factors` that are used.
     pub first_column: usize,
+    /// Applied to the factors.
+    pub activation: Activation,
     /// Of the shape of `input`.
     pub out: Value,
 }
@@ -37,15 +39,23 @@ impl Definition for Multiply {
     fn reference(&self, machine: &mut Machine, _: &Step) {
         let rows = machine.rows(self.input).zip(machine.rows(self.factors));
         let pairs = rows.flat_map(|(row, factors)| row.iter().zip(&factors[self.first_column..]));
-        machine.set(self.out, pairs.map(|(value, factor)| value * factor).collect());
+        let product =
+            |(&value, &factor): (&f32, &f32)| value * self.activation.reference(factor.into()) as f32;
+        machine.set(self.out, pairs.map(product).collect());
     }
 }
 
 impl ProgramBuilder {
-    /// `input` times as many columns of `factors`, from `first_column` on.
-    pub fn multiply(&self, input: Value, factors: Value, first_column: usize) -> Value {
+    /// `input` times as many columns of `factors`, from `first_column` on, after an activation.
+    pub fn multiply(
+        &self,
+        input: Value,
+        factors: Value,
+        first_column: usize,
+        activation: Activation,
+    ) -> Value {
         let out = self.value(self.shape(input));
-        self.push(Multiply { input, factors, first_column, out });
+        self.push(Multiply { input, factors, first_column, activation, out });
         out
     }
 }

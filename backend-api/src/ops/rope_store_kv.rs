@@ -47,7 +47,7 @@ pub struct HeadNorms {
 /// by their [scale](crate::Rope::query_scale), and stores keys and values in `kv`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RopeStoreKv {
-    /// At the model's precision. It is not changed.
+    /// At the model's precision. It is not changed, and any columns after the heads are not read.
     pub qkv: Value,
     /// What `qkv` holds.
     pub heads: Heads,
@@ -86,7 +86,7 @@ impl RopeStoreKv {
         (position, long): (usize, bool),
         gain: impl Fn(WeightId) -> Vec<f32>,
     ) -> [Vec<f32>; 3] {
-        let (queries, rest) = row.split_at(group.heads * group.key_size);
+        let (queries, rest) = row[..self.heads.width(group)].split_at(group.heads * group.key_size);
         let (keys, values) = match self.heads {
             Heads::Qkv => rest.split_at(group.kv_heads * group.key_size),
             Heads::Qk | Heads::Q => (rest, rest),
@@ -126,7 +126,11 @@ impl Definition for RopeStoreKv {
     fn check(&self, program: &Program) -> Check {
         let (group, layer) = (program.kv_group(self.kv), self.kv.layer);
         require(layer < group.layers, || format!("layer {layer} is not one of {}", group.layers))?;
-        let qkv = Shape { rows: Rows::Tokens, width: self.heads.width(group), precision: Precision::Model };
+        let qkv = Shape {
+            rows: Rows::Tokens,
+            width: self.heads.width(group).max(program.shape(self.qkv).width),
+            precision: Precision::Model,
+        };
         require_shape(program, self.qkv, qkv)?;
         require(self.heads != Heads::Qk || group.value_size == group.key_size, || {
             "keys cannot serve as values of another size".into()

@@ -121,7 +121,10 @@ impl Backend for Device {
 
     fn footprint(&self, program: &Program, limits: &Limits, _: Settings) -> Result<Footprint> {
         let element = Bytes(program.dtype().size() as u64);
-        let pages = |kv: &KvGroup| [kv.key_size, kv.value_size].map(|size| BLOCK_TOKENS * kv.kv_heads * size);
+        let pages = |kv: &KvGroup| {
+            [kv.key_size, kv.value_size]
+                .map(|size| BLOCK_TOKENS * kv.kv_heads * size * program.dtype().size())
+        };
         let rows = |rows| if rows == Rows::Tokens { limits.tokens } else { limits.outputs };
         let bytes = |Weight { kind, rows, columns, .. }| match kind {
             WeightKind::Matrix(Encoding::Integer(packing)) => {
@@ -132,7 +135,7 @@ impl Backend for Device {
         Ok(Footprint {
             weights: program.weights().map(|(_, weight)| bytes(weight)).sum(),
             scratch: program.buffers().iter().map(|buffer| Bytes(4) * rows(buffer.rows) * buffer.width).sum(),
-            block: element * PoolLayout::new(program, pages).block_bytes(),
+            block: Bytes(PoolLayout::new(program, pages, |state| state.head_bytes()).block_bytes() as u64),
         })
     }
 

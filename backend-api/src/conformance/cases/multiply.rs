@@ -1,12 +1,13 @@
 //! `Multiply`.
 
 use super::{Cases, List, Mode};
+use crate::Activation::{Identity, Sigmoid};
 use crate::conformance::Scale::{Card, Full, Tiny};
 use crate::conformance::data::{Format, Random};
 use crate::conformance::tolerance::Tolerance;
 use crate::conformance::trial::{Check, Trial};
 use crate::ops::Multiply;
-use crate::{Precision, ProgramBuilder, Rows};
+use crate::{Activation, Precision, ProgramBuilder, Rows};
 
 impl Cases for Multiply {
     fn add(list: &mut List) {
@@ -16,10 +17,14 @@ impl Cases for Multiply {
             (Full, 70, [1031, 7, 1100]),
             (Card, 999, [256, 10_496, 10_752]),
         ] {
-            for (name, precision) in [("model", Precision::Model), ("wide", Precision::Wide)] {
+            for (name, kind) in [
+                ("model", (Precision::Model, Identity)),
+                ("wide", (Precision::Wide, Identity)),
+                ("sigmoid", (Precision::Model, Sigmoid)),
+            ] {
                 let name = format!("{name}-{rows}x{}", columns[0]);
                 list.add(scale, "multiply", Mode::AsGiven, &name, move |trial| {
-                    multiply(trial, rows, columns, precision)
+                    multiply(trial, rows, columns, kind)
                 });
             }
         }
@@ -30,12 +35,12 @@ fn multiply(
     trial: &mut Trial<'_>,
     rows: usize,
     [width, first, all]: [usize; 3],
-    precision: Precision,
+    (precision, activation): (Precision, Activation),
 ) -> Check {
     let p = ProgramBuilder::new(trial.dtype);
     let (input, factors) =
         (p.input(Rows::Tokens, width, precision), p.input(Rows::Tokens, all, Precision::Model));
-    let out = p.multiply(input, factors, first);
+    let out = p.multiply(input, factors, first, activation);
 
     let (mut random, size) = (Random::new(rows, width), if precision == Precision::Wide { 2e5 } else { 1.0 });
     let inputs = [

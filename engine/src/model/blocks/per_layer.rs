@@ -42,7 +42,12 @@ impl Layer<'_> {
         let projection = self.load.whole(self.name("per_layer_projection"), [hidden, width])?;
 
         let gates = gate.activated(activation).apply(p, input, Precision::Wide);
-        let gated = p.multiply(gates, self.decoder.live_rows(inputs.values), self.index * width);
+        let gated = p.multiply(
+            gates,
+            self.decoder.live_rows(inputs.values),
+            self.index * width,
+            Activation::Identity,
+        );
         Ok(projection.times(std::f32::consts::FRAC_1_SQRT_2).apply(p, gated, Precision::Full))
     }
 }

@@ -56,7 +56,7 @@ impl Model for Gemma {
             } else if index == 2 {
                 let ungated = Epilogue { gated: false, ..gelu };
                 let gate = p.linear_with(stream(x), p.matrix(PER_LAYER, HIDDEN), ungated, Precision::Wide);
-                x = add(x, p.multiply(gate, per_layer, PER_LAYER));
+                x = add(x, p.multiply(gate, per_layer, PER_LAYER, Activation::Identity));
             }
             x = p.scale_residual(x, p.gain(1));
         }
