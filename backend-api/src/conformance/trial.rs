@@ -268,7 +268,22 @@ impl<'a> Trial<'a> {
         let width = self.runner().program().shape(value).width;
         let got = self.read(value, rows)?;
         require(rows == 0 || !wanted.is_empty(), || format!("{what}: the case compares nothing"))?;
-        let place = |index: usize| format!("{what}: row {}, column {}", index / width, index % width);
+        self.expect_among(what, &got, width, wanted, tolerance)?;
+        match got.iter().position(|value| !value.is_finite()) {
+            Some(index) => Err(Stop::Mismatch(format!("{} is {}", place(what, width, index), got[index]))),
+            None => Ok(got),
+        }
+    }
+
+    /// Rows of `width` that were read must hold `wanted`.
+    pub(super) fn expect_among(
+        &mut self,
+        what: &str,
+        got: &[f32],
+        width: usize,
+        wanted: &Elements,
+        tolerance: Tolerance,
+    ) -> Check {
         let typical = typical(wanted.iter().map(|element| element.1));
         let (mut first_wrong, mut wrong) = (None, 0);
         for &(index, value) in wanted {
@@ -281,16 +296,17 @@ impl<'a> Trial<'a> {
             }
         }
         if let Some((index, value, allowed)) = first_wrong {
-            let (place, got, compared) = (place(index), got[index], wanted.len());
+            let (place, got, compared) = (place(what, width, index), got[index], wanted.len());
             return Err(Stop::Mismatch(format!(
                 "{place} is {got}, not {value} within {allowed:.1e} ({wrong} of {compared} are wrong)"
             )));
         }
-        match got.iter().position(|value| !value.is_finite()) {
-            Some(index) => Err(Stop::Mismatch(format!("{} is {}", place(index), got[index]))),
-            None => Ok(got),
-        }
+        Ok(())
     }
+}
+
+fn place(what: &str, width: usize, index: usize) -> String {
+    format!("{what}: row {}, column {}", index / width, index % width)
 }
 
 /// The values alone.

@@ -335,7 +335,7 @@ impl Executor for Rounding {
         let used =
             |op: OpKind| KernelUse { op, kernel: op.to_string(), form: self.settings.form, launches: 1 };
         let present = |op: &OpKind| self.machine.program.ops().iter().any(|other| other.kind() == *op);
-        [OpKind::Linear, OpKind::Attention].into_iter().filter(present).map(used).collect()
+        [OpKind::Linear, OpKind::Experts, OpKind::Attention].into_iter().filter(present).map(used).collect()
     }
 
     fn graph_replays(&self) -> Option<u64> {
