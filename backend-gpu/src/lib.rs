@@ -7,6 +7,7 @@
 //! This crate never knows a vendor, a model or a request.
 
 mod abi;
+mod activation;
 mod backend;
 mod device;
 mod executor;

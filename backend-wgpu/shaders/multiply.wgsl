@@ -7,6 +7,8 @@ struct Args {
     stride: u32,
     factor_stride: u32,
     first_column: u32,
+    activation: u32,
+    parameter: f32,
 }
 
 var<immediate> args: Args;
@@ -19,6 +21,6 @@ fn main(@builtin(local_invocation_index) index: u32, @builtin(workgroup_id) grou
     let row = group.x * args.stride;
     let first_factor = group.x * args.factor_stride + args.first_column;
     for (var i = index; i < args.width; i += THREADS) {
-        out[row + i] = input[row + i] * factors[first_factor + i];
+        out[row + i] = input[row + i] * activate(vec4f(factors[first_factor + i]), args.activation, args.parameter).x;
     }
 }

@@ -1,6 +1,7 @@
 //! everyarch on any Vulkan GPU: every op in WGSL, run through wgpu. It serves the cards that have no
 //! native kernels, and never knows a model or a request.
 
+mod activation;
 mod adapters;
 mod backend;
 mod executor;

@@ -1,5 +1,5 @@
 // Every activation, as one formula whose constants the host picks, so that an unrolled epilogue has no branch
-// for each. backend-gpu/src/ops/linear/activation.rs has them.
+// for each. backend-gpu/src/activation.rs has them.
 #pragma once
 
 #include "kernel.h"

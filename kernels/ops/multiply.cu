@@ -1,6 +1,6 @@
 // Multiply. A block takes part of one row, and a thread two elements. Bound by launch time or by memory.
 
-#include "kernel.h"
+#include "activation.h"
 
 EXPORT struct MultiplyArguments {
     const u32* input;
@@ -9,6 +9,9 @@ EXPORT struct MultiplyArguments {
     u32* out;
     u32 width;
     u32 factors_stride;
+    Activation activation;
+    u32 is_activated;
+    u32 unused;
 };
 
 template <class Format>
@@ -22,8 +25,12 @@ struct Multiply {
         u64 row = arch::block_x(), place = (row * stride_of(a.width) + column) / 2;
         const u16* factors = a.factors + row * a.factors_stride + column;
         u32 pair = a.input[place];
-        float high = column + 1 < a.width ? Format::widen(pair >> 16) * Format::widen(factors[1]) : 0.0f;
-        a.out[place] = Format::pack(Format::widen(pair) * Format::widen(factors[0]), high);
+        auto factor = [&](int i) {
+            float x = Format::widen(factors[i]);
+            return a.is_activated ? a.activation.of(x) : x;
+        };
+        float high = column + 1 < a.width ? Format::widen(pair >> 16) * factor(1) : 0.0f;
+        a.out[place] = Format::pack(Format::widen(pair) * factor(0), high);
     }
 };
 

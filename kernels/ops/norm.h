@@ -5,6 +5,21 @@
 #include "columns.h"
 #include "reduce.h"
 
+// A second term, unless `value` is null. Each of the two has its own norm.
+EXPORT struct Branch {
+    const Float4* value;
+    const Float4* delta_gain;
+    const Float4* gain;
+    float delta_epsilon;
+    float epsilon;
+};
+
+// One more norm of the same stream with the same epsilon, unless `out` is null.
+EXPORT struct Reader {
+    const Float4* gain;
+    HalfChunk* out;
+};
+
 EXPORT struct NormArguments {
     Float4* residual;
     // Each of these four is null if its step is left out.
@@ -20,6 +35,9 @@ EXPORT struct NormArguments {
     float out_scale;
     // Of `out`, unless its order is null.
     Gather gather;
+    Branch branch;
+    Reader second;
+    Reader third;
 };
 
 template <class Format>
@@ -38,6 +56,15 @@ struct AddRmsNorm {
         return arch::rsqrt(fma(squares, arch::reciprocal(a.width), epsilon));
     }
 
+    template <class Load>
+    DEVICE static float row_scale(const Arguments& a, float epsilon, Load load) {
+        float squares = 0;
+        NO_UNROLL for (u32 i = arch::thread(); 4 * i < a.width; i += LAUNCH.threads) {
+            squares = add_squares(load(i), squares);
+        }
+        return norm_scale(a, squares, epsilon);
+    }
+
     // A NaN scale must not reach the padding, where it would outlive this request.
     DEVICE static Float4 clear_padding(const Arguments& a, u32 i, Float4 x) {
         UNROLL for (int j = 1; j < 4; ++j) x[j] = 4 * i + j < a.width ? x[j] : 0.0f;
@@ -46,18 +73,24 @@ struct AddRmsNorm {
 
     DEVICE static void run_row(const Arguments& a, u32 index) {
         u64 row = u64(index) * (stride_of(a.width) / 4);
-        float delta_scale = 0, squares = 0;
-        if (a.delta_gain) {
-            NO_UNROLL for (u32 i = arch::thread(); 4 * i < a.width; i += LAUNCH.threads) {
-                delta_scale = add_squares(a.delta[row + i], delta_scale);
-            }
-            delta_scale = norm_scale(a, delta_scale, a.delta_epsilon);
+        const Branch& b = a.branch;
+        float delta_scale = 0, squares = 0, scales[2] = {};
+        if (b.value) {
+            scales[0] = row_scale(a, b.delta_epsilon, [&](u32 i) { return a.delta[row + i]; });
+            scales[1] = row_scale(a, b.epsilon, [&](u32 i) { return b.value[row + i]; });
         }
+        auto term = [&](u32 i) {
+            Float4 x = a.delta[row + i];
+            if (!b.value) return x;
+            return clear_padding(a, i,
+                                 x * scales[0] * b.delta_gain[i] + b.value[row + i] * scales[1] * b.gain[i]);
+        };
+        if (a.delta_gain) delta_scale = row_scale(a, a.delta_epsilon, term);
         float factor = a.factor ? *a.factor : 1.0f;
         for (u32 i = arch::thread(); 4 * i < a.width; i += LAUNCH.threads) {
             Float4 x = a.residual[row + i];
             if (a.delta) {
-                Float4 delta = a.delta[row + i];
+                Float4 delta = term(i);
                 x += a.delta_gain ? clear_padding(a, i, delta * delta_scale * a.delta_gain[i]) : delta;
             }
             x *= factor;
@@ -67,8 +100,14 @@ struct AddRmsNorm {
         float scale = a.gain ? norm_scale(a, squares, a.epsilon) * a.out_scale : a.out_scale;
         for (u32 i = arch::thread(); 4 * i < a.width; i += LAUNCH.threads) {
             Float4 y = a.residual[row + i] * scale;
-            y = clear_padding(a, i, a.gain ? y * a.gain[i] : y);
-            a.out[row + i] = HalfChunk{Format::pack(y[0], y[1]), Format::pack(y[2], y[3])};
+            auto store = [&](HalfChunk* out, Float4 z) {
+                z = clear_padding(a, i, z);
+                out[row + i] = HalfChunk{Format::pack(z[0], z[1]), Format::pack(z[2], z[3])};
+            };
+            store(a.out, a.gain ? y * a.gain[i] : y);
+            if (!a.second.out) continue;
+            store(a.second.out, y * a.second.gain[i]);
+            if (a.third.out) store(a.third.out, y * a.third.gain[i]);
         }
         if (!a.gather.order) return;
         arch::barrier();

@@ -82,6 +82,7 @@ impl Lower for RopeStoreKv {
             epsilon: self.norms.map_or(0.0, |norms| norms.epsilon),
             heads: self.heads,
             qkv: &values.get(self.qkv),
+            width: values.width(self.qkv),
         };
         match group.format {
             KvFormat::Model => op.run::<S, F>(*simd, threads, &blocks.bytes(), queries),
@@ -102,6 +103,8 @@ struct Operands<'a> {
     epsilon: f32,
     heads: Heads,
     qkv: &'a [f32],
+    /// Of a row of `qkv`.
+    width: usize,
 }
 
 impl Operands<'_> {
@@ -119,8 +122,7 @@ impl Operands<'_> {
         queries: &mut [f32],
     ) -> Result<()> {
         let (&KvGroup { heads, kv_heads, key_size, value_size, .. }, layout) = (self.group, self.layout);
-        let (width, stored_heads) =
-            (self.heads.width(self.group), if self.heads == Heads::Q { 0 } else { kv_heads });
+        let (width, stored_heads) = (self.width, if self.heads == Heads::Q { 0 } else { kv_heads });
         let first_value = (heads + if self.heads == Heads::Qkv { kv_heads } else { 0 }) * key_size;
         let (cache, scales) = layout.for_writing::<F>(pool);
         let element = |square: usize, term: usize, lane: usize| square * LANES * LANES + F::index(term, lane);

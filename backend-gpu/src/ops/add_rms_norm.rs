@@ -1,22 +1,24 @@
-//! `AddRmsNorm`: a block for each row, which can also reorder the columns that it has made.
+//! `AddRmsNorm`: a block for each row, which can also reorder the columns that it has made, or make the next norms
+//! of the same stream.
 
 use everyarch_backend_api::ops::AddRmsNorm;
 use everyarch_backend_api::{Op, Result};
 
 use super::gather_columns::gather;
-use crate::abi::{Gather, NormArguments};
+use crate::abi::{Branch, NormArguments, Reader};
 use crate::lowering::{Lowered, Lowering, fusible_after};
 
 pub(super) fn lower(op: AddRmsNorm, cx: &mut Lowering<'_>) -> Result<Lowered> {
     let (kernel, rows) = (cx.kernel("add_rms_norm")?, cx.program.shape(op.out).rows);
     let (fused, ops) = arguments(op, cx.index, cx)?;
-    let alone = Lowered::by_row(kernel, rows, 1, NormArguments { gather: Gather::default(), ..fused });
+    let (gather, second, third) = Default::default();
+    let alone = Lowered::by_row(kernel, rows, 1, NormArguments { gather, second, third, ..fused });
     Ok(alone.or_fused(ops, move |launcher| {
         launcher.launch(&kernel, [launcher.rows(rows), 1, 1], &fused).map(|()| true)
     }))
 }
 
-/// What any kernel needs to do `op`, which has this index, with any gather after it; and how many ops that is.
+/// What any kernel needs to do `op`, which has this index, with the ops after it that it can do too; and how many ops that is.
 pub(super) fn arguments(
     op: AddRmsNorm,
     index: usize,
@@ -24,9 +26,34 @@ pub(super) fn arguments(
 ) -> Result<(NormArguments, usize)> {
     let (gather, ops) = match fusible_after(cx.program, index) {
         Some(Op::GatherColumns(next)) => (gather(next, cx)?, 2),
-        _ => (Gather::default(), 1),
+        _ => (Default::default(), 1),
     };
     let out = cx.program.shape(op.out);
+    let reader = |next: &Op| match *next {
+        Op::AddRmsNorm(AddRmsNorm {
+            residual,
+            delta: None,
+            factor: None,
+            norm: Some(norm),
+            out: own,
+            ..
+        }) if residual == op.residual
+            && op.norm.is_some_and(|first| first.epsilon == norm.epsilon)
+            && cx.program.shape(own) == out =>
+        {
+            Some(Reader { gain: cx.weight(norm.gain), out: cx.value(own) })
+        }
+        _ => None,
+    };
+    let readers: Vec<_> = cx.program.ops()[index + 1..].iter().take(2).map_while(reader).collect();
+    let [second, third] = [0, 1].map(|index| readers.get(index).copied().unwrap_or_default());
+    let branch = op.branch.map(|branch| Branch {
+        value: cx.value(branch.value),
+        delta_gain: cx.weight(branch.norms[0].gain),
+        gain: cx.weight(branch.norms[1].gain),
+        delta_epsilon: branch.norms[0].epsilon,
+        epsilon: branch.norms[1].epsilon,
+    });
     let arguments = NormArguments {
         residual: cx.value(op.residual),
         delta: op.delta.map(|delta| cx.value(delta)).unwrap_or_default(),
@@ -39,6 +66,9 @@ pub(super) fn arguments(
         epsilon: op.norm.map_or(0.0, |norm| norm.epsilon),
         out_scale: cx.scale_of(out.precision),
         gather,
+        branch: branch.unwrap_or_default(),
+        second,
+        third,
     };
-    Ok((arguments, ops))
+    Ok((arguments, ops + readers.len()))
 }

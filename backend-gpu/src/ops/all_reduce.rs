@@ -14,7 +14,7 @@ pub(super) fn lower(op: AllReduce, cx: &mut Lowering<'_>) -> Result<Lowered> {
         move |launcher: &Launcher<'_>| Message { chunks: size.chunks(launcher.upload.extent), content };
     let alone = Lowered::new(move |launcher| Links::carry(launcher, message(launcher), None).map(drop));
     let (arguments, norm_ops) = match fusible_after(cx.program, cx.index) {
-        Some(Op::AddRmsNorm(norm)) if norm.delta == Some(op.values) => {
+        Some(Op::AddRmsNorm(norm)) if norm.residual != op.values => {
             add_rms_norm::arguments(norm, cx.index + 1, cx)?
         }
         _ => return Ok(alone),

@@ -29,7 +29,7 @@ pub(super) fn lower(op: RopeStoreKv, cx: &mut Lowering<'_>) -> Result<Lowered> {
         key_gains: cx.weight(op.norms.and_then(|norms| norms.key)),
         queries: cx.value(op.queries),
         heads: group.heads as u32,
-        qkv_stride: stride_of(op.heads.width(group)) as u32,
+        qkv_stride: stride_of(cx.program.shape(op.qkv).width) as u32,
         first_value: before_values.width(group) as u32,
         turning_pairs: turning_pairs(&group.rope) as u32,
         lane_bits: lanes.ilog2(),

@@ -28,37 +28,6 @@ fn accumulate(sums: vec4f, x: vec4f, w: mat4x4f) -> vec4f {
     return fma(x.wwww, w[3], fma(x.zzzz, w[2], fma(x.yyyy, w[1], fma(x.xxxx, w[0], sums))));
 }
 
-// `factor * sigmoid(x)`.
-fn logistic(factor: vec4f, x: vec4f) -> vec4f {
-    return factor / (1.0 + exp(min(-x, vec4f(80.0))));
-}
-
-// The standard normal distribution function, by Abramowitz and Stegun's 7.1.26: within 1e-7.
-fn normal(x: vec4f) -> vec4f {
-    let z = min(abs(x) * 0.70710678, vec4f(9.0));
-    let t = 1.0 / (1.0 + 0.3275911 * z);
-    let series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
-    let tail = 0.5 * series * exp(-z * z);
-    return select(1.0 - tail, tail, x < vec4f());
-}
-
-// The cases are numbered in src/ops/linear.rs.
-fn activate(x: vec4f) -> vec4f {
-    var y: vec4f;
-    switch args.activation {
-        case 0u: { y = x; }
-        case 1u: { y = logistic(x, args.parameter * x); }
-        case 2u: { y = x * normal(x); }
-        // (1 + tanh(u)) / 2 is sigmoid(2u).
-        case 3u: { y = logistic(x, x * (1.59576912 + 0.07135481627 * x * x)); }
-        case 4u: { y = max(x, vec4f()); }
-        case 5u: { y = max(x, vec4f()) * max(x, vec4f()); }
-        case 6u: { y = logistic(vec4f(1.0), x); }
-        default: { y = soft_cap(x, args.parameter); }
-    }
-    return select(y, x, is_nan(x));
-}
-
 // Stores the sums of four columns of the part, from `column` on.
 fn finish(row: u32, column: u32, sums: vec4f) {
     if row >= args.rows || column >= args.columns {
@@ -73,7 +42,7 @@ fn finish(row: u32, column: u32, sums: vec4f) {
     terms *= args.scale;
     var results = terms;
     if ANY_ACTIVATION {
-        results = activate(terms);
+        results = activate(terms, args.activation, args.parameter);
     }
     if args.is_gated != 0u {
         if !ANY_ACTIVATION {

@@ -1,30 +1,59 @@
-//! Updates the residual stream and normalises it, in one launch.
+//! Updates the residual stream and normalises it, in one launch. Two more make the sum of any branches first,
+//! because a shader may have only eight buffers.
 
-use everyarch_backend_api::Result;
 use everyarch_backend_api::ops::{AddRmsNorm, Norm};
+use everyarch_backend_api::{Limits, Program, Result, WeightId};
+use wgpu::Buffer;
 
-use super::{Lower, Lowering};
-use crate::kernel::{ROW_THREADS, kernel};
-use crate::launch::float;
+use super::{Lower, Lowering, Needs};
+use crate::kernel::{PACK, ROW_THREADS, kernel};
+use crate::launch::{Band, float};
+
+/// `residual += norms[0](delta)`, times any factor, then `out = norms[1](residual)`.
+fn launch(
+    to: &mut Lowering<'_>,
+    (band, width): (&Band, usize),
+    (residual, delta, out): (&Buffer, Option<&Buffer>, &Buffer),
+    norms: [Option<Norm>; 2],
+    factor: Option<WeightId>,
+) -> Result<()> {
+    let kernel = kernel!("add_rms_norm")
+        .threads(ROW_THREADS)
+        .reductions()
+        .flag("HAS_DELTA_NORM", norms[0].is_some())
+        .flag("HAS_FACTOR", factor.is_some())
+        .flag("HAS_NORM", norms[1].is_some());
+    let gains = norms.map(|norm| to.vector(norm.map(|norm| norm.gain)));
+    let epsilons = norms.map(|norm| norm.map_or(0, |norm| float(norm.epsilon)));
+    let buffers = [residual, delta.unwrap_or(&to.storage.unused), out, gains[0], to.vector(factor), gains[1]];
+    to.launch_rows(&kernel, &buffers, &[width, delta.is_some().into(), epsilons[0], epsilons[1]], band, 1)
+}
 
 impl Lower for AddRmsNorm {
+    fn needs(&self, program: &Program, _: &Limits) -> Needs {
+        let workspace_width = self.branch.map_or(0, |_| program.shape(self.out).width.next_multiple_of(PACK));
+        Needs { workspace_width, ..Needs::default() }
+    }
+
     fn lower(&self, to: &mut Lowering<'_>) -> Result<()> {
-        let kernel = kernel!("add_rms_norm")
-            .threads(ROW_THREADS)
-            .reductions()
-            .flag("HAS_DELTA_NORM", self.delta_norm.is_some())
-            .flag("HAS_FACTOR", self.factor.is_some())
-            .flag("HAS_NORM", self.norm.is_some());
-        let gain = |norm: Option<Norm>| to.vector(norm.map(|norm| norm.gain));
-        let weights = [gain(self.delta_norm), to.vector(self.factor), gain(self.norm)];
-        let epsilon = |norm: Option<Norm>| norm.map_or(0, |norm| float(norm.epsilon));
-        let args =
-            [to.width(self.out), self.delta.is_some().into(), epsilon(self.delta_norm), epsilon(self.norm)];
-        for (band, [residual, delta, out]) in
-            to.bands([self.residual, self.delta.unwrap_or(self.residual), self.out])
+        let terms =
+            [self.delta, self.branch.map(|branch| branch.value)].map(|term| term.unwrap_or(self.residual));
+        for (band, [residual, mut delta, second, out]) in
+            to.bands([self.residual, terms[0], terms[1], self.out])
         {
-            let delta = if self.delta.is_some() { delta } else { &to.storage.unused };
-            to.launch_rows(&kernel, &[[residual, delta, out], weights].concat(), &args, &band, 1)?;
+            let (rows, sum) = ((&band, to.width(self.out)), &to.storage.workspace);
+            if let Some(branch) = self.branch {
+                launch(to, rows, (delta, None, out), [None, Some(branch.norms[0])], None)?;
+                launch(to, rows, (out, Some(second), sum), [Some(branch.norms[1]), None], None)?;
+                delta = sum;
+            }
+            launch(
+                to,
+                rows,
+                (residual, self.delta.and(Some(delta)), out),
+                [self.delta_norm, self.norm],
+                self.factor,
+            )?;
         }
         Ok(())
     }

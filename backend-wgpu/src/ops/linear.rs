@@ -6,6 +6,7 @@ use everyarch_backend_api::ops::{Epilogue, Linear};
 use everyarch_backend_api::{Activation, DType, Form, Limits, Program, Result, Settings};
 
 use super::{Lower, Lowering, Needs};
+use crate::activation::activation_args;
 use crate::kernel::{Kernel, PACK, THREADS, kernel, shader};
 use crate::launch::float;
 use crate::memory_plan::{COLUMN_GROUP, Stored};
@@ -35,6 +36,7 @@ fn variants(dtype: DType, epilogue: Epilogue, settings: Settings) -> Vec<Variant
             .of_form(settings.form)
             .format(dtype)
             .flag("ANY_ACTIVATION", !is_common)
+            .include(shader!("include/activation"))
             .include(shader!("include/linear")),
         serves,
         tile,
@@ -50,21 +52,6 @@ fn variants(dtype: DType, epilogue: Epilogue, settings: Settings) -> Vec<Variant
             stream(STREAM_TILE, 2..=STREAMED_ROWS),
             variant(kernel!("linear_tiled"), STREAMED_ROWS + 1..=usize::MAX, [TILE, TILE]),
         ],
-    }
-}
-
-/// Its case of `activate` in `include/linear.wgsl`, and that case's parameter.
-fn activation_args(activation: Activation) -> [usize; 2] {
-    match activation {
-        Activation::Identity => [0, 0],
-        Activation::Silu => [1, float(1.0)],
-        Activation::QuickGelu => [1, float(1.702)],
-        Activation::Gelu => [2, 0],
-        Activation::GeluTanh => [3, 0],
-        Activation::Relu => [4, 0],
-        Activation::ReluSquared => [5, 0],
-        Activation::Sigmoid => [6, 0],
-        Activation::SoftCap(cap) => [7, float(cap)],
     }
 }
 

@@ -16,7 +16,7 @@ fn stored_heads(group: &KvGroup, heads: Heads) -> usize {
 }
 
 /// `Heads` in `include/heads.wgsl`.
-fn row_args(group: &KvGroup, heads: Heads) -> [usize; 6] {
+fn row_args(group: &KvGroup, heads: Heads, width: usize) -> [usize; 6] {
     let before_values = group.heads + if heads == Heads::Qkv { group.kv_heads } else { 0 };
     [
         group.heads,
@@ -24,7 +24,7 @@ fn row_args(group: &KvGroup, heads: Heads) -> [usize; 6] {
         group.key_size,
         group.value_size,
         before_values * group.key_size,
-        heads.width(group).next_multiple_of(PACK),
+        width.next_multiple_of(PACK),
     ]
 }
 
@@ -42,7 +42,9 @@ impl Lower for RopeStoreKv {
     fn lower(&self, to: &mut Lowering<'_>) -> Result<()> {
         let (group, cache) = (to.program.kv_group(self.kv), to.cache(self.kv));
         let all_heads = group.heads + 2 * stored_heads(group, self.heads);
-        let [given, turning] = [self.heads, rotated(self)].map(|heads| row_args(group, heads));
+        let given = row_args(group, self.heads, to.width(self.qkv));
+        let turning =
+            self.norms.map_or(given, |_| row_args(group, rotated(self), rotated(self).width(group)));
         let [rows, turns] =
             [Section::Rows, Section::Turns(self.kv.group.index())].map(|section| to.fed(section));
         for (band, [mut qkv, queries]) in to.bands([self.qkv, self.queries]) {

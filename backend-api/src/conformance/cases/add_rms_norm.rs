@@ -5,7 +5,7 @@ use crate::conformance::Scale::{Card, Full, Tiny};
 use crate::conformance::data::{Format, Random};
 use crate::conformance::tolerance::Tolerance;
 use crate::conformance::trial::{Check, Trial};
-use crate::ops::{AddRmsNorm, Norm};
+use crate::ops::{AddRmsNorm, Branch, Norm};
 use crate::{Precision, ProgramBuilder, Rows};
 
 impl Cases for AddRmsNorm {
@@ -17,6 +17,8 @@ impl Cases for AddRmsNorm {
                 ("alone", ALONE),
                 ("added", ADDED),
                 ("sandwich", Parts { delta_norm: true, factor: true, ..ADDED }),
+                ("branches", Parts { branch: true, delta_norm: true, ..ADDED }),
+                ("four-readers", Parts { readers: 4, ..ADDED }),
                 ("wide-stream", Parts { delta_norm: true, norm: false, out: Precision::Wide, ..ADDED }),
                 ("scaled-stream", Parts { factor: true, norm: false, ..ALONE }),
             ] {
@@ -31,14 +33,24 @@ impl Cases for AddRmsNorm {
 #[derive(Clone, Copy)]
 struct Parts {
     delta: bool,
+    branch: bool,
     delta_norm: bool,
     factor: bool,
     norm: bool,
     out: Precision,
+    /// Norms in a row, of which a backend may fuse some.
+    readers: usize,
 }
 
-const ALONE: Parts =
-    Parts { delta: false, delta_norm: false, factor: false, norm: true, out: Precision::Model };
+const ALONE: Parts = Parts {
+    delta: false,
+    branch: false,
+    readers: 1,
+    delta_norm: false,
+    factor: false,
+    norm: true,
+    out: Precision::Model,
+};
 const ADDED: Parts = Parts { delta: true, ..ALONE };
 
 fn norm(trial: &mut Trial<'_>, rows: usize, width: usize, parts: Parts) -> Check {
@@ -48,12 +60,17 @@ fn norm(trial: &mut Trial<'_>, rows: usize, width: usize, parts: Parts) -> Check
     let mut inputs = vec![p.keep(residual.value())];
     if parts.delta {
         inputs.push(p.input(Rows::Tokens, width, Precision::Full));
-        residual = p.add_normed(residual, inputs[1], norm(parts.delta_norm));
+        let norms = norm(parts.branch).zip(norm(parts.branch)).map(<[Norm; 2]>::from);
+        let branch =
+            norms.map(|norms| Branch { value: p.input(Rows::Tokens, width, Precision::Full), norms });
+        inputs.extend(branch.map(|branch| branch.value));
+        residual = p.add_branches(residual, inputs[1], branch, norm(parts.delta_norm));
     }
     if parts.factor {
         residual = p.scale_residual(residual, p.gain(1));
     }
-    let out = p.read_residual(residual, norm(parts.norm), parts.out);
+    let outs: Vec<_> =
+        (0..parts.readers).map(|_| p.read_residual(residual, norm(parts.norm), parts.out)).collect();
 
     // Rows where epsilon decides, and rows of zeros. Rows far beyond f16's range go only where they fit, and
     // not beside a normed delta, which they would hide.
@@ -69,9 +86,7 @@ fn norm(trial: &mut Trial<'_>, rows: usize, width: usize, parts: Parts) -> Check
         true => Tolerance::stored(trial.dtype, Precision::Full),
         false => Tolerance::EXACT,
     };
-    let results = [
-        ("the residual", residual.value(), stream),
-        ("the norm", out, Tolerance::stored(trial.dtype, parts.out)),
-    ];
+    let norms = outs.into_iter().map(|out| ("the norm", out, Tolerance::stored(trial.dtype, parts.out)));
+    let results: Vec<_> = [("the residual", residual.value(), stream)].into_iter().chain(norms).collect();
     trial.compare(&p.finish()?, rows, &inputs, &results)
 }

@@ -8,7 +8,7 @@ use crate::ops::RopeStoreKv;
 
 impl Cases for RopeStoreKv {
     fn add(list: &mut List) {
-        use Twist::{KeysAsValues, LongRope, NoRope, SharedCache};
+        use Twist::{ExtraColumns, KeysAsValues, LongRope, NoRope, SharedCache};
         add_normed(list);
         let mixed = Setup::mixed;
         for (scale, sizes, setup) in [
@@ -18,6 +18,8 @@ impl Cases for RopeStoreKv {
             (Tiny, [2, 1, 64], mixed().with(NoRope)),
             (Tiny, [2, 1, 64], mixed().with(LongRope).normed()),
             (Tiny, [2, 1, 40], mixed().with(LongRope)),
+            (Tiny, [2, 1, 64], mixed().with(ExtraColumns).normed()),
+            (Full, [2, 1, 40], mixed().with(ExtraColumns)),
             (Full, [8, 1, 512], mixed().with(KeysAsValues).normed()),
             (Full, [4, 2, 512], mixed().with(KeysAsValues).normed().int8()),
             (Full, [2, 1, 40], mixed().with(KeysAsValues)),

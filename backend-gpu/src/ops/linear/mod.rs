@@ -1,6 +1,5 @@
 //! `Linear`, on one of our kernels or on a vendor's library. `planner` picks between them for each size of step.
 
-mod activation;
 mod library;
 mod planner;
 mod tuning;
@@ -14,6 +13,7 @@ use self::library::Blas;
 pub(crate) use self::planner::{Choice, FEW_ROWS};
 use self::planner::{LINEAR_VARIABLE, LinearPlan, LinearPlanner, Product, ROW_CLASSES};
 use crate::abi::LinearArguments;
+use crate::activation;
 use crate::device::Allocation;
 use crate::lowering::{Launcher, Lowered, Lowering, State, row_bytes};
 use crate::tuning::{Tuning, is_worth_timing};

@@ -109,6 +109,7 @@ pub(super) fn run(trial: &mut Trial<'_>, [heads, kv_heads, size]: Sizes, setup: 
     let sinks = (setup.twist == Twist::CapAndSinks).then(|| p.bias(heads));
     // Each attention, with the op that gave its queries.
     let mut layers = vec![];
+    let extra = if setup.twist == Twist::ExtraColumns { 70 } else { 0 };
     for layer in 0..setup.layers {
         let values = held == Heads::Qk;
         let norms = setup.normed.then(|| HeadNorms {
@@ -121,7 +122,7 @@ pub(super) fn run(trial: &mut Trial<'_>, [heads, kv_heads, size]: Sizes, setup: 
             .then_some((Heads::Q, norms.map(|norms| HeadNorms { key: None, ..norms })));
         for (heads, norms) in [(held, norms)].into_iter().chain(sharer) {
             let (qkv, kv) =
-                (p.input(Rows::Tokens, heads.width(&group), Precision::Model), cache.layer(layer));
+                (p.input(Rows::Tokens, heads.width(&group) + extra, Precision::Model), cache.layer(layer));
             let rotated = p.rope_and_cache_with(qkv, heads, norms, kv);
             let rope = RopeStoreKv { qkv, heads, kv, norms, queries: p.keep(rotated.value) };
             layers.push((rope, p.attention_with(rotated, sinks)));
@@ -166,7 +167,9 @@ pub(super) fn run(trial: &mut Trial<'_>, [heads, kv_heads, size]: Sizes, setup: 
             schedule.push(&mut step, part, &vec![0; part.positions.len()]);
         }
         for (RopeStoreKv { qkv, heads, kv, .. }, _) in &layers {
-            let given = |&(stream, at): &(&Stream, usize)| stream.given[at][..heads.width(&group)].to_vec();
+            let given = |&(stream, at): &(&Stream, usize)| {
+                [&stream.given[at][..heads.width(&group)], &vec![9.0; extra]].concat()
+            };
             trial.write(*qkv, &rows_of(kv.layer).iter().flat_map(given).collect::<Vec<_>>())?;
         }
         trial.run(&step)?;

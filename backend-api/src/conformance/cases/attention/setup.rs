@@ -41,6 +41,8 @@ pub(in crate::conformance::cases) enum Twist {
     CapAndSinks,
     /// Values are smaller than keys.
     SmallValues,
+    /// Rows have columns after their heads, as gated attention's do.
+    ExtraColumns,
 }
 
 impl Twist {
@@ -53,6 +55,7 @@ impl Twist {
             Self::LongRope => "long-rope-",
             Self::CapAndSinks => "cap-and-sinks-",
             Self::SmallValues => "small-values-",
+            Self::ExtraColumns => "extra-columns-",
         }
     }
 }
@@ -104,7 +107,7 @@ impl Setup {
         };
         let Rope { frequencies, long, query_growth, .. } = &mut group.rope;
         match self.twist {
-            Twist::None => {}
+            Twist::None | Twist::ExtraColumns => {}
             Twist::KeysAsValues => frequencies.truncate(size / 8),
             Twist::SharedCache => group.score_scale = if self.normed { 0.6 * group.score_scale } else { 1.0 },
             Twist::NoRope => frequencies.clear(),

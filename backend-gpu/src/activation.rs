@@ -13,7 +13,7 @@ const NORMAL: [f64; 4] = [1.595_380_24, 7.346_162_84e-2, -5.101_986_59e-4, -1.72
 const STEEP: f64 = 1e30;
 
 /// `None` for the identity, which kernels skip. Unused terms are minus zero, which changes no bit.
-pub(super) fn constants(activation: Activation) -> Option<abi::Activation> {
+pub(crate) fn constants(activation: Activation) -> Option<abi::Activation> {
     const X: [f32; 3] = [-0.0, 1.0, 0.0];
     let linear = |slope| [slope, 0.0, 0.0, 0.0];
     // tanh(y) = 2 * sigmoid(2 * y) - 1
