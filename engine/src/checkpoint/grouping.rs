@@ -10,7 +10,7 @@ use everyarch_backend_api::{GROUP_ALIGNMENT, NO_COLUMN, Packing};
 use super::Picks;
 
 /// Which columns of a packed matrix share a scale and a zero.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Grouping {
     pub(crate) bits: usize,
     /// How many groups there are.

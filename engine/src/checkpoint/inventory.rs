@@ -1,6 +1,6 @@
 //! Which modules of a checkpoint are packed, and how: from its tensors, or as its config leads one to expect.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use everyarch_backend_api::{Error, ErrorKind, Result};
@@ -10,7 +10,7 @@ use super::packed::PackedMatrix;
 use super::quantization::PackedFormat;
 use super::shards::StoredTensor;
 use super::tensor::Tensor;
-use super::{Grouping, Part, Role};
+use super::{Grouping, Part, Role, view};
 
 /// What a program depends on that only the tensors can tell.
 pub(crate) trait Inventory {
@@ -19,6 +19,12 @@ pub(crate) trait Inventory {
 
     /// The modules that hold the embedding table and the output matrix. They are the same if tied.
     fn tables(&self) -> [&'static str; 2];
+
+    /// Whether it comes from tensors, and not from a config alone.
+    fn has_tensors(&self) -> bool;
+
+    /// Whether there is a tensor of this name, or a module with a matrix.
+    fn holds(&self, name: &str) -> bool;
 }
 
 /// What a config leads one to expect. It sizes a model before its download, and shapes dummy weights.
@@ -31,7 +37,7 @@ impl Inventory for Expected<'_> {
     fn grouping(&self, module: &str, [_, columns]: [usize; 2]) -> Result<Option<Grouping>> {
         let is_table = module == EMBEDDING || module == HEAD;
         let format = self.format.filter(|format| !is_table || (module == HEAD && format.packs_head));
-        Ok(format.map(|format| {
+        Ok(format.filter(|format| !format.exclusions.contain(module)).map(|format| {
             let mut grouping = Grouping::in_order(format.bits, columns, format.group.unwrap_or(columns));
             if format.act_order {
                 shuffle(Arc::make_mut(&mut grouping.ids));
@@ -42,6 +48,14 @@ impl Inventory for Expected<'_> {
 
     fn tables(&self) -> [&'static str; 2] {
         [EMBEDDING, if self.tied { EMBEDDING } else { HEAD }]
+    }
+
+    fn has_tensors(&self) -> bool {
+        false
+    }
+
+    fn holds(&self, _: &str) -> bool {
+        false
     }
 }
 
@@ -79,7 +93,7 @@ impl Stored {
         let mut dense = names::language_model(tensors);
         let modules: Vec<String> =
             dense.keys().filter_map(|name| Some(name.strip_suffix(".qweight")?.into())).collect();
-        let mut packed = BTreeMap::new();
+        let (mut packed, mut groupings) = (BTreeMap::new(), HashSet::<Grouping>::new());
         for module in modules {
             let format = format.ok_or_else(|| {
                 Error::new(
@@ -89,7 +103,12 @@ impl Stored {
                 .help("add the model's quantize_config.json, or quantization_config in config.json")
             })?;
             let take = |suffix: &str| dense.remove(&format!("{module}.{suffix}"));
-            let matrix = PackedMatrix::new(&module, format, take)?;
+            let mut matrix = PackedMatrix::new(&module, format, take)?;
+            // A list for each of a large model's experts would take hundreds of megabytes.
+            match groupings.get(&matrix.grouping) {
+                Some(earlier) => matrix.grouping = earlier.clone(),
+                None => _ = groupings.insert(matrix.grouping.clone()),
+            }
             packed.insert(module, Arc::new(matrix));
         }
 
@@ -116,8 +135,8 @@ impl Stored {
             Error::new(ErrorKind::Weights, format!("{} has no tensor {name}", self.checkpoint))
                 .help("check that every shard is there, and that config.json belongs to these weights")
         })?;
-        tensor.require_shape(if part.role == Role::Matrix { &part.shape } else { &part.shape[..1] })?;
-        Ok(Found::Dense(tensor.clone()))
+        tensor.require_shape(&part.tensor_shape())?;
+        Ok(Found::Dense(view::of(tensor, part)))
     }
 
     /// Like transformers, skips the tensors that are not among `parts`. But it refuses one that belongs to a
@@ -162,5 +181,14 @@ impl Inventory for Stored {
 
     fn tables(&self) -> [&'static str; 2] {
         self.tables
+    }
+
+    fn has_tensors(&self) -> bool {
+        true
+    }
+
+    fn holds(&self, name: &str) -> bool {
+        let is_dense = [name, &format!("{name}.weight")].iter().any(|&name| self.dense.contains_key(name));
+        is_dense || self.packed.contains_key(name)
     }
 }

@@ -1,5 +1,6 @@
 //! From a folder or a hub name to a config, tensors and the tokenizer's files. It knows no model.
 
+mod exclusions;
 mod generation;
 mod grouping;
 mod hub;
@@ -17,6 +18,7 @@ mod shards;
 mod source;
 mod tensor;
 mod torch;
+mod view;
 
 use std::path::{Path, PathBuf};
 
@@ -31,7 +33,7 @@ pub(crate) use self::picks::Picks;
 pub(crate) use self::quantization::PackedFormat;
 pub use self::quantization::Quantization;
 pub(crate) use self::reader::StoredWeights;
-pub(crate) use self::recipe::{Part, Recipe, Role};
+pub(crate) use self::recipe::{Fused, Part, Recipe, Role};
 use self::source::Source;
 pub(crate) use self::source::tokenizer_folder;
 

@@ -7,6 +7,7 @@ use everyarch_backend_api::{GROUP_ALIGNMENT, Packing, Result};
 use serde::de::DeserializeOwned;
 
 use super::JsonFile;
+use super::exclusions::Exclusions;
 use super::source::{AWQ_CONFIG, QUANTIZE_CONFIG};
 
 const WAY_OUT: &str = "use a GPTQ or AWQ checkpoint, or the 16-bit one with --quantization int8";
@@ -70,6 +71,7 @@ pub(crate) struct PackedFormat {
     /// Whether a group's columns are scattered, so that `g_idx` is needed.
     pub(super) act_order: bool,
     pub(super) packs_head: bool,
+    pub(super) exclusions: Exclusions,
 }
 
 impl PackedFormat {
@@ -105,7 +107,9 @@ impl PackedFormat {
         // With static groups, act-order only changes the order in which columns were rounded.
         let act_order =
             places.get(&["desc_act"])? == Some(true) && places.get(&["static_groups"])? != Some(true);
-        Ok(Some(Self { method, bits, group, act_order, packs_head: places.get(&["lm_head"])? == Some(true) }))
+        let packs_head = places.get(&["lm_head"])? == Some(true);
+        let exclusions = Exclusions::new(&places.any("modules_to_not_convert"), &places.any("dynamic"));
+        Ok(Some(Self { method, bits, group, act_order, packs_head, exclusions }))
     }
 
     pub(crate) fn quantization(&self) -> Quantization {
@@ -136,6 +140,11 @@ impl Places {
         place.get(key)
     }
 
+    /// A setting of any type, or `null`.
+    fn any(&self, name: &'static str) -> serde_json::Value {
+        self.get(&[name]).ok().flatten().unwrap_or_default()
+    }
+
     /// A setting that must be one of `choices`, in any case, and by default is the first.
     fn choose<T: Copy>(&self, names: &[&'static str], choices: &[(&str, T)], help: &str) -> Result<T> {
         let (place, key) = self.find(names);
@@ -146,8 +155,7 @@ impl Places {
 
     /// `meta.quantizer` is a name with its version, or a list of them.
     fn is_from_gptqmodel(&self) -> bool {
-        let meta = self.get::<serde_json::Value>(&["meta"]).ok().flatten().unwrap_or_default();
-        meta["quantizer"].to_string().to_ascii_lowercase().contains("gptqmodel")
+        self.any("meta")["quantizer"].to_string().to_ascii_lowercase().contains("gptqmodel")
     }
 
     fn method(&self) -> Result<Method> {

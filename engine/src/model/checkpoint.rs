@@ -175,16 +175,16 @@ impl Checkpoint {
     pub(crate) fn stored_shards(&self, placement: Placement) -> Result<(Vec<Model>, Vec<StoredWeights>)> {
         let stored = self.files.tensors(self.expected())?;
         let shards = super::build(&self.config, &stored, placement)?;
+        let recipes: Vec<_> = shards.iter().map(|shard| (&shard.program, &shard.recipes[..])).collect();
+        let weights = StoredWeights::of(&stored, &recipes)?;
         if let Some(module) = shards[0].widened.first() {
             tracing::warn!(
                 "{} matrices, such as {module}, are kept in {}, because their neighbours are packed \
-                 differently or the ranks cut their groups too finely",
+                 differently, they are experts with act-order, or the ranks cut their groups too finely",
                 shards[0].widened.len(),
                 placement.dtype
             );
         }
-        let recipes: Vec<_> = shards.iter().map(|shard| (&shard.program, &shard.recipes[..])).collect();
-        let weights = StoredWeights::of(&stored, &recipes)?;
         Ok((shards, weights))
     }
 }

@@ -3,7 +3,7 @@
 
 use std::ops::Deref;
 
-use everyarch_backend_api::{Activation, DType, ErrorKind, KvFormat, KvGroup, Result};
+use everyarch_backend_api::{Activation, DType, ErrorKind, KvFormat, KvGroup, Op, Result, StateGroup};
 use serde_json::{Value, json};
 
 use super::Placement;
@@ -12,7 +12,11 @@ use crate::checkpoint::{Expected, JsonFile, MAX_POSITIONS, TEXT_CONFIG};
 
 /// Keys that change a model's answers. Each is refused if it is switched on, unless the family's defaults
 /// name it.
-const FEATURES: [&str; 13] = [
+const FEATURES: [&str; 17] = [
+    "num_experts",
+    "num_local_experts",
+    "n_routed_experts",
+    "enable_moe_block",
     "mlp_bias",
     "rope_interleaved",
     "use_mrope",
@@ -28,6 +32,8 @@ const FEATURES: [&str; 13] = [
     "quantization",
 ];
 
+const LAYER_TYPES: &str = "layer_types";
+
 /// A model's shape, under the names that `config.json` uses.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -36,7 +42,7 @@ pub struct ModelConfig {
     pub vocab_size: usize,
     /// The width of the residual stream.
     pub hidden_size: usize,
-    /// The width of the MLP.
+    /// The width of the MLP. Some families keep that of their experts under another key.
     pub intermediate_size: usize,
     /// How many layers there are.
     pub num_hidden_layers: usize,
@@ -58,6 +64,10 @@ pub struct ModelConfig {
     pub(crate) fits_f16: bool,
     /// The shapes of its attention layers, on one rank.
     pub(super) kv_groups: Vec<KvGroup>,
+    /// The same of its recurrent layers.
+    pub(super) state: Option<StateGroup>,
+    /// The least width of an MLP or an expert.
+    pub(super) narrowest_mlp: usize,
 }
 
 /// The keys of a language model's config, with its family's defaults filled in.
@@ -84,10 +94,6 @@ impl Config {
     /// Reads a whole `config.json`.
     pub(super) fn read(outer: &JsonFile) -> Result<Self> {
         let text = outer.object(TEXT_CONFIG)?;
-        for file in [outer].into_iter().chain(&text) {
-            let experts = ["num_experts", "num_local_experts", "n_routed_experts", "enable_moe_block"];
-            file.refuse_set(&experts, "use a dense model, not a mixture of experts")?;
-        }
         let (family, is_nested) = Family::of(outer, text.as_ref())?;
         let mut file =
             if is_nested { text.ok_or_else(|| outer.missing(TEXT_CONFIG))? } else { outer.clone() };
@@ -96,8 +102,9 @@ impl Config {
         refuse_other_features(&file, &defaults)?;
 
         let (tied, has_kv_heads) = ("tie_word_embeddings", file.has("num_key_value_heads"));
-        // The outer config decides, and by default ties the two.
-        let is_tied = outer.get(tied)?.or(file.get(tied)?).or(is_nested.then_some(true));
+        // The outer config decides, and ties the two unless the family has a default.
+        let by_default = defaults[tied].as_bool().or(is_nested.then_some(true));
+        let is_tied = outer.get(tied)?.or(file.get(tied)?).or(by_default);
         file.fill(&defaults);
         file.fill(&llama_defaults());
 
@@ -126,6 +133,8 @@ impl Config {
             dtype,
             fits_f16: dtype == Some(DType::F16) && !family.overflows_f16,
             kv_groups: Vec::new(),
+            state: None,
+            narrowest_mlp: 0,
         };
         let mut this = Self { file, family, shape, positions, is_nested };
 
@@ -134,6 +143,13 @@ impl Config {
         let model = super::shard(&this, &Expected { format: None, tied: true }, placement, 0)?;
         this.shape.context = model.context.unwrap_or(positions);
         this.shape.kv_groups = model.program.kv_groups().to_vec();
+        this.shape.state = model.program.state().copied();
+        let experts = model.program.ops().iter().flat_map(|op| match op {
+            Op::Experts(op) => [Some(op.mixture.routed), op.mixture.shared],
+            _ => [None; 2],
+        });
+        let widths = experts.flatten().map(|mlps| mlps.width(&model.program));
+        this.shape.narrowest_mlp = widths.fold(this.shape.intermediate_size, usize::min);
         Ok(this)
     }
 
@@ -158,6 +174,11 @@ impl Config {
         })
     }
 
+    /// The name under which a setting that has two is given. Its default is under `key`.
+    pub(super) fn alias_or<'a>(&self, alias: &'a str, key: &'a str) -> &'a str {
+        if self.has(alias) { alias } else { key }
+    }
+
     /// `sliding_window`, unless it is off.
     pub(super) fn window(&self) -> Result<Option<usize>> {
         self.has("sliding_window").then(|| self.size("sliding_window", None, MAX_POSITIONS)).transpose()
@@ -170,24 +191,30 @@ impl Config {
         window: Option<usize>,
         slides: impl Fn(usize) -> bool,
     ) -> Result<Vec<Option<usize>>> {
-        const KEY: &str = "layer_types";
+        let off = || match self.has(LAYER_TYPES) {
+            true => self.invalid(LAYER_TYPES, "all full_attention while the sliding window is off"),
+            false => self.missing("sliding_window"),
+        };
+        let sliding = self.layers_of_type("sliding_attention", slides)?;
+        sliding.into_iter().map(|slides| slides.then(|| window.ok_or_else(off)).transpose()).collect()
+    }
+
+    /// Whether each layer is of the type `name`, in place of full attention: by `layer_types`, or without that
+    /// list by its index.
+    pub(super) fn layers_of_type(&self, name: &str, by_index: impl Fn(usize) -> bool) -> Result<Vec<bool>> {
         let layers = self.shape.num_hidden_layers;
-        let Some(types) = self.get::<Vec<String>>(KEY)? else {
-            let window = || window.ok_or_else(|| self.missing("sliding_window"));
-            return (0..layers).map(|layer| slides(layer).then(window).transpose()).collect();
+        let Some(types) = self.get::<Vec<String>>(LAYER_TYPES)? else {
+            return Ok((0..layers).map(by_index).collect());
         };
         if types.len() != layers {
-            return Err(self.invalid(KEY, format!("a list of {layers}, one for each layer")));
+            return Err(self.invalid(LAYER_TYPES, format!("a list of {layers}, one for each layer")));
         }
-        let of_type = |name: &String| match name.as_str() {
-            "full_attention" => Ok(None),
-            "sliding_attention" if window.is_some() => Ok(window),
-            "sliding_attention" => {
-                Err(self.invalid(KEY, "all full_attention while the sliding window is off"))
+        match types.iter().find(|&own| own != name && own != "full_attention") {
+            Some(other) => {
+                Err(self.unsupported(LAYER_TYPES).help(format!("use a model without {other:?} layers")))
             }
-            other => Err(self.unsupported(KEY).help(format!("use a model without {other:?} layers"))),
-        };
-        types.iter().map(of_type).collect()
+            None => Ok(types.iter().map(|own| own == name).collect()),
+        }
     }
 }
 

@@ -25,7 +25,7 @@ fn what_is_not_implemented_or_makes_no_sense_is_refused_by_name() {
     let cases = [
         (json!({ "architectures": ["GPT2LMHeadModel"] }), r#"["GPT2LMHeadModel"], which is not supported"#),
         (json!({ "architectures": null, "model_type": "bert" }), r#"model_type is "bert""#),
-        (json!({ "architectures": ["Qwen3MoeForCausalLM"], "num_experts": 128 }), "num_experts is 128"),
+        (json!({ "architectures": ["Qwen3ForCausalLM"], "num_experts": 128 }), "num_experts is 128"),
         (json!({ "dual_chunk_attention_config": { "chunk_size": 8 } }), "dual_chunk_attention_config is"),
         (json!({ "layer_types": ["linear_attention"] }), "linear_attention"),
         (json!({ "layer_types": ["sliding_attention"] }), "while the sliding window is off"),

@@ -34,6 +34,8 @@ pub(crate) struct StoredWeights {
 struct Stack {
     weight: Weight,
     parts: Vec<(Range<usize>, Part)>,
+    /// In each part's rows.
+    columns: usize,
     /// As in its [`Recipe`].
     offset: f32,
 }
@@ -62,7 +64,7 @@ impl Stack {
     fn new(stored: &Stored, weight: Weight, recipe: &Recipe, ranks: usize) -> Result<Self> {
         let (mut parts, mut first) = (Vec::new(), 0);
         for wanted in &recipe.parts {
-            let (rows, columns) = (wanted.rows.clone(), recipe.columns.clone());
+            let (rows, columns) = (wanted.rows.clone(), wanted.columns.clone());
             let part = match stored.find(wanted)? {
                 Found::Dense(tensor) => Part::Dense(DensePart::new(tensor, rows, columns)?),
                 Found::Packed(matrix) => Part::Packed(PackedPart::new(matrix, rows, columns, ranks)),
@@ -70,15 +72,19 @@ impl Stack {
             parts.push((first..first + wanted.rows.len(), part));
             first += wanted.rows.len();
         }
-        Ok(Self { weight, parts, offset: recipe.offset })
+        let columns = recipe.parts.first().map_or(1, |part| part.columns.len());
+        Ok(Self { weight, parts, columns, offset: recipe.offset })
     }
 
     /// Each part that has some of `rows`, the first of its own that is wanted, and where in `rows` they go.
     fn within(&self, rows: Range<usize>) -> impl Iterator<Item = (&Part, usize, Range<usize>)> {
-        self.parts.iter().filter_map(move |(own, part)| {
-            let (start, end) = (rows.start.max(own.start), rows.end.min(own.end));
-            (start < end).then(|| (part, start - own.start, start - rows.start..end - rows.start))
-        })
+        let first = self.parts.partition_point(|(own, _)| own.end <= rows.start);
+        self.parts[first..].iter().take_while(move |(own, _)| own.start < rows.end).filter_map(
+            move |(own, part)| {
+                let (start, end) = (rows.start.max(own.start), rows.end.min(own.end));
+                (start < end).then(|| (part, start - own.start, start - rows.start..end - rows.start))
+            },
+        )
     }
 }
 
@@ -94,10 +100,11 @@ fn rows_of<'a>(all: &'a mut QuantisedRows<'_>, count: usize, rows: Range<usize>)
 
 impl StoredWeights {
     fn read_stack(&self, stack: &Stack, rows: Range<usize>, dtype: DType, out: &mut [u8]) -> Result<()> {
-        let (rows, row_bytes) = match stack.weight.kind {
-            // To its recipe, a vector's one row is a column.
-            WeightKind::Gain | WeightKind::Bias => (0..out.len() / dtype.size(), dtype.size()),
-            WeightKind::Matrix(_) => (rows, stack.weight.columns * dtype.size()),
+        let row_bytes = stack.columns * dtype.size();
+        let rows = match stack.weight.kind {
+            // A vector's one row is all the rows of its recipe.
+            WeightKind::Gain | WeightKind::Bias => 0..out.len() / row_bytes,
+            WeightKind::Matrix(_) => rows,
         };
         stack.within(rows).try_for_each(|(part, first, place)| {
             let out = &mut out[place.start * row_bytes..place.end * row_bytes];

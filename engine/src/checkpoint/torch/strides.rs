@@ -75,10 +75,18 @@ fn copy(
 }
 
 fn scatter(values: &[u8], axes: &[Axis], width: usize, out: &mut [u8]) {
-    let Some((axis, inner)) = axes.split_first() else {
-        return out[..width].copy_from_slice(&values[..width]);
-    };
-    for index in 0..axis.size {
-        scatter(&values[index * axis.file_step..], inner, width, &mut out[index * axis.out_step..]);
+    match (axes, width) {
+        ([], _) => out[..width].copy_from_slice(&values[..width]),
+        // Nearly all of gpt-oss comes this way.
+        ([last], 2) => {
+            for (index, out) in out.as_chunks_mut::<2>().0[..last.size].iter_mut().enumerate() {
+                out.copy_from_slice(&values[index * last.file_step..][..2]);
+            }
+        }
+        ([axis, inner @ ..], _) => {
+            for index in 0..axis.size {
+                scatter(&values[index * axis.file_step..], inner, width, &mut out[index * axis.out_step..]);
+            }
+        }
     }
 }

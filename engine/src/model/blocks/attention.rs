@@ -3,9 +3,11 @@
 use std::ops::Range;
 
 use everyarch_backend_api::ops::{HeadNorms, Heads};
-use everyarch_backend_api::{ErrorKind, KvGroup, KvLayer, Precision, ProgramBuilder, Result, Rope, Value};
+use everyarch_backend_api::{
+    Activation, ErrorKind, KvGroup, KvLayer, Precision, ProgramBuilder, Result, Rope, Value,
+};
 
-use super::{Config, Layer};
+use super::{Block, Config, Layer};
 use crate::checkpoint::{Part, Picks};
 use crate::model::rope::RopeConfig;
 
@@ -30,6 +32,8 @@ pub(crate) struct Attention<'a> {
     pub(crate) score_cap: Option<f32>,
     /// The tensor `sinks` gives each head one more score, whose value is zero.
     pub(crate) sinks: bool,
+    /// In `q_proj` a gate follows each query head, and its sigmoid multiplies the head's result. Not with `fused`.
+    pub(crate) gated: bool,
 }
 
 /// What `q_norm` and `k_norm` normalise, before RoPE.
@@ -71,6 +75,7 @@ impl Attention<'_> {
             score_scale: None,
             score_cap: None,
             sinks: false,
+            gated: false,
         })
     }
 
@@ -100,33 +105,32 @@ impl Attention<'_> {
 
 const NORMS: [&str; 2] = ["self_attn.q_norm", "self_attn.k_norm"];
 
-impl Layer<'_> {
-    pub(crate) fn attention(&self, attention: Attention<'_>, input: Value) -> Result<Value> {
-        let (load, p, shape) = (self.load, &self.load.program, &self.load.config.shape);
-        let (heads, hidden) = (shape.num_attention_heads, shape.hidden_size);
+impl Block for Attention<'_> {
+    fn run(self, layer: &Layer<'_>, input: Value) -> Result<Value> {
+        let (load, p, heads) = (layer.load, &layer.load.program, layer.load.config.shape.num_attention_heads);
         let own = load.split.heads(heads);
 
-        let qkv = self.qkv(&attention, input)?;
-        let norms = self.head_norms(&attention);
-        let queries = p.rope_and_cache_with(qkv, attention.projected().0, norms, self.cache(&attention)?);
-        let sinks = || load.parameter(ProgramBuilder::bias, self.name("self_attn.sinks"), heads, own.clone());
-        let attended = p.attention_with(queries, attention.sinks.then(sinks));
-        if self.index + 1 == shape.num_hidden_layers {
-            self.decoder.keep_only_outputs();
+        let qkv = layer.qkv(&self, input)?;
+        let norms = layer.head_norms(&self);
+        let queries = p.rope_and_cache_with(qkv, self.projected().0, norms, layer.cache(&self)?);
+        let sinks =
+            || load.parameter(ProgramBuilder::bias, layer.name("self_attn.sinks"), heads, own.clone());
+        let mut attended = p.attention_with(queries, self.sinks.then(sinks));
+        if self.gated {
+            attended =
+                p.multiply(attended, qkv, p.shape(qkv).width - p.shape(attended).width, Activation::Sigmoid);
         }
-        let attended = self.decoder.live_rows(attended);
-
-        let out = Part::matrix(
-            self.name("self_attn.o_proj"),
-            [hidden, heads * attention.head_size],
-            Picks::Run(0..hidden),
-        );
-        let out =
-            load.projection(vec![out], attention.rows(own), attention.out_bias && load.split.adds_bias())?;
-        Ok(p.all_reduce(out.times(self.decoder.style.residual_scale).apply(p, attended, Precision::Full)))
+        layer.project_heads(
+            attended,
+            "self_attn.o_proj",
+            (self.rows(own), heads * self.head_size),
+            self.out_bias,
+        )
     }
+}
 
-    /// The rank's queries, then any keys and values.
+impl Layer<'_> {
+    /// The rank's queries, then any keys and values, then any gates.
     fn qkv(&self, attention: &Attention<'_>, input: Value) -> Result<Value> {
         let (load, p, shape) = (self.load, &self.load.program, &self.load.config.shape);
         let (hidden, size, count) = (shape.hidden_size, attention.head_size, attention.projected().1);
@@ -139,18 +143,25 @@ impl Layer<'_> {
             2 => Picks::Run(attention.rows(own(part))),
             _ => attention.turning_rows(if part < whole { 0..counts[part] } else { own(part) }),
         };
+        let with_gates = |rows: &Picks, half: usize| {
+            let rows = rows.iter().flatten().map(|row| (row + (row / size + half) * size) as u32).collect();
+            Part::matrix(self.name("self_attn.q_proj"), [2 * counts[0] * size, hidden], Picks::listed(rows))
+        };
+        let gates = attention.gated.then(|| with_gates(&Picks::Run(attention.rows(own(0))), 1));
         let part = |part: usize| match attention.fused {
             true => Part::matrix(
                 self.name("self_attn.qkv_proj"),
                 [first_row(count), hidden],
                 rows(part).after(first_row(part)),
             ),
+            false if part == 0 && attention.gated => with_gates(&rows(0), 0),
             false => {
                 let module = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"][part];
                 Part::matrix(self.name(module), [counts[part] * size, hidden], rows(part))
             }
         };
-        let projection = load.projection((0..count).map(part).collect(), 0..hidden, attention.qkv_bias)?;
+        let projection =
+            load.projection((0..count).map(part).chain(gates).collect(), 0..hidden, attention.qkv_bias)?;
         let mut qkv = projection.apply(p, input, Precision::Model);
         for part in 0..whole {
             let norm = self.decoder.norm(self.name(NORMS[part]), counts[part] * size, rows(part));

@@ -2,14 +2,15 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
+use std::ops::Range;
 
 use everyarch_backend_api::ops::Norm;
 use everyarch_backend_api::{
     Activation, KvLayer, Precision, ProgramBuilder, Residual, Result, Rows, Value, WeightId,
 };
 
-use super::{Attention, Loader, Mlp};
-use crate::checkpoint::Picks;
+use super::Loader;
+use crate::checkpoint::{Part, Picks};
 
 /// What holds for the whole of a model. The default is Llama's.
 #[derive(Clone, Copy)]
@@ -41,7 +42,7 @@ pub(crate) struct Decoder<'a> {
     pub(super) load: &'a Loader<'a>,
     pub(super) style: Style,
     table: WeightId,
-    stream: Cell<Residual>,
+    pub(super) stream: Cell<Residual>,
     /// For each window, or none, the latest layer that has stored keys and values.
     pub(super) latest_kv: RefCell<HashMap<Option<usize>, KvLayer>>,
 }
@@ -86,7 +87,7 @@ impl<'a> Decoder<'a> {
         Norm { gain, epsilon: self.load.config.shape.rms_norm_eps }
     }
 
-    fn stream_norm(&self, module: String) -> Norm {
+    pub(super) fn stream_norm(&self, module: String) -> Norm {
         let width = self.load.config.shape.hidden_size;
         self.norm(module, width, Picks::Run(0..width))
     }
@@ -113,6 +114,12 @@ impl<'a> Decoder<'a> {
     fn rows(&self) -> Rows {
         self.load.program.shape(self.stream.get().value()).rows
     }
+}
+
+/// The settings of a part of a layer, such as attention or an MLP.
+pub(crate) trait Block: Copy {
+    /// Its result for the stream, summed over the ranks.
+    fn run(self, layer: &Layer<'_>, input: Value) -> Result<Value>;
 }
 
 /// One layer. Its methods name modules as they are named under `model.layers.N`.
@@ -154,17 +161,35 @@ impl Layer<'_> {
         self.decoder.stream.update(|stream| self.load.program.scale_residual(stream, factor));
     }
 
+    /// Ends a block in which tokens read each other. `heads` are the rank's `columns` of the module's `width`.
+    pub(super) fn project_heads(
+        &self,
+        heads: Value,
+        module: &str,
+        (columns, width): (Range<usize>, usize),
+        bias: bool,
+    ) -> Result<Value> {
+        let (load, p, shape) = (self.load, &self.load.program, &self.load.config.shape);
+        if self.index + 1 == shape.num_hidden_layers {
+            self.decoder.keep_only_outputs();
+        }
+        let heads = self.decoder.live_rows(heads);
+        let out = Part::whole(self.name(module), [shape.hidden_size, width]);
+        let out = load.projection(vec![out], columns, bias && load.split.adds_bias())?;
+        Ok(p.all_reduce(out.times(self.decoder.style.residual_scale).apply(p, heads, Precision::Full)))
+    }
+
     /// Llama's layer: a norm before each block.
-    pub(crate) fn pre_norm(&self, attention: Attention<'_>, mlp: Mlp) -> Result<()> {
-        self.add(self.attention(attention, self.norm("input_layernorm"))?);
-        self.add(self.mlp(mlp, self.norm("post_attention_layernorm"))?);
+    pub(crate) fn pre_norm(&self, attention: impl Block, mlp: impl Block) -> Result<()> {
+        self.add(attention.run(self, self.norm("input_layernorm"))?);
+        self.add(mlp.run(self, self.norm("post_attention_layernorm"))?);
         Ok(())
     }
 
     /// Gemma's layer: a norm before each block, and one after.
-    pub(crate) fn sandwich_norm(&self, attention: Attention<'_>, mlp: Mlp) -> Result<()> {
-        self.add_normed(self.attention(attention, self.norm("input_layernorm"))?, "post_attention_layernorm");
-        self.add_normed(self.mlp(mlp, self.norm("pre_feedforward_layernorm"))?, "post_feedforward_layernorm");
+    pub(crate) fn sandwich_norm(&self, attention: impl Block, mlp: impl Block) -> Result<()> {
+        self.add_normed(attention.run(self, self.norm("input_layernorm"))?, "post_attention_layernorm");
+        self.add_normed(mlp.run(self, self.norm("pre_feedforward_layernorm"))?, "post_feedforward_layernorm");
         Ok(())
     }
 }

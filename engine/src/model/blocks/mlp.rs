@@ -2,7 +2,7 @@
 
 use everyarch_backend_api::{Activation, Precision, Result, Value};
 
-use super::{Config, Layer};
+use super::{Block, Config, Layer};
 use crate::checkpoint::{Part, Picks};
 
 /// `down_proj(activation(gate_proj(x)) * up_proj(x))`, under `mlp`.
@@ -25,10 +25,11 @@ impl Mlp {
     }
 }
 
-impl Layer<'_> {
-    pub(crate) fn mlp(&self, Mlp { width, activation, bias, fused }: Mlp, input: Value) -> Result<Value> {
-        let (p, hidden) = (&self.load.program, self.load.config.shape.hidden_size);
-        let part = |module, shape, rows| Part::matrix(self.name(module), shape, rows);
+impl Block for Mlp {
+    fn run(self, layer: &Layer<'_>, input: Value) -> Result<Value> {
+        let Self { width, activation, bias, fused } = self;
+        let (p, hidden) = (&layer.load.program, layer.load.config.shape.hidden_size);
+        let part = |module, shape, rows| Part::matrix(layer.name(module), shape, rows);
         let gate_up = |rows: &Picks| match fused {
             true => {
                 [0, width].map(|before| part("mlp.gate_up_proj", [2 * width, hidden], rows.after(before)))
@@ -38,10 +39,10 @@ impl Layer<'_> {
             }
         };
         let down = part("mlp.down_proj", [hidden, width], Picks::Run(0..hidden));
-        let [mut gate_up, down] = self.load.mlp(gate_up, down, bias)?;
+        let [mut gate_up, down] = layer.load.mlp(gate_up, down, bias)?;
         gate_up.epilogue.gated = true;
 
         let gated = gate_up.activated(activation).apply(p, input, Precision::Wide);
-        Ok(p.all_reduce(down.times(self.decoder.style.residual_scale).apply(p, gated, Precision::Full)))
+        Ok(p.all_reduce(down.times(layer.decoder.style.residual_scale).apply(p, gated, Precision::Full)))
     }
 }

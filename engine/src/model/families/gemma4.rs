@@ -1,5 +1,6 @@
-//! Gemma 4's dense models. Full layers have larger heads than windowed ones, and may use their keys as values.
-//! E2B and E4B add per-layer embeddings, and their last layers read the cache of earlier ones.
+//! Gemma 4. Full layers have larger heads than windowed ones, and may use their keys as values.
+//! E2B and E4B add per-layer embeddings, and their last layers read the cache of earlier ones. 26B-A4B has
+//! experts beside each MLP.
 
 use crate::model::blocks::*;
 use crate::model::config::{head_size, kv_heads};
@@ -8,7 +9,14 @@ pub(super) const FAMILY: Family = Family::new("Gemma4ForCausalLM", "gemma4_text"
     .nested_in("Gemma4ForConditionalGeneration", "gemma4")
     .overflowing_f16();
 
-pub(super) fn defaults() -> Json {
+fn defaults() -> Json {
+    let mut defaults = dense_defaults();
+    defaults["enable_moe_block"] = json!(false);
+    defaults["num_experts"] = Json::Null;
+    defaults
+}
+
+pub(super) fn dense_defaults() -> Json {
     json!({
         "vocab_size": 262_144, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 30,
         "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 131_072,
@@ -32,6 +40,7 @@ pub(super) fn build(config: &Config, load: &Loader<'_>) -> Result<()> {
     windows[layers - 1] = None;
     let first_shared = layers.saturating_sub(config.get("num_kv_shared_layers")?.unwrap_or(0));
     let (ropes, mlp) = (config.layer_ropes(10_000.0)?, Mlp::new(config, "hidden_activation")?);
+    let experts = config.flag("enable_moe_block")?.then(|| experts(config)).transpose()?;
     let style = Style {
         embedding_scale: (config.shape.hidden_size as f32).sqrt(),
         logit_cap: config.positive_if_set("final_logit_softcapping")?,
@@ -48,7 +57,10 @@ pub(super) fn build(config: &Config, load: &Loader<'_>) -> Result<()> {
             attention.kv_source = KvSource::EarlierLayer;
             mlp.width *= if config.flag("use_double_wide_mlp")? { 2 } else { 1 };
         }
-        layer.sandwich_norm(attention, mlp)?;
+        match experts {
+            Some(experts) => layer.sandwich_norm_with_experts(attention, mlp, experts)?,
+            None => layer.sandwich_norm(attention, mlp)?,
+        }
         if let Some(inputs) = inputs {
             layer.add_normed(
                 layer.per_layer_gate(inputs, mlp.activation, layer.stream())?,
@@ -89,6 +101,13 @@ fn attention(config: &Config, layer: usize, window: Option<usize>) -> Result<Att
             this.kv_heads = kv_heads(config, "num_global_key_value_heads", this.kv_heads, heads)?;
         }
     }
+    Ok(this)
+}
+
+fn experts(config: &Config) -> Result<Experts> {
+    let mut this =
+        Experts::new(config, ["num_experts", "top_k_experts", "moe_intermediate_size", "hidden_activation"])?;
+    (this.routers, this.prefixes) = (&["router.proj"], &[""]);
     Ok(this)
 }
 

@@ -9,7 +9,7 @@ pub(super) const FAMILY: Family =
         .overflowing_f16();
 
 fn defaults() -> Json {
-    let mut defaults = gemma4::defaults();
+    let mut defaults = gemma4::dense_defaults();
     defaults["max_position_embeddings"] = json!(262_144);
     defaults["sliding_window"] = json!(1024);
     defaults["hidden_size_per_layer_input"] = json!(0);

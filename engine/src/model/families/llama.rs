@@ -6,20 +6,21 @@ pub(super) const FAMILY: Family =
     Family::new("LlamaForCausalLM", "llama", || json!({ "mlp_bias": false }), build);
 
 fn build(config: &Config, load: &Loader<'_>) -> Result<()> {
-    build_with(config, load, Attention::new(config)?, Style::default())
+    build_with(config, load, Attention::new(config)?, Mlp::new(config, "hidden_act")?, Style::default())
 }
 
 pub(super) fn build_with(
     config: &Config,
     load: &Loader<'_>,
     attention: Attention<'_>,
+    mlp: impl Block,
     style: Style,
 ) -> Result<()> {
     if config.get("use_sliding_window")? != Some(false) {
         config.refuse_set(&["sliding_window"], "if the model has a window, name it MistralForCausalLM")?;
     }
     let windows = config.windows(None, |_| false)?;
-    let (rope, mlp) = (config.rope()?, Mlp::new(config, "hidden_act")?);
+    let rope = config.rope()?;
 
     let decoder = Decoder::embed(load, style);
     for (layer, window) in decoder.layers().zip(windows) {

@@ -16,10 +16,6 @@ fn defaults() -> Json {
 }
 
 fn build(config: &Config, load: &Loader<'_>) -> Result<()> {
-    super::mistral::build_with(
-        config,
-        load,
-        RopeOptions { query_growth: true, ..RopeOptions::default() },
-        false,
-    )
+    let rope = RopeOptions { query_growth: true, ..RopeOptions::default() };
+    super::mistral::build_with(config, load, rope, false, Mlp::new(config, "hidden_act")?)
 }

@@ -13,15 +13,20 @@ fn defaults() -> Json {
 }
 
 fn build(config: &Config, load: &Loader<'_>) -> Result<()> {
-    build_with(config, load, RopeOptions::default(), false)
+    build_with(config, load, RopeOptions::default(), false, Mlp::new(config, "hidden_act")?)
 }
 
-pub(super) fn build_with(config: &Config, load: &Loader<'_>, rope: RopeOptions, fused: bool) -> Result<()> {
+pub(super) fn build_with(
+    config: &Config,
+    load: &Loader<'_>,
+    rope: RopeOptions,
+    fused_qkv: bool,
+    mlp: impl Block,
+) -> Result<()> {
     config.refuse_set(&["attention_bias"], "use a model of this family without it")?;
     let (rope, window) = (config.rope_with(rope)?, config.window()?);
     let windows = config.windows(window, |_| window.is_some())?;
-    let attention = Attention { rope: Some(&rope), fused, ..Attention::new(config)? };
-    let mlp = Mlp { fused, ..Mlp::new(config, "hidden_act")? };
+    let attention = Attention { rope: Some(&rope), fused: fused_qkv, ..Attention::new(config)? };
 
     let decoder = Decoder::embed(load, Style::default());
     for (layer, window) in decoder.layers().zip(windows) {

@@ -19,8 +19,8 @@ fn build(config: &Config, load: &Loader<'_>) -> Result<()> {
     let decoder = Decoder::embed(load, Style::default());
     for (layer, window) in decoder.layers().zip(windows) {
         let attention = Attention { rope: Some(ropes.of(window)), window, ..base };
-        layer.add_normed(layer.attention(attention, layer.stream())?, "post_attention_layernorm");
-        layer.add_normed(layer.mlp(mlp, layer.stream())?, "post_feedforward_layernorm");
+        layer.add_normed(attention.run(&layer, layer.stream())?, "post_attention_layernorm");
+        layer.add_normed(mlp.run(&layer, layer.stream())?, "post_feedforward_layernorm");
     }
     decoder.head()
 }

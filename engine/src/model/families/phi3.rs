@@ -14,5 +14,5 @@ fn defaults() -> Json {
 fn build(config: &Config, load: &Loader<'_>) -> Result<()> {
     let rope = RopeOptions { partial: true, longrope_names: &["su", "yarn"], ..RopeOptions::default() };
     let fused = true;
-    super::mistral::build_with(config, load, rope, fused)
+    super::mistral::build_with(config, load, rope, fused, Mlp { fused, ..Mlp::new(config, "hidden_act")? })
 }

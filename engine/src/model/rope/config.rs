@@ -23,6 +23,8 @@ pub(crate) struct RopeOptions {
     pub(crate) interleaved: bool,
     /// It reads `llama_4_scaling_beta`.
     pub(crate) query_growth: bool,
+    /// It has three axes for images, by `mrope_section`. For text they coincide, and make the usual RoPE.
+    pub(crate) multimodal: bool,
     /// Its other names for the type `longrope`.
     pub(crate) longrope_names: &'static [&'static str],
 }
@@ -78,7 +80,8 @@ impl Config {
         let holder = |key| objects.iter().find(|object| object.has(key));
         for object in objects {
             let help = "use a model that rotates every layer and position in the same way";
-            object.refuse_set(&[LAYER_TYPES[0], LAYER_TYPES[1], "mrope_section"], help)?;
+            object.refuse_set(&LAYER_TYPES, help)?;
+            object.refuse_set(if options.multimodal { &[] } else { &["mrope_section"] }, help)?;
             object.refuse_set(if options.query_growth { &[] } else { &[GROWTH] }, help)?;
         }
         let place = holder(SHARE).unwrap_or(self);

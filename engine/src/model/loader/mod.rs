@@ -1,5 +1,7 @@
 //! Declares a rank's weights by the names of their modules in transformers.
 
+mod experts;
+
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
 
@@ -91,8 +93,12 @@ impl<'a> Loader<'a> {
 
     /// Some of a norm's `width` gains, each plus `offset`.
     pub(super) fn gain(&self, module: String, width: usize, rows: Picks, offset: f32) -> WeightId {
-        let part = Part { module, role: Role::Gain, shape: [width, 1], rows };
-        self.vector(ProgramBuilder::gain, vec![part], offset)
+        self.vector(ProgramBuilder::gain, vec![Part::new(module, Role::Gain, [width, 1], rows)], offset)
+    }
+
+    /// The taps of some channels of a depthwise convolution, whose `shape` is its channels and its taps.
+    pub(super) fn convolution(&self, module: String, shape: [usize; 2], channels: Picks) -> WeightId {
+        self.vector(ProgramBuilder::gain, vec![Part::new(module, Role::Convolution, shape, channels)], 0.0)
     }
 
     /// Some elements of a tensor that is no module's weight or bias. `declare` says what they are for.
@@ -103,17 +109,12 @@ impl<'a> Loader<'a> {
         width: usize,
         rows: Range<usize>,
     ) -> WeightId {
-        let part = Part { module: name, role: Role::Parameter, shape: [width, 1], rows: Picks::Run(rows) };
-        self.vector(declare, vec![part], 0.0)
+        self.vector(declare, vec![Part::new(name, Role::Parameter, [width, 1], Picks::Run(rows))], 0.0)
     }
 
     /// The rank's columns of an embedding table, which is never kept packed.
     pub(super) fn table(&self, module: &str, shape: [usize; 2]) -> WeightId {
-        self.matrix(
-            vec![Part::matrix(module, shape, Picks::Run(0..shape[0]))],
-            self.split.padded(shape[1]),
-            None,
-        )
+        self.matrix(vec![Part::whole(module, shape)], self.split.padded(shape[1]), None)
     }
 
     /// The rank's rows of the output matrix. It is not rounded at load, because every logit would feel its
@@ -124,7 +125,7 @@ impl<'a> Loader<'a> {
 
     /// A matrix of which every rank has the whole.
     pub(super) fn whole(&self, module: String, shape: [usize; 2]) -> Result<Projection> {
-        self.projection(vec![Part::matrix(module, shape, Picks::Run(0..shape[0]))], 0..shape[1], false)
+        self.projection(vec![Part::whole(module, shape)], 0..shape[1], false)
     }
 
     /// Several modules' matrices as one, so that one product serves them all. Its input is `columns`.
@@ -137,6 +138,18 @@ impl<'a> Loader<'a> {
         let mut projection = self.stack(parts.clone(), columns, self.rounding)?;
         projection.epilogue.bias = bias.then(|| self.bias(parts));
         Ok(projection)
+    }
+
+    /// The same for small matrices that steer the rest, such as a router. They are never kept packed.
+    pub(super) fn unrounded(&self, parts: Vec<Part>, bias: bool) -> Projection {
+        let mut projection = Projection::from(self.matrix(parts.clone(), parts[0].columns.clone(), None));
+        projection.epilogue.bias = bias.then(|| self.bias(parts));
+        projection
+    }
+
+    /// Whether one [projection](Self::projection) would keep each of `parts` as it is stored.
+    pub(super) fn can_stack_exactly(&self, parts: &[Part]) -> Result<bool> {
+        Ok(self.rounding.is_none() && self.groupings(parts)?.len() == 1)
     }
 
     /// A rank's part of a gated MLP: gate and up stacked, and down. `gate_up` gives the parts that hold some
@@ -152,10 +165,7 @@ impl<'a> Loader<'a> {
     ) -> Result<[Projection; 2]> {
         let [hidden, width] = down.shape;
         let grouping = self.grouping(&down)?;
-        let (all, stride) = match &grouping {
-            Some(grouping) => grouping.sorted(),
-            None => (Picks::Run(0..width), self.rounding.map_or(GROUP_ALIGNMENT, |packing| packing.group)),
-        };
+        let (all, stride) = self.inner_order(grouping.as_ref(), width);
         let (inner, packing) = arrange(grouping, all.slice(self.split.aligned(width, stride)), self.rounding);
         let gate_up = self.projection(gate_up(&inner).into(), 0..hidden, bias)?;
         let mut projection = Projection::from(self.matrix(vec![down.clone()], inner, packing));
@@ -163,14 +173,21 @@ impl<'a> Loader<'a> {
         Ok([gate_up, projection])
     }
 
+    /// An MLP's inner dimension in the order of down's groups, and a stride at which ranks best cut it.
+    fn inner_order(&self, down: Option<&Grouping>, width: usize) -> (Picks, usize) {
+        match down {
+            Some(grouping) => grouping.sorted(),
+            None => (Picks::Run(0..width), self.rounding.map_or(GROUP_ALIGNMENT, |packing| packing.group)),
+        }
+    }
+
     fn bias(&self, matrices: Vec<Part>) -> WeightId {
-        let of_bias = |part: Part| Part { role: Role::Bias, shape: [part.shape[0], 1], ..part };
-        self.vector(ProgramBuilder::bias, matrices.into_iter().map(of_bias).collect(), 0.0)
+        self.vector(ProgramBuilder::bias, matrices.into_iter().map(Part::bias).collect(), 0.0)
     }
 
     fn vector(&self, declare: Declare, parts: Vec<Part>, offset: f32) -> WeightId {
-        let id = declare(&self.program, rows_of(&parts));
-        self.recipes.borrow_mut().push(Recipe { parts, columns: Picks::Run(0..1), offset });
+        let id = declare(&self.program, rows_of(&parts) * parts[0].columns.len());
+        self.recipes.borrow_mut().push(Recipe { parts, offset });
         id
     }
 
@@ -186,24 +203,40 @@ impl<'a> Loader<'a> {
         self.inventory.grouping(&part.module, part.shape)
     }
 
-    fn stack(&self, parts: Vec<Part>, input: Range<usize>, rounding: Option<Packing>) -> Result<Projection> {
+    /// Those of `parts`: only one if all are alike.
+    fn groupings(&self, parts: &[Part]) -> Result<Vec<Option<Grouping>>> {
         let mut groupings = parts.iter().map(|part| self.grouping(part)).collect::<Result<Vec<_>>>()?;
         groupings.dedup();
-        let is_packed = groupings.iter().any(Option::is_some);
-        let shared = groupings.pop().flatten().filter(|_| groupings.is_empty());
+        Ok(groupings)
+    }
+
+    fn stack(&self, parts: Vec<Part>, input: Range<usize>, rounding: Option<Packing>) -> Result<Projection> {
+        let groupings = self.groupings(&parts)?;
+        let shared = groupings[0].clone().filter(|_| groupings.len() == 1);
         let (columns, packing) = arrange(shared, Picks::Run(input.clone()), rounding);
-        if is_packed && packing.is_none() {
-            self.widened.borrow_mut().push(parts[0].module.clone());
-        }
+        self.note_widening(packing, &groupings, &parts[0]);
         let place = |column: Option<usize>| column.map_or(NO_COLUMN, |column| (column - input.start) as u32);
         let order = matches!(columns, Picks::List(_)).then(|| columns.iter().map(place).collect());
         Ok(Projection { weight: self.matrix(parts, columns, packing), epilogue: Epilogue::NONE, order })
     }
 
-    fn matrix(&self, parts: Vec<Part>, columns: Picks, packing: Option<Packing>) -> WeightId {
+    /// Records a stack that its files have packed, but that gets no `packing`.
+    fn note_widening(&self, packing: Option<Packing>, stored: &[Option<Grouping>], first: &Part) {
+        if packing.is_none() && stored.iter().any(Option::is_some) {
+            self.widened.borrow_mut().push(first.module.clone());
+        }
+    }
+
+    fn matrix(&self, mut parts: Vec<Part>, columns: Picks, packing: Option<Packing>) -> WeightId {
+        parts.iter_mut().for_each(|part| part.columns = columns.clone());
+        self.matrices(1, rows_of(&parts), parts, packing)
+    }
+
+    /// `count` matrices that have `rows` each.
+    fn matrices(&self, count: usize, rows: usize, parts: Vec<Part>, packing: Option<Packing>) -> WeightId {
         let encoding = packing.map_or(Encoding::Dense, Encoding::Integer);
-        let id = self.program.encoded(rows_of(&parts), columns.len(), encoding);
-        self.recipes.borrow_mut().push(Recipe { parts, columns, offset: 0.0 });
+        let id = self.program.stacked(count, rows, parts[0].columns.len(), encoding);
+        self.recipes.borrow_mut().push(Recipe { parts, offset: 0.0 });
         id
     }
 }
