@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{BLOCK_TOKENS, BlockId, Cache};
+use super::{BlockId, Cache, CacheKind};
 
 /// Where one sequence's entries are in a [`BlockTable`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,14 +81,18 @@ impl BlockTable {
 }
 
 /// One sequence's whole table in each of a program's caches, for benchmarks and tests. A window goes round
-/// a ring of blocks.
+/// a ring of blocks, and a state is advanced in place.
 #[derive(Clone, Debug, Default)]
 pub struct BlockTables(Vec<(Cache, Vec<BlockId>)>);
 
 impl BlockTables {
+    fn ring(cache: Cache, context: usize, step_tokens: usize) -> usize {
+        if cache.kind == CacheKind::State { cache.parts } else { cache.most_blocks(context, step_tokens) }
+    }
+
     /// How many blocks [`Self::new`] takes.
     pub fn blocks(caches: &[Cache], context: usize, step_tokens: usize) -> usize {
-        caches.iter().map(|cache| cache.most_blocks(context, step_tokens)).sum()
+        caches.iter().map(|&cache| Self::ring(cache, context, step_tokens)).sum()
     }
 
     /// Tables for up to `context` tokens, in steps of up to `step_tokens`, with blocks from `pool`.
@@ -99,8 +103,8 @@ impl BlockTables {
         pool: &mut impl Iterator<Item = BlockId>,
     ) -> Self {
         let table = |&cache: &Cache| {
-            let ring: Vec<_> = pool.by_ref().take(cache.most_blocks(context, step_tokens)).collect();
-            let length = ring.len().max(cache.parts * context.div_ceil(BLOCK_TOKENS));
+            let ring: Vec<_> = pool.by_ref().take(Self::ring(cache, context, step_tokens)).collect();
+            let length = ring.len().max(cache.parts * cache.kind.entries(0..context).end);
             (cache, ring.into_iter().cycle().take(length).collect())
         };
         Self(caches.iter().map(table).collect())
@@ -111,10 +115,11 @@ impl BlockTables {
         self.0.iter().map(|(cache, blocks)| (*cache, &blocks[..]))
     }
 
-    /// Takes the first `entries` from another sequence, as a hit in the prefix cache does.
+    /// Takes the first `entries` from another sequence, as a hit in the prefix cache does. States stay apart.
     pub fn share_prefix(&mut self, other: &Self, entries: usize) {
         for ((cache, own), (_, shared)) in self.0.iter_mut().zip(&other.0) {
-            own[..entries * cache.parts].copy_from_slice(&shared[..entries * cache.parts]);
+            let blocks = if cache.kind == CacheKind::State { 0 } else { entries * cache.parts };
+            own[..blocks].copy_from_slice(&shared[..blocks]);
         }
     }
 }

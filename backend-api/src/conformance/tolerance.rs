@@ -11,6 +11,11 @@ pub(super) const ARITHMETIC: f32 = 1.0 / 8192.0;
 pub(super) const TWO_PRODUCTS: f32 = 2.0;
 /// The same for attention, which may round queries, keys, probabilities and its result.
 pub(super) const ATTENTION: f32 = 4.0;
+/// The same for the delta rule, whose chunks may round queries, keys, two triangular matrices, the changes and a
+/// copy of the state. Its gain and gate then make some elements' errors four times the typical.
+pub(super) const DELTA_RULE: f32 = 8.0;
+/// The same where the keys are all alike, so that the sum of a chunk's 64 rounded changes cancels to about two.
+pub(super) const PARALLEL_KEYS: f32 = 4.0 * DELTA_RULE;
 /// The same for the logits of a model of two layers.
 pub(super) const MODEL: f32 = 12.0;
 

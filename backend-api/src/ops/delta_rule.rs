@@ -199,3 +199,62 @@ impl ProgramBuilder {
         out
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::ops::Range;
+
+    use super::*;
+    use crate::{BlockId, DType, SlotId, WeightReader};
+
+    fn wave(count: usize, phase: usize) -> Vec<f32> {
+        (0..count).map(|index| ((index * index + phase) as f64).sin() as f32).collect()
+    }
+
+    struct Waves;
+
+    impl WeightReader for Waves {
+        fn read(&self, id: WeightId, _: Range<usize>, dtype: DType, out: &mut [u8]) -> crate::Result<()> {
+            dtype.encode(&wave(out.len() / dtype.size(), id.index()), out);
+            Ok(())
+        }
+    }
+
+    /// The values are those of `Qwen3_5GatedDeltaNet` in transformers 5.27.1, with projections that pick columns.
+    #[test]
+    fn the_reference_gives_the_values_of_transformers_however_the_tokens_are_cut() {
+        const FIRST: [f32; 8] =
+            [0.010669, -0.018238, 0.003743, -0.05443, -0.040443, -0.248448, -0.121603, -0.111204];
+        const SIXTH: [f32; 8] =
+            [-0.03912, -0.082131, 0.008241, 0.091352, -0.016918, -0.140826, -0.006159, -0.735525];
+        let p = ProgramBuilder::new(DType::F32);
+        let group =
+            StateGroup { layers: 1, key_heads: 2, value_heads: 4, key_size: 3, value_size: 2, taps: 4 };
+        let recurrence = Recurrence {
+            layer: p.state_layer(group),
+            convolution: p.gain(80),
+            log_rates: p.bias(4),
+            step_biases: p.bias(4),
+            norm: Norm { gain: p.gain(2), epsilon: 1e-3 },
+            gate: Activation::Silu,
+        };
+        let input = p.input(Rows::Tokens, 36, Precision::Model);
+        let out = p.delta_rule(input, input, recurrence);
+        let program = p.finish().unwrap();
+        let (cache, rows) = (program.caches()[0], wave(6 * 36, 4));
+        let table: Vec<_> = (0..2 * cache.parts).map(|index| BlockId((index % cache.parts) as u32)).collect();
+
+        for tokens in [6, 2, 1] {
+            let (mut machine, mut got) = (Machine::new(&program, &Waves).unwrap(), vec![]);
+            for (rows, position) in rows.chunks(tokens * 36).zip((0..).step_by(tokens)) {
+                let mut step = Step::default();
+                step.push_sequence(SlotId(0), position, &vec![0; tokens], [(cache, &table[..])]);
+                machine.set(input, rows.to_vec());
+                program.ops()[0].definition().reference(&mut machine, &step);
+                got.extend_from_slice(machine.get(out));
+            }
+            let mut pairs = got[..8].iter().chain(&got[40..]).zip(FIRST.iter().chain(&SIXTH));
+            assert!(got.len() == 48 && pairs.all(|(got, wanted)| (got - wanted).abs() < 2e-6), "{got:?}");
+        }
+    }
+}

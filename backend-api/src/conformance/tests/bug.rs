@@ -15,6 +15,11 @@ pub(super) enum Bug {
     AttendsOneKeyShort,
     ReadsLayerZero,
     SortsBlockTables,
+    AdvancesStatesInPlace,
+    KeepsAStateAtPositionZero,
+    ForgetsStatesInDecodes,
+    SwapsRatesAndBiases,
+    GatesBySilu,
     TopKKeepsOneMore,
     IgnoresTopP,
     IgnoresMinP,
@@ -106,6 +111,10 @@ impl Bug {
                 (Self::DropsValueNorm, Op::RopeStoreKv(RopeStoreKv { norms: Some(norms), .. })) => {
                     norms.values = false
                 }
+                (Self::SwapsRatesAndBiases, Op::DeltaRule(op)) => {
+                    std::mem::swap(&mut op.recurrence.log_rates, &mut op.recurrence.step_biases)
+                }
+                (Self::GatesBySilu, Op::DeltaRule(op)) => op.recurrence.gate = Activation::Silu,
                 (Self::ReadsLayerZero, Op::Attention(Attention { kv, .. })) => kv.layer = 0,
                 (Self::DropsSinks, Op::Attention(op)) => op.sinks = None,
                 _ => {}
@@ -133,6 +142,21 @@ impl Bug {
                 step.tokens.iter_mut().filter(|token| **token == LAST_SAMPLED).for_each(|token| *token = 0);
             }
             _ => {}
+        }
+    }
+
+    /// Changes the step that the delta rule sees, whose last table is that of the states.
+    pub(super) fn misread_states(self, step: &mut Step) {
+        let table = step.tables.last_mut().expect("a state has a table");
+        for (sequence, entries) in step.sequences.iter_mut().zip(table.blocks.chunks_mut(2 * table.parts)) {
+            match self {
+                Self::AdvancesStatesInPlace if sequence.position > 0 => {
+                    entries.copy_within(..table.parts, table.parts)
+                }
+                Self::KeepsAStateAtPositionZero => sequence.position += 1,
+                Self::ForgetsStatesInDecodes if sequence.rows.len() == 1 => sequence.position = 0,
+                _ => {}
+            }
         }
     }
 

@@ -229,6 +229,7 @@ impl Rounding {
     fn run(&mut self, op: Op, step: &Step) {
         let mut step = step.clone();
         self.bug.filter(|_| op.kind() == OpKind::Attention).inspect(|bug| bug.misread_tables(&mut step));
+        self.bug.filter(|_| op.kind() == OpKind::DeltaRule).inspect(|bug| bug.misread_states(&mut step));
         for (value, _) in op.operands().into_iter().filter(|operand| operand.1 != Access::Write) {
             let shape = self.machine.program.shape(value);
             let count = Work::of(&step, None).rows(shape.rows) as usize * shape.width;
@@ -335,7 +336,11 @@ impl Executor for Rounding {
         let used =
             |op: OpKind| KernelUse { op, kernel: op.to_string(), form: self.settings.form, launches: 1 };
         let present = |op: &OpKind| self.machine.program.ops().iter().any(|other| other.kind() == *op);
-        [OpKind::Linear, OpKind::Experts, OpKind::Attention].into_iter().filter(present).map(used).collect()
+        [OpKind::Linear, OpKind::Experts, OpKind::Attention, OpKind::DeltaRule]
+            .into_iter()
+            .filter(present)
+            .map(used)
+            .collect()
     }
 
     fn graph_replays(&self) -> Option<u64> {
