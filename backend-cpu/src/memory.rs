@@ -84,6 +84,12 @@ impl<'a, T> Disjoint<'a, T> {
         Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
     }
 
+    /// The same memory without its first `count` elements.
+    pub(crate) fn after(&self, count: usize) -> Disjoint<'_, T> {
+        assert!(count <= self.len);
+        Disjoint { start: self.start.wrapping_add(count), len: self.len - count, borrow: PhantomData }
+    }
+
     /// Where an element is, to prefetch it.
     #[inline(always)]
     pub(crate) fn address(&self, index: usize) -> *const u8 {

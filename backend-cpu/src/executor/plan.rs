@@ -58,7 +58,7 @@ impl Plan {
             }
         }
 
-        let matrices = needs.iter().flat_map(|needs| needs.streams.into_iter().chain(needs.looks_up));
+        let matrices = needs.iter().flat_map(|needs| needs.streams.iter().chain(&needs.looks_up).copied());
         let weights = WeightLayout::new(program, matrices);
         let thread_scratch =
             needs.iter().map(|needs| needs.thread_scratch).fold(weights.scratch(), usize::max);

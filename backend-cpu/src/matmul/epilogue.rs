@@ -16,6 +16,8 @@ pub(crate) struct Epilogue<'a> {
     pub(crate) bias: Option<&'a [f32]>,
     pub(crate) scale: f32,
     pub(crate) activation: Activation,
+    /// See [`everyarch_backend_api::ops::Mixture::limit`]. Only if it is gated.
+    pub(crate) limit: Option<f32>,
 }
 
 impl Epilogue<'_> {
@@ -23,7 +25,7 @@ impl Epilogue<'_> {
     /// of its own so that each kernel does not hold a copy of each activation.
     #[inline(never)]
     fn apply<S: Simd>(&self, s: S, grid: &PanelGrid, panel: usize, sums: &mut [Lanes]) {
-        let (rows, Self { bias, scale, activation }) = (sums.len() / 2, *self);
+        let (rows, Self { bias, scale, activation, limit }) = (sums.len() / 2, *self);
         s.enter(
             #[inline(always)]
             || {
@@ -33,6 +35,16 @@ impl Epilogue<'_> {
                         for sum in sums {
                             *sum = s.lanes(s.mul(s.add(s.load(sum), bias), s.splat(scale)));
                         }
+                    }
+                }
+                if let Some(limit) = limit {
+                    // Both bounds keep a NaN.
+                    let (high, low, (gates, ups)) =
+                        (s.splat(limit), s.splat(-limit), sums.split_at_mut(rows));
+                    for (gate, up) in gates.iter_mut().zip(ups) {
+                        let (gated, raised) = (s.load(gate), s.max(low, s.load(up)));
+                        *gate = s.lanes(s.select_at_most(high, gated, high, gated));
+                        *up = s.lanes(s.add(s.select_at_most(high, raised, high, raised), s.splat(1.0)));
                     }
                 }
                 activate(s, activation, &mut sums[..if grid.gated { rows } else { 2 * rows }]);
@@ -96,12 +108,12 @@ impl<M: Panels> Matmul<'_, M> {
     #[inline(always)]
     pub(crate) fn writer<'a>(&'a self, panel: usize, out: &'a Disjoint<'a, f32>) -> Writer<'a> {
         let grid = self.matrix.grid();
-        let first = panel * grid.outputs_per_panel();
+        let (first_row, first) = grid.origin(panel);
         let width = grid.outputs_per_panel().min(grid.outputs - first);
-        let Epilogue { bias, scale, activation } = self.epilogue;
+        let Epilogue { bias, scale, activation, limit } = self.epilogue;
         let pass = match (grid.gated, activation) {
             (false, Activation::Identity) if scale == 1.0 => Pass::None,
-            (true, Activation::Silu) if scale == 1.0 && bias.is_none() => Pass::SwiGlu,
+            (true, Activation::Silu) if scale == 1.0 && bias.is_none() && limit.is_none() => Pass::SwiGlu,
             _ => Pass::Whole,
         };
         Writer {
@@ -114,7 +126,7 @@ impl<M: Panels> Matmul<'_, M> {
             width,
             outputs: grid.outputs,
             gated: grid.gated,
-            bias: bias.filter(|_| pass == Pass::None),
+            bias: bias.filter(|_| pass == Pass::None).map(|bias| &bias[first_row..]),
             tiling: self.tiling,
         }
     }

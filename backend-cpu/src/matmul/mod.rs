@@ -8,6 +8,7 @@
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod amx;
 mod epilogue;
+pub(crate) mod grouped;
 pub(crate) mod handover;
 pub(crate) mod tile;
 
@@ -18,6 +19,7 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use everyarch_backend_api::{Form, Result};
 
 pub(crate) use self::epilogue::Epilogue;
+use self::grouped::{Groups, InputRows};
 use self::handover::Tiling;
 use self::tile::{Ahead, LOW_ROWS, MOST_ROWS, STREAMS, Tile, Woven};
 use crate::format::{Format, Left, Square};
@@ -66,7 +68,7 @@ pub(crate) trait Panels: Sized + Sync {
     fn row_len(&self) -> usize;
 
     /// Makes one tile from some rows of the input.
-    fn lay_out<S: Simd>(&self, s: S, input: &[f32], tile: &mut [Self::Left]);
+    fn lay_out<S: Simd>(&self, s: S, input: InputRows<'_>, tile: &mut [Self::Left]);
 
     /// Computes and stores the results of a band of rows in some panels.
     fn task<S: Simd>(
@@ -101,8 +103,8 @@ impl<F: Format> Panels for DenseMatrix<'_, F> {
     }
 
     #[inline(always)]
-    fn lay_out<S: Simd>(&self, s: S, input: &[f32], tile: &mut [F::Left]) {
-        lay_out_terms(s, input, self.grid.columns, tile);
+    fn lay_out<S: Simd>(&self, s: S, input: InputRows<'_>, tile: &mut [F::Left]) {
+        lay_out_terms(s, input, tile);
     }
 
     #[inline(always)]
@@ -122,17 +124,18 @@ impl<F: Format> Panels for DenseMatrix<'_, F> {
     }
 }
 
-/// Puts rows of `columns` terms as [`Tile::left`] wants them.
+/// Puts rows as [`Tile::left`] wants them.
 #[inline(always)]
-pub(crate) fn lay_out_terms<S: Simd, L: Left>(s: S, input: &[f32], columns: usize, tile: &mut [L]) {
-    let rows = input.len() / columns;
-    for (row, values) in input.chunks_exact(columns).enumerate() {
+pub(crate) fn lay_out_terms<S: Simd, L: Left>(s: S, input: InputRows<'_>, tile: &mut [L]) {
+    let rows = input.len();
+    for row in 0..rows {
+        let values = input.get(row);
         s.each_vector(
             values,
             #[inline(always)]
             |vector, values| tile[L::place(vector, (row, rows))] = L::new(s, values),
         );
-        L::pad(tile, columns.div_ceil(LANES), (row, rows));
+        L::pad(tile, values.len().div_ceil(LANES), (row, rows));
     }
 }
 
@@ -156,6 +159,8 @@ pub(crate) struct Matmul<'a, M> {
     pub(crate) is_tiled: bool,
     /// The tiles in which to hand the results to their reader.
     pub(crate) tiling: Option<Tiling>,
+    /// Which rows meet which matrix, if it is a stack. Such a product has no tiles handed over.
+    pub(crate) groups: Option<Groups<'a>>,
 }
 
 /// The input in tiles of `height` rows, or fewer in the last.
@@ -192,8 +197,8 @@ pub(crate) fn parts(range: Range<usize>, len: usize) -> impl Iterator<Item = Ran
 impl<'a, M> Matmul<'a, M> {
     /// The same product with another view of its matrix.
     pub(crate) fn map<N>(self, view: impl FnOnce(M) -> N) -> Matmul<'a, N> {
-        let Self { input, matrix, epilogue, reading, is_tiled, tiling } = self;
-        Matmul { input, matrix: view(matrix), epilogue, reading, is_tiled, tiling }
+        let Self { input, matrix, epilogue, reading, is_tiled, tiling, groups } = self;
+        Matmul { input, matrix: view(matrix), epilogue, reading, is_tiled, tiling, groups }
     }
 }
 
@@ -203,8 +208,11 @@ impl<M: Panels> Matmul<'_, M> {
         if form == Form::Plain {
             return self.run_plain(pool, out);
         }
-        let (rows, panels) = (self.input.len() / self.matrix.grid().columns, self.matrix.grid().panels());
         let out = Disjoint::new(out);
+        if let Some(groups) = self.groups {
+            return self.run_grouped(s, pool, groups, &out);
+        }
+        let (rows, panels) = (self.input.len() / self.matrix.grid().columns, self.matrix.grid().panels());
         let (tile_rows, band_rows) = self.matrix.most_rows::<S>();
         let height = even_part(rows, tile_rows);
         if rows == height && !self.is_tiled {
@@ -247,16 +255,20 @@ impl<M: Panels> Matmul<'_, M> {
 
     /// Scalar, and as short as its definition.
     fn run_plain(&self, pool: &mut ThreadPool, out: &mut [f32]) -> Result<()> {
-        let (grid, Epilogue { bias, scale, activation }) = (self.matrix.grid(), self.epilogue);
+        let (grid, Epilogue { bias, scale, activation, limit }) = (self.matrix.grid(), self.epilogue);
         for_each_row(Portable, pool, out, grid.outputs, |row, out, _| {
-            let input = &self.input[row * grid.columns..][..grid.columns];
+            let input = self.input_rows(row..row + 1).get(0);
+            let first = self.groups.map_or(0, |groups| groups.matrix_of(row)) * grid.matrix_rows();
             let unit = |output: usize| {
                 let sum: f32 = input.iter().zip(self.matrix.values(output)).map(|(a, b)| a * b).sum();
                 (sum + bias.map_or(0.0, |bias| bias[output])) * scale
             };
-            for (output, out) in out.iter_mut().enumerate() {
-                let up = if grid.gated { unit(grid.outputs + output) } else { 1.0 };
-                *out = activation.reference(unit(output).into()) as f32 * up;
+            for (output, out) in (first..).zip(out) {
+                let (gate, up) = (unit(output), if grid.gated { unit(grid.outputs + output) } else { 1.0 });
+                let clamped =
+                    |limit: f32| (gate.clamp(f32::NEG_INFINITY, limit), up.clamp(-limit, limit) + 1.0);
+                let (gate, up) = limit.map_or((gate, up), clamped);
+                *out = activation.reference(gate.into()) as f32 * up;
             }
         })
     }
@@ -286,13 +298,12 @@ impl<M: Panels> Matmul<'_, M> {
     }
 
     fn lay_out<S: Simd>(&self, s: S, rows: Range<usize>, tile: &mut [M::Left]) {
-        let columns = self.matrix.grid().columns;
         s.enter(
             #[inline(always)]
             || {
-                let input = &self.input[rows.start * columns..rows.end * columns];
+                let input = self.input_rows(rows);
                 // Another core wrote it, and asking for a whole row at once overlaps the misses.
-                s.prefetch_all(input.as_ptr(), columns);
+                s.prefetch_all(input.get(0).as_ptr(), input.get(0).len());
                 self.matrix.lay_out(s, input, tile);
             },
         );

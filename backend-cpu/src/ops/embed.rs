@@ -14,7 +14,7 @@ impl Lower for Embed {
     type State = ();
 
     fn needs(&self, _: Target<'_>) -> Needs {
-        Needs { looks_up: Some(MatrixId { weight: self.table, gated: false }), ..Needs::default() }
+        Needs { looks_up: vec![MatrixId { weight: self.table, gated: false }], ..Needs::default() }
     }
 
     fn run<S: Simd, F: Format>(

@@ -39,8 +39,17 @@ impl Lower for Linear {
             return Ok(());
         }
         let ops::Epilogue { bias, scale, activation, .. } = self.epilogue;
-        let epilogue = Epilogue { bias: bias.map(|bias| weights.vector(bias)), scale, activation };
-        let op = Matmul { input, matrix: matrix(self), epilogue, reading: *reading, is_tiled, tiling };
+        let epilogue =
+            Epilogue { bias: bias.map(|bias| weights.vector(bias)), scale, activation, limit: None };
+        let op = Matmul {
+            input,
+            matrix: matrix(self),
+            epilogue,
+            reading: *reading,
+            is_tiled,
+            tiling,
+            groups: None,
+        };
         let at = Workplace {
             form: settings.form,
             batch_invariant: settings.batch_invariant,

@@ -48,8 +48,8 @@ pub(crate) struct Needs {
     pub(crate) workspace: usize,
     /// A matrix that it reads from front to back, which is worth prefetching.
     pub(crate) streams: Option<MatrixId>,
-    /// A matrix of which it reads some rows.
-    pub(crate) looks_up: Option<MatrixId>,
+    /// Any others that it reads, such as those of which the step chooses a part.
+    pub(crate) looks_up: Vec<MatrixId>,
     /// If it has two forms, what its kernel's name says after the op's. Its launches are then counted.
     pub(crate) kernel: Option<String>,
     /// Whether it heeds [`Launch::tiling`].

@@ -1,9 +1,10 @@
 //! A small model and its steps. `cpu` and `levels` share them.
 
+use everyarch_backend_api::ops::{Mixture, Mlps, Routing};
 use everyarch_backend_api::sampling::Sampling;
 use everyarch_backend_api::{
-    BlockId, Choice, DType, Encoding, KvFormat, KvGroup, Limits, Masks, Packing, Program, ProgramBuilder,
-    Rope, Runner, SlotId, Step, StepResult,
+    Activation, BlockId, Choice, DType, Encoding, KvFormat, KvGroup, Limits, Masks, Packing, Program,
+    ProgramBuilder, Rope, Runner, SlotId, Step, StepResult,
 };
 
 pub(crate) const VOCABULARY: usize = 1003;
@@ -16,8 +17,8 @@ pub(crate) const PACKINGS: [Option<Packing>; 4] = [
 ];
 pub(crate) const LIMITS: Limits = Limits { tokens: 700, sequences: 2, outputs: 4, context: 1024, blocks: 64 };
 
-/// One Llama layer with a tied head, and no width that is a multiple of 16. With a `packing` it has quantised
-/// matrices, an int8 cache and a window.
+/// One Llama layer, some experts and a tied head, with no width that is a multiple of 16. With a `packing` it has
+/// quantised matrices, an int8 cache and a window.
 pub(crate) fn compressed_model(dtype: DType, packing: Option<Packing>) -> Program {
     let (p, hidden) = (ProgramBuilder::new(dtype), 72);
     let mut group = KvGroup::new(1, 3, 1, Rope::new((0..12).map(|pair| 0.5f32.powi(pair)).collect()));
@@ -35,6 +36,18 @@ pub(crate) fn compressed_model(dtype: DType, packing: Option<Packing>) -> Progra
     let x = p.add(x, p.full_linear(heads, matrix(hidden, hidden)));
     let gated = p.gated_linear(norm(x), matrix(2 * 1100, hidden));
     let x = p.add(x, p.full_linear(gated, matrix(hidden, 1100)));
+    let stack = |count, rows, columns| {
+        p.stacked(count, rows, columns, packing.map_or(Encoding::Dense, Encoding::Integer))
+    };
+    let mlps = |count, width| Mlps {
+        gate_up: stack(count, 2 * width, hidden),
+        down: stack(count, hidden, width),
+        biases: None,
+    };
+    let routing = Routing { chosen: 3, renormalised: true, factors: None };
+    let (routed, shared, input) = (mlps(7, 40), Some(mlps(1, 24)), norm(x));
+    let mixture = Mixture { routed, routing, shared, activation: Activation::Silu, limit: None, scale: 1.0 };
+    let x = p.add(x, p.experts(input, p.full_linear(input, p.matrix(8, hidden)), mixture));
     p.sample(p.full_linear(norm(p.gather_residual(x)), table));
     p.finish().unwrap()
 }

@@ -12,6 +12,7 @@ use bytemuck::cast_slice;
 use sweep::{LEAD, Sweep};
 
 use super::epilogue::Writer;
+use super::grouped::InputRows;
 use super::{
     AMX_SLAB_COLUMNS, BAND_ROWS, MOST_BAND_ROWS, Matmul, Panels, Tiled, even_part, lay_out_terms, parts,
 };
@@ -92,8 +93,8 @@ impl<M: Runs> Panels for OnAmx<M> {
     }
 
     #[inline(always)]
-    fn lay_out<S: Simd>(&self, s: S, input: &[f32], tile: &mut [Self::Left]) {
-        lay_out_terms(s, input, self.grid().columns, tile);
+    fn lay_out<S: Simd>(&self, s: S, input: InputRows<'_>, tile: &mut [Self::Left]) {
+        lay_out_terms(s, input, tile);
     }
 
     #[inline(always)]

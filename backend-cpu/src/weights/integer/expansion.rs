@@ -27,8 +27,7 @@ struct Expanding<S> {
 
 impl<S: Simd> Multiplier for Expanding<S> {
     fn multiply(&self, at: Workplace<'_>, op: Matmul<'_, IntegerMatrix<'_>>, out: &mut [f32]) -> Result<()> {
-        let rows = op.input.len() / op.matrix.layout.grid.columns;
-        if rows < FEWEST_ROWS && !at.batch_invariant {
+        if op.mean_rows(op.matrix.layout.grid.columns) < FEWEST_ROWS && !at.batch_invariant {
             return self.few_rows.multiply(at, op, out);
         }
         match op.matrix.layout.bits {

@@ -13,6 +13,7 @@ use bytemuck::{Pod, Zeroable, cast, cast_mut, cast_slice};
 use super::product::{Products, ScaledTile, prefetch_pair};
 use super::{IntegerLayout, MAX_SEGMENT_COLUMNS, ZERO_MASK};
 use crate::host::Reading;
+use crate::matmul::grouped::InputRows;
 use crate::memory::carve;
 use crate::peaks::vector_burst;
 use crate::simd::{LANES, Lanes, Simd};
@@ -93,11 +94,11 @@ impl<const WINOGRAD: bool> Products for Integers<WINOGRAD> {
     }
 
     #[inline(always)]
-    fn lay_out<S: Simd>(s: S, layout: &IntegerLayout, input: &[f32], tile: &mut [Terms]) {
-        let (columns, rows) = (layout.grid.columns, input.len() / layout.grid.columns);
-        for (row, values) in input.chunks_exact(columns).enumerate() {
+    fn lay_out<S: Simd>(s: S, layout: &IntegerLayout, input: InputRows<'_>, tile: &mut [Terms]) {
+        let rows = input.len();
+        for row in 0..rows {
             let mut at = row;
-            for values in values.chunks(layout.segment) {
+            for values in input.get(row).chunks(layout.segment) {
                 let mut largest = s.splat(0.0);
                 s.each_vector(
                     values,

@@ -4,6 +4,7 @@ use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::product::{Products, ScaledTile, prefetch_pair};
 use super::{IntegerLayout, ZERO_MASK, code_place};
+use crate::matmul::grouped::InputRows;
 use crate::matmul::lay_out_terms;
 use crate::memory::carve;
 use crate::peaks::dense_burst;
@@ -42,8 +43,8 @@ impl Products for Floats {
     }
 
     #[inline(always)]
-    fn lay_out<S: Simd>(s: S, layout: &IntegerLayout, input: &[f32], tile: &mut [Lanes]) {
-        lay_out_terms(s, input, layout.grid.columns, tile);
+    fn lay_out<S: Simd>(s: S, _: &IntegerLayout, input: InputRows<'_>, tile: &mut [Lanes]) {
+        lay_out_terms(s, input, tile);
     }
 
     #[inline(always)]

@@ -15,6 +15,7 @@ use everyarch_backend_api::GROUP_ALIGNMENT;
 
 use super::{IntegerLayout, IntegerMatrix, MAX_SEGMENT_COLUMNS};
 use crate::host::{PAGE_STREAMS, Reading};
+use crate::matmul::grouped::InputRows;
 use crate::matmul::{BAND_ROWS, FAR_BYTES, Matmul, Panels, Tiled, parts};
 use crate::memory::{Disjoint, carve};
 use crate::simd::{LANES, Lanes, Simd};
@@ -41,7 +42,7 @@ pub(super) trait Products: Sync {
     fn burst<S: Simd>(s: S) -> usize;
 
     /// See [`Panels::lay_out`].
-    fn lay_out<S: Simd>(s: S, layout: &IntegerLayout, input: &[f32], tile: &mut [Self::Left]);
+    fn lay_out<S: Simd>(s: S, layout: &IntegerLayout, input: InputRows<'_>, tile: &mut [Self::Left]);
 
     /// Moves one segment to the front of `out`, with one step in each word, and cuts it off.
     fn unpack<S: Simd, const BITS: usize>(s: S, header: &[Lanes], words: &[Lanes], out: &mut &mut [Lanes]);
@@ -85,7 +86,7 @@ impl<P: Products> Panels for Quantised<'_, P> {
     }
 
     #[inline(always)]
-    fn lay_out<S: Simd>(&self, s: S, input: &[f32], tile: &mut [P::Left]) {
+    fn lay_out<S: Simd>(&self, s: S, input: InputRows<'_>, tile: &mut [P::Left]) {
         P::lay_out(s, self.0.layout, input, tile);
     }
 
