@@ -69,7 +69,7 @@ impl Plan {
 
 #[cfg(test)]
 mod tests {
-    use everyarch_backend_api::{DType, Form, Limits, ProgramBuilder, Rows};
+    use everyarch_backend_api::{Activation, DType, Form, Limits, ProgramBuilder, Rows};
 
     use super::*;
     use crate::matmul::handover::TileKind;
@@ -91,6 +91,6 @@ mod tests {
         assert_eq!(handovers(product), [[0], [1]]);
         assert_eq!(handovers(|p, x| (0..2).for_each(|_| product(p, x))), [[]; 2]);
         assert_eq!(handovers(|p, x| product(p, p.keep(x))), [[]; 2]);
-        assert_eq!(handovers(|p, x| product(p, p.multiply(x, x, 0))), [[]; 2]);
+        assert_eq!(handovers(|p, x| product(p, p.multiply(x, x, 0, Activation::Identity))), [[]; 2]);
     }
 }

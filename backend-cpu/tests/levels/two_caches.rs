@@ -36,7 +36,7 @@ fn model() -> Program {
     x = add(x, p.linear_with(normed(x), int4, gelu, Precision::Wide));
     let read_twice = normed(x);
     let [gate, up] = [(); 2].map(|()| p.linear(read_twice, p.matrix(HIDDEN, HIDDEN)));
-    x = add(x, p.multiply(gate, up, 0));
+    x = add(x, p.multiply(gate, up, 0, Activation::Identity));
     p.sample(p.full_linear(p.expose_hidden(normed(p.gather_residual(x))), p.matrix(VOCABULARY, HIDDEN)));
     p.finish().unwrap()
 }
