@@ -1,7 +1,9 @@
 #!/usr/bin/env python3
 """Races everyarch's CPU backend against llama.cpp, OpenVINO GenAI and CTranslate2, and prints Markdown.
 
-The first run sets the peers up from the registries, which needs cmake and a C++ compiler. Linux only.
+The first run sets the peers up from the registries, which needs cmake and a C++ compiler. ik_llama.cpp is in
+no registry, so it races only if you give it. The limit of generation is a plain read of the bytes that a token
+needs, which leaves out the experts that it does not choose. Linux only.
 """
 
 import argparse
@@ -17,11 +19,22 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from peers.contenders import CONCURRENT, GENERATION, PROMPT, Contender, Everyarch, LlamaCpp, PythonPeer, Work
+from peers.contenders import (
+    CONCURRENT,
+    GENERATION,
+    PROMPT,
+    Contender,
+    Everyarch,
+    LlamaBench,
+    LlamaCpp,
+    PythonPeer,
+    Work,
+)
 from peers.install import CONVERTERS_NEED, CTRANSLATE2, LLAMA_CPP, OPENVINO, Peers, run
 from serving import BINARY, serve
 
-WORKS = [GENERATION, PROMPT, CONCURRENT]
+WORKS = {"generation": GENERATION, "prompt": PROMPT, "concurrent": CONCURRENT}
+PEERS = {"llama.cpp": LLAMA_CPP, "openvino": OPENVINO, "ctranslate2": CTRANSLATE2}
 FLAGS = {16: [], 8: ["--quantization", "int8"], 4: ["--quantization", "int4"]}
 # Generation is short, and bound by a bandwidth that changes within seconds, so it has more turns in a round.
 TURNS = [GENERATION, PROMPT, GENERATION, CONCURRENT, GENERATION]
@@ -54,20 +67,31 @@ class Width:
         return [peak for report in self.kernels if (peak := report["peaks"][f"{amount}_per_second"])]
 
 
-def peers_at(bits: int, peers: Peers, threads: int, stack: ExitStack) -> list[Contender]:
+def peers_at(args: argparse.Namespace, peers: Peers, bits: int, stack: ExitStack) -> list[Contender]:
     # OpenVINO reads no bf16 file. llama.cpp is faster with one only where the processor multiplies bf16.
     gguf = {16: "f16", 8: "Q8_0", 4: "Q4_0"}[bits]
     native = "bf16" if bits == 16 and "avx512_bf16" in Path("/proc/cpuinfo").read_text() else gguf
-    found: list[Contender] = [LlamaCpp(peers, native, threads)]
-    found.append(PythonPeer(f"OpenVINO {gguf}", peers, peers.gguf(gguf), threads, stack))
-    if bits == 8:
-        found.append(PythonPeer("CTranslate2 int8", peers, peers.ctranslate2(), threads, stack))
+    found: list[Contender] = []
+    if "llama.cpp" in args.peers:
+        found.append(LlamaCpp(peers, native, args.threads))
+    if args.ik_llama_bench:
+        # It is fastest when it repacks the weights as they load.
+        options = ["-m", peers.gguf(native), "-t", args.threads, "-rtr", 1]
+        found.append(LlamaBench(f"ik_llama.cpp {native}", args.ik_llama_bench, options))
+    if "openvino" in args.peers:
+        found.append(PythonPeer(f"OpenVINO {gguf}", peers, peers.gguf(gguf), args.threads, stack))
+    if "ctranslate2" in args.peers and bits == 8:
+        found.append(PythonPeer("CTranslate2 int8", peers, peers.ctranslate2(), args.threads, stack))
     return found
+
+
+def chosen_works(args: argparse.Namespace) -> list[Work]:
+    return [work for name, work in WORKS.items() if name in args.works]
 
 
 def race(args: argparse.Namespace, peers: Peers, bits: int) -> Width:
     with ExitStack() as stack:
-        contenders = peers_at(bits, peers, args.threads, stack)
+        contenders = peers_at(args, peers, bits, stack)
         width = Width(bits, [contender.name for contender in contenders])
         for _ in range(args.rounds):
             add_round(args, width, contenders, peers.reader)
@@ -81,18 +105,19 @@ def add_round(args: argparse.Namespace, width: Width, peers: list[Contender], re
     width.kernels.append(json.loads(kernels))
     start = time.perf_counter()
     with serve(args.everyarch, args.model, flags) as server:
-        server.ask("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1})
+        server.ask("/v1/completions", {"prompt": "Hi", "max_tokens": 1})
         width.starts.append(time.perf_counter() - start)
         ours = Everyarch(args.everyarch, args.model, server)
         read = [reader, int(width.per_token("decode", "bytes")), args.threads]
         # A shared machine's speed drifts within seconds, so the engines take turns at each kind of work.
-        for work in TURNS:
+        for work in (work for work in TURNS if work in chosen_works(args)):
             for contender in [ours, *peers]:
+                rate: float | None
                 if contender is ours and work == GENERATION:
                     before, rate, after = float(run(*read)), ours.rate(work), float(run(*read))
                     width.reads.append((before + after) / 2)
-                else:
-                    rate = contender.rate(work)
+                elif (rate := contender.rate(work)) is None:
+                    continue
                 print(f"{work.name}, {contender.name}: {rate:.1f} tokens a second", file=sys.stderr)
                 width.rates[work, contender.name].append(rate)
         width.idle.append(ours.idle_share(1))
@@ -124,15 +149,22 @@ def speed_row(work: Work, width: Width) -> list[object]:
     against = {
         name: [own / other for own, other in zip(ours, width.rates[work, name], strict=True)]
         for name in width.peers
+        if width.rates[work, name]
     }
-    peer = min(against, key=lambda name: median(against[name]))
-    theirs, ratios = width.rates[work, peer], against[peer]
-    met, of_limit = median(ratios) >= TIMES_THE_PEER, ""
+    met, of_limit, beside = False, "", ["", ""]
+    if against:
+        peer = min(against, key=lambda name: median(against[name]))
+        met = median(against[peer]) >= TIMES_THE_PEER
+        beside = [f"{spread(width.rates[work, peer], 0)}, {peer}", spread(against[peer], 2)]
     if most := limits(work, width):
         shares = [100 * own / limit for own, limit in zip(ours, most, strict=True)]
         met, of_limit = met or median(shares) >= 100 * OF_THE_LIMIT[work], spread(shares, 0)
-    rates = [spread(ours, 0), f"{spread(theirs, 0)}, {peer}"]
-    return [work.name, width.bits, *rates, spread(ratios, 2), of_limit, "met" if met else "missed"]
+    verdict = "met" if met else "missed" if against or most else ""
+    return [work.name, width.bits, spread(ours, 0), *beside, of_limit, verdict]
+
+
+def peer_row(name: str, works: list[Work], width: Width) -> list[object]:
+    return [name, *(f"{median(rates):.0f}" if (rates := width.rates[work, name]) else "" for work in works)]
 
 
 def cost_row(width: Width) -> list[object]:
@@ -155,23 +187,20 @@ def clocks() -> tuple[float, float]:
 
 
 def print_report(args: argparse.Namespace, widths: list[Width], lost: float) -> None:
-    first = widths[0].kernels[0]
+    first, works = widths[0].kernels[0], chosen_works(args)
     device = f"{first['device']['name']} ({first['device']['detail']})"
     print(f"{args.model} on {device}, everyarch {first['everyarch']}.")
-    print(f"Peers: {LLAMA_CPP}, {OPENVINO}, {CTRANSLATE2}.")
+    peers = [PEERS[name] for name in args.peers] + ["ik_llama.cpp"] * bool(args.ik_llama_bench)
+    print(f"Peers: {', '.join(peers) or 'none'}.")
     print(f"Medians of the turns in {args.rounds} rounds, with their range. Each turn gives a ratio.")
     print(f"Other programs and any hypervisor took {max(lost, 0):.0%} of the cores' time.")
     print_table(
         ["tokens a second", "bits", "everyarch", "fastest peer", "ratio", "% of the limit", "target"],
-        (speed_row(work, width) for work in WORKS for width in widths),
+        (speed_row(work, width) for work in works for width in widths),
     )
     print_table(
-        ["peer", *(work.name for work in WORKS)],
-        (
-            [name, *(f"{median(width.rates[work, name]):.0f}" for work in WORKS)]
-            for width in widths
-            for name in width.peers
-        ),
+        ["peer", *(work.name for work in works)],
+        (peer_row(name, works, width) for width in widths for name in width.peers),
     )
     print_table(
         ["bits", "start to first answer, s", "idle, of a core", "resident, MB"], map(cost_row, widths)
@@ -195,6 +224,15 @@ def parse_arguments() -> argparse.Namespace:
     add("--threads", type=positive, default=2, help="threads for each engine")
     add("--rounds", type=positive, default=5, help="rounds, in each of which every engine does every work")
     add("--bits", type=int, nargs="+", choices=FLAGS, default=list(FLAGS), help="widths of weights")
+    add("--works", nargs="+", choices=WORKS, default=list(WORKS), help="kinds of work")
+    add(
+        "--peers",
+        nargs="*",
+        choices=PEERS,
+        default=list(PEERS),
+        help="those to set up, which must know the model",
+    )
+    add("--ik-llama-bench", type=Path, help="the llama-bench of an ik_llama.cpp build, to race it too")
     add("--everyarch", type=Path, default=BINARY, help="the binary")
     add("--cache", type=Path, default=caches / "everyarch-peers", help="where the peers and their files go")
     add(
@@ -217,6 +255,8 @@ def main() -> None:
         return
     if not args.everyarch.is_file():
         sys.exit(f"error: no {args.everyarch}\n  help: run `cargo build --release`")
+    if args.ik_llama_bench and not args.ik_llama_bench.is_file():
+        sys.exit(f"error: no file {args.ik_llama_bench}\n  help: give the path of ik_llama.cpp's llama-bench")
     os.environ["EVERYARCH_CPU_THREADS"] = str(args.threads)
     before = clocks()
     widths = [race(args, peers, bits) for bits in args.bits]

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -38,28 +39,44 @@ CONCURRENT = Work("32 requests, 16 in and 32 out", 32, 16, 32)
 class Contender(Protocol):
     name: str
 
-    def rate(self, work: Work) -> float: ...
+    def rate(self, work: Work) -> float | None:
+        """None for a kind of work that it cannot do."""
 
 
-class LlamaCpp:
-    def __init__(self, peers: Peers, kind: str, threads: int) -> None:
-        self.name = f"llama.cpp {kind}"
-        self.bench, self.batched = peers.llama("llama-bench"), peers.llama("llama-batched-bench")
-        self.options = ["-m", peers.gguf(kind), "-t", threads]
+@dataclass
+class LlamaBench:
+    """The `llama-bench` of llama.cpp or of a fork, which runs one request."""
 
-    def rate(self, work: Work) -> float:
+    name: str
+    binary: Path
+    options: list[object]
+
+    def rate(self, work: Work) -> float | None:
         if work.requests > 1:
-            lengths = ["-npl", work.requests, "-npp", work.prompt_len, "-ntg", work.output_len - 1]
-            # Each sequence's part of the cache is padded to 256 tokens.
-            output = run(
-                self.batched, *self.options, *lengths, "-c", 256 * work.requests, "--output-format", "jsonl"
-            )
-            return float(
-                next(json.loads(line) for line in output.splitlines() if line.startswith("{"))["speed"]
-            )
+            return None
         prompt_len, output_len = (work.tokens, 0) if work.output_len == 1 else (0, work.tokens)
-        output = run(self.bench, *self.options, "-p", prompt_len, "-n", output_len, "-r", 1, "-o", "json")
-        return float(json.loads(output)[0]["avg_ts"])
+        output = run(self.binary, *self.options, "-p", prompt_len, "-n", output_len, "-r", 1, "-o", "json")
+        # ik_llama.cpp logs among its results.
+        if not (found := re.search(r'"avg_ts": ([\d.]+)', output)):
+            sys.exit(f"{output}error: {self.binary} printed no rate\n  help: give the path of a llama-bench")
+        return float(found[1])
+
+
+class LlamaCpp(LlamaBench):
+    def __init__(self, peers: Peers, kind: str, threads: int) -> None:
+        super().__init__(
+            f"llama.cpp {kind}", peers.llama("llama-bench"), ["-m", peers.gguf(kind), "-t", threads]
+        )
+        self.peers = peers
+
+    def rate(self, work: Work) -> float | None:
+        if work.requests == 1:
+            return super().rate(work)
+        lengths = ["-npl", work.requests, "-npp", work.prompt_len, "-ntg", work.output_len - 1]
+        # Each sequence's part of the cache is padded to 256 tokens.
+        others = ["-c", 256 * work.requests, "--output-format", "jsonl"]
+        output = run(self.peers.llama("llama-batched-bench"), *self.options, *lengths, *others)
+        return float(next(json.loads(line) for line in output.splitlines() if line.startswith("{"))["speed"])
 
 
 class PythonPeer:

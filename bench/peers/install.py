@@ -103,7 +103,7 @@ class Peers:
 
         def unpack(partial: Path) -> None:
             options = ["--no-deps", "--no-binary", name.split("-")[0], "--dest", self.cache]
-            run(self.python, "-m", "pip", "download", *options, LLAMA_CPP)
+            run(self.converter, "-m", "pip", "download", *options, LLAMA_CPP)
             with tarfile.open(self.cache / f"{name}.tar.gz") as archive:
                 archive.extractall(self.cache / "unpacked", filter="data")
             (self.cache / "unpacked" / name).rename(partial)
@@ -125,7 +125,9 @@ class Peers:
         return build / "bin" / program
 
     def named(self, suffix: str) -> Path:
-        return self.cache / f"{self.model.strip('/').replace('/', '--')}-{suffix}"
+        # Two folders can have the same relative name.
+        model = str(Path(self.model).resolve()) if Path(self.model).is_dir() else self.model
+        return self.cache / f"{model.strip('/').replace('/', '--')}-{suffix}"
 
     def gguf(self, kind: str) -> Path:
         def convert(partial: Path) -> str:
