@@ -7,13 +7,16 @@
 //! In a layer each KV head has its keys and then its values, one [`Square`] for every 16 elements of the head. The
 //! lanes of keys are 16 tokens, and the lanes of values are 16 elements of the head. That makes both the right-hand
 //! operand of a tile, with no sum across lanes. In int8 the heads' [`Scales`] follow.
+//!
+//! A part of a recurrent state is a [`StatePage`] for each of its value heads.
 
 use std::collections::HashMap;
 use std::ops::Range;
 
-use bytemuck::{Pod, cast_slice};
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use everyarch_backend_api::{
-    BLOCK_TOKENS, BlockId, Bytes, CachePart, KvFormat, KvGroup, KvLayer, Limits, Program, Result, Step,
+    BLOCK_TOKENS, BlockId, Bytes, CachePart, KvFormat, KvGroup, KvLayer, Limits, Program, Result, StateGroup,
+    StateLayer, Step,
 };
 
 use crate::format::{Format, Square};
@@ -69,8 +72,66 @@ impl LayerLayout {
     }
 }
 
-/// A block's bytes, and every layer's layout, by group.
-fn lay_out(program: &Program) -> (usize, Vec<Vec<LayerLayout>>) {
+/// One value head's state, in vectors: a scale, the last inputs of each vector of its channels, and its matrix.
+#[derive(Clone, Copy)]
+pub(crate) struct StatePage {
+    pub(crate) key_vectors: usize,
+    /// Whole strips.
+    value_vectors: usize,
+}
+
+impl StatePage {
+    /// Vectors across the widest strip of a matrix.
+    pub(crate) const STRIP: usize = 2;
+
+    pub(crate) fn new(group: &StateGroup) -> Self {
+        let value_vectors = group.value_size.div_ceil(LANES).next_multiple_of(Self::STRIP);
+        Self { key_vectors: group.key_size.div_ceil(LANES), value_vectors }
+    }
+
+    /// Where a query, a key and a value are among a head's channels.
+    #[inline(always)]
+    pub(crate) fn runs(self) -> [Range<usize>; 3] {
+        let keys = self.key_vectors;
+        [0..keys, keys..2 * keys, 2 * keys..self.channels()]
+    }
+
+    #[inline(always)]
+    pub(crate) fn channels(self) -> usize {
+        2 * self.key_vectors + self.value_vectors
+    }
+
+    #[inline(always)]
+    pub(crate) fn matrix(self) -> Range<usize> {
+        let start = 1 + (StateGroup::MAX_TAPS - 1) * self.channels();
+        start..start + LANES * self.key_vectors * self.value_vectors
+    }
+
+    #[inline(always)]
+    pub(crate) fn len(self) -> usize {
+        self.matrix().end
+    }
+}
+
+/// Where one value head's page is in every block, in vectors.
+#[derive(Clone, Copy)]
+pub(crate) struct StateLayout {
+    part: CachePart,
+    offset: usize,
+    stride: usize,
+}
+
+impl StateLayout {
+    /// Where it is in an entry of one of a step's sequences.
+    #[inline(always)]
+    pub(crate) fn page(&self, step: &Step, sequence: usize, entry: usize) -> usize {
+        let block = step.tables[self.part.cache.index()].block(sequence, entry, self.part.part);
+        block.0 as usize * self.stride + self.offset
+    }
+}
+
+/// A block's bytes, every attention layer's layout by group, and every value head's by recurrent layer.
+fn lay_out(program: &Program) -> (usize, Vec<Vec<LayerLayout>>, Vec<Vec<StateLayout>>) {
     let sizes = |group: &KvGroup| match group.format {
         KvFormat::Model => (LANES * LANES * program.dtype().size(), 0),
         KvFormat::Int8 => (LANES * LANES, size_of::<Scales>()),
@@ -89,6 +150,19 @@ fn lay_out(program: &Program) -> (usize, Vec<Vec<LayerLayout>>) {
         };
         layers.push((0..group.layers).map(place).collect::<Vec<_>>());
     }
+    let mut states = vec![];
+    for (group, layer) in
+        program.state().iter().flat_map(|&group| group.layer_ids().map(move |id| (group, id)))
+    {
+        let place = |head| {
+            let part = program.state_part(layer, head);
+            let used = used.entry(part).or_default();
+            let offset = *used / size_of::<Lanes>();
+            *used += StatePage::new(group).len() * size_of::<Lanes>();
+            StateLayout { part, offset, stride: 0 }
+        };
+        states.push((0..group.value_heads).map(place).collect::<Vec<_>>());
+    }
     // Kernels count in squares, so a block is a whole number of each size of them.
     let square = program.kv_groups().iter().map(|group| sizes(group).0).max().unwrap_or(1);
     let block = used.into_values().max().unwrap_or(0).next_multiple_of(square);
@@ -97,13 +171,15 @@ fn lay_out(program: &Program) -> (usize, Vec<Vec<LayerLayout>>) {
             .iter_mut()
             .for_each(|layer| layer.strides = [block / sizes(group).0, block / size_of::<Scales>()]);
     }
-    (block, layers)
+    states.iter_mut().flatten().for_each(|head| head.stride = block / size_of::<Lanes>());
+    (block, layers, states)
 }
 
 pub(crate) struct BlockPool {
     bytes: Region<u8>,
     block_bytes: usize,
     layers: Vec<Vec<LayerLayout>>,
+    states: Vec<Vec<StateLayout>>,
 }
 
 impl BlockPool {
@@ -112,8 +188,13 @@ impl BlockPool {
     }
 
     pub(crate) fn new(program: &Program, limits: &Limits) -> Result<Self> {
-        let (block_bytes, layers) = lay_out(program);
-        Ok(Self { bytes: Region::new(limits.blocks * block_bytes)?.with_huge_pages(), block_bytes, layers })
+        let (block_bytes, layers, states) = lay_out(program);
+        Ok(Self {
+            bytes: Region::new(limits.blocks * block_bytes)?.with_huge_pages(),
+            block_bytes,
+            layers,
+            states,
+        })
     }
 
     pub(crate) fn discard(&mut self, blocks: Range<BlockId>) {
@@ -123,6 +204,11 @@ impl BlockPool {
 
     pub(crate) fn layout(&self, kv: KvLayer) -> LayerLayout {
         self.layers[kv.group.index()][kv.layer]
+    }
+
+    /// The layouts of a recurrent layer's heads, and the vectors that they count in.
+    pub(crate) fn states(&mut self, layer: StateLayer) -> (&[StateLayout], Disjoint<'_, Lanes>) {
+        (&self.states[layer.index()], Disjoint::new(cast_slice_mut(&mut self.bytes)))
     }
 
     pub(crate) fn bytes(&mut self) -> Disjoint<'_, u8> {

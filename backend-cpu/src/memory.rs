@@ -128,6 +128,21 @@ impl<'a, T> Disjoint<'a, T> {
         // SAFETY: the range lies in the borrowed slice, and the caller has it to itself.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }
     }
+
+    /// The same, for any number of tasks to read.
+    ///
+    /// # Safety
+    ///
+    /// No [part](Self::part) that overlaps these elements may be alive.
+    #[inline(always)]
+    pub(crate) unsafe fn shared(&self, start: usize, len: usize) -> &[T]
+    where
+        T: Sync,
+    {
+        assert!(start <= self.len && len <= self.len - start);
+        // SAFETY: the range lies in the borrowed slice, and nothing writes it.
+        unsafe { std::slice::from_raw_parts(self.start.add(start), len) }
+    }
 }
 
 impl Disjoint<'_, u8> {

@@ -134,6 +134,8 @@ class Peers:
             if kind.startswith("Q"):
                 return run(self.llama("llama-quantize"), self.gguf("f16"), partial, kind)
             options = ["--outtype", kind, "--outfile", partial]
+            # The converter demands Qwen3.5's draft head, which no contender runs, unless it is told to leave it.
+            options += ["--no-mtp"] * ('"qwen3_5' in Path(self.folder, "config.json").read_text())
             return run(self.converter, self.tree / "convert_hf_to_gguf.py", self.folder, *options)
 
         return made(self.named(f"{kind}.gguf"), convert)

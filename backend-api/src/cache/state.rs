@@ -38,6 +38,11 @@ impl StateGroup {
     /// The most [`taps`](Self::taps).
     pub const MAX_TAPS: usize = 4;
 
+    /// Its layers, in order.
+    pub fn layer_ids(&self) -> impl ExactSizeIterator<Item = StateLayer> + use<> {
+        (0..self.layers).map(StateLayer)
+    }
+
     /// The columns that are convolved: all queries, then all keys, then all values.
     pub fn channels(&self) -> usize {
         2 * self.key_heads * self.key_size + self.value_heads * self.value_size

@@ -1,9 +1,10 @@
-//! A model with the features of Gemma 4, in widths that are handed over in tiles. The unit tests share this file.
+//! A model with the features of Gemma 4 and a recurrent layer, in widths that are handed over in tiles. The unit tests share this file.
 
-use everyarch_backend_api::ops::{Epilogue, HeadNorms, Heads, Norm};
+use everyarch_backend_api::ops::{Epilogue, HeadNorms, Heads, Norm, Recurrence};
 use everyarch_backend_api::{
     Activation, Backend, BlockId, BlockTables, Choice, DType, Encoding, KvFormat, KvGroup, Limits, Masks,
-    Packing, Precision, Program, ProgramBuilder, Rope, Settings, SlotId, Step, StepResult, Weights,
+    Packing, Precision, Program, ProgramBuilder, Rope, Settings, SlotId, StateGroup, Step, StepResult,
+    Weights,
 };
 
 const HIDDEN: usize = 64;
@@ -30,6 +31,17 @@ fn model() -> Program {
         let queries = p.rope_and_cache_with(qkv, heads, Some(norms), p.kv_group(group).layer(0));
         x = add(x, p.attention_with(queries, Some(p.bias(2))));
     }
+    let state = StateGroup { layers: 1, key_heads: 1, value_heads: 2, key_size: 24, value_size: 48, taps: 4 };
+    let recurrence = Recurrence {
+        layer: p.state_layer(state),
+        convolution: p.gain(4 * state.channels()),
+        log_rates: p.bias(2),
+        step_biases: p.bias(2),
+        norm: norm(48),
+        gate: Activation::Silu,
+    };
+    let projected = p.linear(normed(x), p.matrix(state.channels() + 2 * (48 + 2), HIDDEN));
+    x = add(x, p.delta_rule(projected, projected, recurrence));
     let gelu =
         Epilogue { scale: 0.5, bias: Some(p.bias(2 * HIDDEN)), ..Epilogue::gated(Activation::GeluTanh) };
     let int4 = p.encoded(2 * HIDDEN, HIDDEN, Encoding::Integer(Packing { bits: 4, group: 32 }));
