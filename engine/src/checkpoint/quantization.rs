@@ -164,7 +164,9 @@ impl Places {
         if self.find(&["bits", "w_bit"]).1 == "w_bit" {
             methods.reverse();
         }
-        let is_awq = self.choose(&["quant_method"], &methods, WAY_OUT)?;
+        // Methods such as `modelopt` do not say which format they hold.
+        let help = format!("FP8, NVFP4, MXFP4 and compressed-tensors weights cannot be read: {WAY_OUT}");
+        let is_awq = self.choose(&["quant_method"], &methods, &help)?;
         for place in &self.0 {
             let others = ["load_in_4bit", "load_in_8bit", "is_marlin_format", "adapter", "rotation"];
             place.refuse_set(&others, WAY_OUT)?;

@@ -71,7 +71,7 @@ impl AddedToken {
 }
 
 /// Mistral's values of `model_type`, and the others for which transformers ignores `tokenizer_class`.
-const MISTRALS: [&str; 4] = ["mistral", "mistral3", "ministral", "ministral3"];
+const MISTRALS: [&str; 5] = ["mistral", "mistral3", "ministral", "ministral3", "mixtral"];
 const WITHOUT_A_CLASS: [&str; 5] = ["granite", "granitemoe", "olmo2", "olmo3", "phi3"];
 
 /// The tokenizer class that transformers would load.
@@ -82,6 +82,8 @@ pub(super) enum Class {
     Llama,
     CodeLlama,
     Qwen2,
+    /// Qwen2's, but combining marks stay with their letters.
+    Qwen3_5,
     Gpt2,
     Gemma,
 }
@@ -93,8 +95,10 @@ impl Class {
         let model_type = model.get("model_type").and_then(Value::as_str);
         match (model_type.unwrap_or_default(), declared.map(|name| name.trim_end_matches("Fast"))) {
             (family, _) if MISTRALS.contains(&family) || WITHOUT_A_CLASS.contains(&family) => Self::Generic,
-            ("qwen2", _) | ("qwen3", None) | (_, Some("Qwen2Tokenizer")) => Self::Qwen2,
+            ("qwen3_5" | "qwen3_5_moe" | "qwen3_5_moe_text", _) | ("qwen3_5_text", None) => Self::Qwen3_5,
+            ("qwen2", _) | ("qwen3" | "qwen3_moe", None) | (_, Some("Qwen2Tokenizer")) => Self::Qwen2,
             ("gemma3" | "gemma3_text", None) | (_, Some("GemmaTokenizer")) => Self::Gemma,
+            (_, Some("Qwen3_5Tokenizer")) => Self::Qwen3_5,
             (_, Some("LlamaTokenizer")) => Self::Llama,
             (_, Some("CodeLlamaTokenizer")) => Self::CodeLlama,
             (_, Some("GPT2Tokenizer")) => Self::Gpt2,
@@ -103,7 +107,7 @@ impl Class {
     }
 
     pub(super) fn is_byte_level(self) -> bool {
-        matches!(self, Self::Qwen2 | Self::Gpt2)
+        matches!(self, Self::Qwen2 | Self::Qwen3_5 | Self::Gpt2)
     }
 
     /// Whether transformers builds the class from such a file, rather than taking the file as it is.
@@ -143,7 +147,7 @@ impl Class {
             ],
             Self::Llama => &CODE_LLAMA[..3],
             Self::CodeLlama => &CODE_LLAMA,
-            Self::Qwen2 => &[("eos_token", END), ("unk_token", END), ("pad_token", END)],
+            Self::Qwen2 | Self::Qwen3_5 => &[("eos_token", END), ("unk_token", END), ("pad_token", END)],
             Self::Gpt2 => &[("bos_token", END), ("eos_token", END), ("unk_token", END)],
         }
     }

@@ -3,6 +3,7 @@
 mod checkpoints;
 mod configs;
 mod device;
+mod experts;
 mod faults;
 mod folder;
 mod full_host;
@@ -12,6 +13,7 @@ mod memory;
 mod packing;
 mod quantised;
 mod ranks;
+mod recurrent;
 mod requests;
 mod small;
 mod streaming;

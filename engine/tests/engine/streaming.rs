@@ -18,10 +18,14 @@ const HIDDEN: usize = 8192;
 const MLP: usize = 24_576;
 const BOUND: u64 = 1_300_000_000;
 
-/// A checkpoint of zeros, in a file that is nearly all a hole.
-fn hollow(packed: bool) -> Folder {
+/// A checkpoint of zeros, in a file that is nearly all a hole. With `experts`, it is a gpt-oss whose MLP's width is
+/// divided among them.
+fn hollow(packed: bool, experts: Option<usize>) -> Folder {
+    let width = MLP / experts.unwrap_or(1);
     let folder = Folder::new(json!({
-        "vocab_size": 2000, "hidden_size": HIDDEN, "intermediate_size": MLP, "num_hidden_layers": LAYERS,
+        "architectures": [if experts.is_some() { "GptOssForCausalLM" } else { "LlamaForCausalLM" }],
+        "num_local_experts": experts, "attention_bias": false, "head_dim": 128,
+        "vocab_size": 2000, "hidden_size": HIDDEN, "intermediate_size": width, "num_hidden_layers": LAYERS,
         "num_attention_heads": 64, "num_key_value_heads": 64, "tie_word_embeddings": true,
         "quantization_config": packed.then(|| json!({ "bits": 8, "group_size": 128 })),
     }));
@@ -37,13 +41,27 @@ fn hollow(packed: bool) -> Folder {
         add(format!("{layer}.input_layernorm.weight"), "BF16", &[HIDDEN]);
         add(format!("{layer}.post_attention_layernorm.weight"), "BF16", &[HIDDEN]);
         let attention = ["q", "k", "v", "o"].map(|name| (format!("self_attn.{name}"), HIDDEN, HIDDEN));
-        let mlp = [
-            ("mlp.gate".into(), MLP, HIDDEN),
-            ("mlp.up".into(), MLP, HIDDEN),
-            ("mlp.down".into(), HIDDEN, MLP),
-        ];
-        for (module, rows, columns) in attention.into_iter().chain(mlp) {
+        let mut mlps = vec!["mlp".to_owned()];
+        if let Some(count) = experts {
+            add(format!("{layer}.self_attn.sinks"), "BF16", &[64]);
+            add(format!("{layer}.mlp.router.weight"), "BF16", &[count, HIDDEN]);
+            add(format!("{layer}.mlp.router.bias"), "BF16", &[count]);
+            mlps = (0..count).filter(|_| packed).map(|expert| format!("mlp.experts.{expert}")).collect();
+            let fused = [("gate_up", 2 * width, HIDDEN), ("down", HIDDEN, width)];
+            for (name, rows, columns) in fused.into_iter().filter(|_| !packed) {
+                add(format!("{layer}.mlp.experts.{name}_proj"), "BF16", &[count, columns, rows]);
+                add(format!("{layer}.mlp.experts.{name}_proj_bias"), "BF16", &[count, rows]);
+            }
+        }
+        let mlps = mlps.iter().flat_map(|mlp| {
+            [("gate", width, HIDDEN), ("up", width, HIDDEN), ("down", HIDDEN, width)]
+                .map(|(name, rows, columns)| (format!("{mlp}.{name}"), rows, columns))
+        });
+        for (module, rows, columns) in attention.into_iter().chain(mlps) {
             let name = |suffix| format!("{layer}.{module}_proj.{suffix}");
+            if module.contains("experts") {
+                add(name("bias"), "BF16", &[rows]);
+            }
             if packed {
                 add(name("qweight"), "I32", &[columns / 4, rows]);
                 add(name("qzeros"), "I32", &[columns / 128, rows / 4]);
@@ -67,10 +85,10 @@ fn peak_memory() -> u64 {
 }
 
 #[test]
-#[ignore = "streams 16 GB of zeros"]
+#[ignore = "streams 24 GB of zeros"]
 fn host_memory_stays_bounded_while_weights_stream() {
     let Ok(case) = std::env::var(CASE) else {
-        for case in ["dense 8", "gptq 1", "gptq 8", "int8 1"] {
+        for case in ["dense 8", "gptq 1", "gptq 8", "int8 1", "dense-experts 2", "gptq-experts 2"] {
             let mut command = Command::new(std::env::current_exe().unwrap());
             command.args(["--exact", TEST, "--ignored", "--nocapture"]).env(CASE, case);
             let output = command.output().unwrap();
@@ -83,7 +101,8 @@ fn host_memory_stays_bounded_while_weights_stream() {
     let (form, ranks) = case.split_once(' ').unwrap();
     let device =
         Device { ranks: ranks.parse().unwrap(), keeps_weights: false, ..Device::with_megabytes(80_000) };
-    let (folder, mut options) = (hollow(form == "gptq"), EngineOptions::default());
+    let (folder, mut options) =
+        (hollow(form.starts_with("gptq"), form.ends_with("experts").then_some(96)), EngineOptions::default());
     options.quantization = (form == "int8").then_some(Quantization::Int8);
     Engine::start(device.boxed(), &folder.open(LoadFormat::Auto).unwrap(), &options).unwrap();
     eprintln!("{form} on {ranks} ranks: a peak of {} MB", peak_memory() / 1_000_000);

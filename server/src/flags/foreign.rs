@@ -93,7 +93,9 @@ const GROUPS: &[Group] = &[
     needless(
         "the kernels are chosen for the device",
         "disable-cascade-attn enable-flashinfer enable-flashinfer-autotune disable-flashinfer*",
-        "attention-backend attention-config ac prefill-attention-backend decode-attention-backend sampling-backend",
+        "attention-backend attention-config ac prefill-attention-backend decode-attention-backend sampling-backend \
+         moe-backend moe-runner-backend gdn-prefill-backend linear-attn-backend linear-attn-decode-backend \
+         linear-attn-prefill-backend mamba-backend",
     ),
     needless(
         "graphs are captured for every size of batch",
@@ -142,6 +144,17 @@ const GROUPS: &[Group] = &[
         "ranks are threads of one process",
         "worker-use-ray use-ray",
         "distributed-executor-backend max-parallel-loading-workers nccl-port dist-timeout",
+    ),
+    needless(
+        "-tp gives each rank a slice of every expert, so ranks have equal work and exchange no tokens",
+        "enable-expert-parallel enable-ep-moe enable-eplb",
+        "expert-parallel-size ep-size ep",
+    ),
+    needless(
+        "recurrent state is kept in float32, in the KV cache's pool, and the prefix cache covers it",
+        "",
+        "mamba-block-size mamba-cache-dtype mamba-cache-mode mamba-full-memory-ratio mamba-radix-cache-strategy \
+         mamba-scheduler-strategy mamba-ssm-cache-dtype mamba-ssm-dtype mamba-track-interval max-mamba-cache-size",
     ),
     needless("the links between cards are always tested at start-up", "enable-p2p-check", ""),
     needless("structured output always uses llguidance", "", "grammar-backend"),
@@ -199,7 +212,6 @@ const GROUPS: &[Group] = &[
     only(&["1"], "run one server for each replica, behind a router", "data-parallel-size dp-size dp"),
     only(&["1"], "a model runs on the cards of one machine", "nnodes"),
     only(&["0"], "a model runs on the cards of one machine", "node-rank"),
-    only(&["1"], "only dense models run", "expert-parallel-size ep-size"),
     only(&["0"], "choose the first card with --device cuda:N", "base-gpu-id"),
     only(&["0"], "make the weights fit with -tp or --quantization", "cpu-offload-gb"),
     only(&["auto", "generate"], "only text generation is served", "task runner"),
@@ -214,11 +226,8 @@ const GROUPS: &[Group] = &[
         "enable-lora fully-sharded-loras enable-prompt-adapter",
         "lora-* max-lora* max-cpu-loras",
     ),
-    refused(
-        "only dense models run",
-        "enable-expert-parallel ep enable-ep-moe enable-eplb enable-dp-attention",
-        "moe-*",
-    ),
+    refused("split the model with -tp", "enable-dp-attention", ""),
+    refused("-tp gives each rank a slice of every expert", "", "moe-*"),
     refused(
         "only text generation is served",
         "is-embedding enable-multimodal enable-prompt-embeds",

@@ -29,6 +29,11 @@ impl Given {
         let mut value = parts.next().map(|value| OsStr::from_bytes(value).into());
         let name = match head.strip_prefix('-') {
             Some(name) => name,
+            // vLLM's `-ep` is a switch, but SGLang's `--ep` takes a size.
+            None if head == "ep" => {
+                value.get_or_insert_with(|| "true".into());
+                head
+            }
             None if ONE_DASH.contains(&head.split('.').next()?) => head,
             None => {
                 value = Some(head.strip_prefix('O')?.into());

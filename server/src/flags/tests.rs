@@ -41,3 +41,19 @@ fn each_flag_of_the_peers_is_refused_by_name_or_is_taken_as_itself_and_leaves_th
     }
     assert!(wrong.is_empty() && taken > 150, "{taken} are taken, and these are wrong: {wrong:?}");
 }
+
+#[test]
+fn expert_parallelism_is_accepted_with_a_note_of_what_happens_in_its_place() {
+    let mut root = crate::Cli::command();
+    root.build();
+    for flag in ["--enable-expert-parallel", "-ep", "--ep 4", "--ep-size 4", "--expert-parallel-size=4"] {
+        let line = format!("everyarch serve {flag} {MODEL}");
+        let Translation { words, notes } =
+            translate(root.clone(), line.split(' ').map(Into::into).collect()).unwrap();
+        assert_eq!(words[2..], [MODEL], "{flag}");
+        assert!(
+            matches!(&notes[..], [note] if note.contains("a slice of every expert")),
+            "{flag}: {notes:?}"
+        );
+    }
+}

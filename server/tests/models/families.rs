@@ -23,6 +23,9 @@ struct Case {
     config: Value,
     /// `float16`, or `auto`.
     dtype: String,
+    /// Its sizes are ones that a device may have no tuned kernels for.
+    #[serde(default)]
+    odd: bool,
     tensors: BTreeMap<String, Tensor>,
     requests: Vec<Forced>,
     /// Of each request's tokens but the first.
@@ -81,7 +84,8 @@ impl Case {
             (request.temperature, request.repetition_penalty) = (0.0, 100.0);
             request
         };
-        let answers = run_on_tuned_kernels(&engine, &Vec::from_iter(self.requests.iter().map(force)));
+        let run = if self.odd { crate::run } else { run_on_tuned_kernels };
+        let answers = run(&engine, &Vec::from_iter(self.requests.iter().map(force)));
         let mut found = Vec::new();
         for (forced, updates) in self.requests.iter().zip(&answers) {
             assert_eq!(Vec::from_iter(updates.iter().flat_map(|update| update.token)), forced.reply);

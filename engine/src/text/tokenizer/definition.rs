@@ -13,6 +13,7 @@ use crate::text::token_config::{AddedToken, Class, ListedToken, TokenConfig};
 use crate::text::{Error, read, sentencepiece};
 
 const QWEN2_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const QWEN3_5_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const TEKKEN_WORDS: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 #[derive(Deserialize)]
@@ -243,14 +244,16 @@ impl Definition {
         bpe.unk_token = config.role("unk_token").filter(|_| has_unknown).map(str::to_owned);
         let prefix = config.get("add_prefix_space")?.unwrap_or(has_pieces);
         self.normalizer = match class {
-            Class::Qwen2 => json!({"type": "NFC"}),
+            Class::Qwen2 | Class::Qwen3_5 => json!({"type": "NFC"}),
             Class::Gemma => replace(json!({"String": " "}), "▁"),
             _ => Value::Null,
         };
         let is_legacy = class == Class::Llama && config.get("legacy")?.unwrap_or(false);
         match class {
             Class::Gemma => self.use_pieces(Value::Null, false),
-            _ if !has_pieces => self.use_byte_level((class == Class::Qwen2).then_some(QWEN2_WORDS), prefix),
+            Class::Qwen2 => self.use_byte_level(Some(QWEN2_WORDS), prefix),
+            Class::Qwen3_5 => self.use_byte_level(Some(QWEN3_5_WORDS), prefix),
+            Class::Gpt2 => self.use_byte_level(None, prefix),
             _ if !prefix => self.use_pieces(metaspace("never"), class == Class::CodeLlama),
             _ => self.use_pieces(metaspace(if is_legacy { "always" } else { "first" }), true),
         }
