@@ -12,6 +12,10 @@ const NORMAL: [f64; 4] = [1.595_380_24, 7.346_162_84e-2, -5.101_986_59e-4, -1.72
 /// Makes a sigmoid a step, wherever its factor `x` is large enough to matter.
 const STEEP: f64 = 1e30;
 
+/// For a kernel that does not skip the identity: twice `x`, times the sigmoid of zero.
+pub(crate) const IDENTITY: abi::Activation =
+    abi::Activation { quadratic: [-0.0, 2.0, 0.0], cubic: [0.0; 4], offset: -0.0 };
+
 /// `None` for the identity, which kernels skip. Unused terms are minus zero, which changes no bit.
 pub(crate) fn constants(activation: Activation) -> Option<abi::Activation> {
     const X: [f32; 3] = [-0.0, 1.0, 0.0];

@@ -1,8 +1,10 @@
-//! The pool of keys and values, the tables of turns, and each row's place in both.
+//! The pool of keys, values and recurrent states, the tables of turns, and each row's place in both.
 
-use everyarch_backend_api::{BLOCK_TOKENS, KvFormat, KvGroup, KvLayer, PoolLayout, Result, Rope, StateGroup};
+use everyarch_backend_api::{
+    BLOCK_TOKENS, CacheKind, KvFormat, KvGroup, KvLayer, PoolLayout, Result, Rope, StateGroup, StateLayer,
+};
 
-use crate::abi::{CacheLayer, CacheRow, Pages, ROPE_RUN};
+use crate::abi::{CacheLayer, CacheRow, DeltaHead, Pages, ROPE_RUN};
 use crate::device::{Allocation, DevicePointer};
 use crate::lowering::{Launcher, Lowering, State};
 use crate::upload::{Extent, Section, Upload};
@@ -15,6 +17,12 @@ fn page_bytes(group: &KvGroup) -> [usize; 2] {
         KvFormat::Int8 => size.next_multiple_of(16) + 2,
     };
     [group.key_size, group.value_size].map(|size| group.kv_heads * BLOCK_TOKENS * token_bytes(size))
+}
+
+/// One value head's state, as `kernels/ops/delta_rule.h` lays it out, in whole cache lines.
+fn state_bytes(group: &StateGroup) -> usize {
+    let matrix = 4 * group.key_size.next_multiple_of(16) * group.value_size;
+    (matrix + 8 * (2 * group.key_size + group.value_size)).next_multiple_of(128)
 }
 
 /// The pairs in a row of the table of turns. A thread reads a whole run or nothing.
@@ -51,15 +59,15 @@ impl Group {
             rope: rope.clone(),
             turns,
             first_long_turn,
-            cache: cache_of(group, cx),
+            cache: cache_of(group.kind(), cx),
             rows: Section::default(),
         })
     }
 }
 
-/// The index of the cache that holds a group.
-pub(crate) fn cache_of(group: &KvGroup, cx: &Lowering<'_>) -> usize {
-    cx.program.caches().iter().position(|cache| cache.kind == group.kind()).expect("each kind has a cache")
+/// The index of the program's cache of a kind.
+pub(crate) fn cache_of(kind: CacheKind, cx: &Lowering<'_>) -> usize {
+    cx.program.caches().iter().position(|cache| cache.kind == kind).expect("each kind has a cache")
 }
 
 pub(crate) struct KvCache {
@@ -80,7 +88,7 @@ impl KvCache {
 
 impl State for KvCache {
     fn new(cx: &mut Lowering<'_>) -> Result<Self> {
-        let layout = PoolLayout::new(cx.program, page_bytes, StateGroup::head_bytes);
+        let layout = PoolLayout::new(cx.program, page_bytes, state_bytes);
         let regions =
             layout.regions.iter().map(|&bytes| cx.allocator.pool_region(bytes)).collect::<Result<_>>()?;
         let groups =
@@ -111,7 +119,27 @@ impl State for KvCache {
     }
 }
 
-/// Where one layer is in the pool.
+/// Where each value head of a recurrent layer is, and the address that those places count from.
+pub(crate) fn state_heads(
+    layer: StateLayer,
+    cx: &mut Lowering<'_>,
+) -> Result<(DevicePointer, Vec<DeltaHead>)> {
+    let (program, group) = (cx.program, cx.program.state().expect("a layer has a group"));
+    let KvCache { layout, regions, .. } = &*cx.state()?;
+    let pool = regions[0].pointer();
+    let head = |head| {
+        let place = layout.state_place(layer, head);
+        DeltaHead {
+            offset: regions[place.region].pointer().plus(place.offset).0.wrapping_sub(pool.0),
+            block_bytes: layout.regions[place.region] as u64,
+            part: program.state_part(layer, head).part as u32,
+            key_head: (head / (group.value_heads / group.key_heads)) as u32,
+        }
+    };
+    Ok((pool, (0..group.value_heads).map(head).collect()))
+}
+
+/// Where one attention layer is in the pool.
 #[derive(Clone, Copy)]
 pub(crate) struct LayerPlace {
     pub(crate) group: usize,

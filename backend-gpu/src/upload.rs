@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 use everyarch_backend_api::{
-    Cache, Choice, LAST_SAMPLED, Limits, MAX_BIASES, Output, Program, Result, Rows, Step,
+    Cache, CacheKind, Choice, LAST_SAMPLED, Limits, MAX_BIASES, Output, Program, Result, Rows, Step,
 };
 
 use crate::abi::{self, Action, FROM_SLOT, NONE};
@@ -92,12 +92,18 @@ pub(crate) struct Span {
     pub(crate) tokens: u32,
     pub(crate) position: u32,
     pub(crate) long_rope: bool,
+    pub(crate) is_padding: bool,
 }
 
-/// The blocks past those of requests. A padding row is a sequence of one token at position 0, whose entries in
-/// every kind of cache name spare blocks: one for each part of each cache, so that no layer meets another's bytes.
+/// The blocks past those of requests. A padding row is a sequence of one token at position 0, whose keys and
+/// values go to spare blocks: one for each part of each cache, so that no layer meets another's bytes.
 pub(crate) fn spare_blocks(caches: &[Cache]) -> usize {
-    caches.iter().map(|cache| cache.parts).sum()
+    caches.iter().map(spare_parts).sum()
+}
+
+/// A padding row keeps no recurrent state, since a spare one would take up to 144 MiB.
+fn spare_parts(cache: &Cache) -> usize {
+    if cache.kind == CacheKind::State { 0 } else { cache.parts }
 }
 
 /// A cache's table in the tail.
@@ -132,8 +138,7 @@ impl Upload {
         let (largest, mut spare) = (Extent::largest(limits), limits.blocks as u32..);
         let mut tail_words = 2 * limits.outputs.min(limits.sequences) * MAX_BIASES;
         let table = |cache: &Cache| {
-            let spare =
-                Vec::from_iter(spare.by_ref().take(cache.parts)).repeat(cache.kind.entries(0..1).len());
+            let spare = Vec::from_iter(spare.by_ref().take(spare_parts(cache)));
             tail_words += limits.sequences * cache.most_blocks(limits.context, limits.tokens) + spare.len();
             Table { spare, starts: Vec::with_capacity(largest.sequences) }
         };
@@ -201,10 +206,17 @@ impl Upload {
                 tokens: sequence.rows.len() as u32,
                 position,
                 long_rope: sequence.long_rope,
+                is_padding: false,
             });
         }
         let padding = step.tokens.len() as u32..self.extent.rows as u32;
-        self.spans.extend(padding.map(|row| Span { row, tokens: 1, position: 0, long_rope: false }));
+        self.spans.extend(padding.map(|row| Span {
+            row,
+            tokens: 1,
+            position: 0,
+            long_rope: false,
+            is_padding: true,
+        }));
 
         let skipped = abi::Output { action: Action::Skip, ..Default::default() };
         for (index, packed) in self.outputs.of(bytes).iter_mut().enumerate() {

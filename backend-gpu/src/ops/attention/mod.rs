@@ -150,7 +150,7 @@ impl Group {
         Ok(Self {
             planner,
             plain,
-            cache: cache_of(group, cx),
+            cache: cache_of(group.kind(), cx),
             workspace,
             counts,
             decode,
