@@ -117,6 +117,8 @@ struct Table {
 /// Where everything is in the step that was arranged last.
 pub(crate) struct Upload {
     pub(crate) extent: Extent,
+    /// That of the step that was sent last, without any padding.
+    pub(crate) given: Extent,
     pub(crate) tokens: Section<u32>,
     pub(crate) outputs: Section<abi::Output>,
     /// Biases and tables are both indexed from here.
@@ -145,7 +147,8 @@ impl Upload {
         let tables = program.caches().iter().map(table).collect();
         let (extent, tokens, outputs, tail, most_bytes) = Default::default();
         let (spans, memory) = (Vec::with_capacity(largest.sequences), Allocation::planned(0));
-        let mut upload = Self { extent, tokens, outputs, tail, spans, most_bytes, tables, memory };
+        let mut upload =
+            Self { extent, given: extent, tokens, outputs, tail, spans, most_bytes, tables, memory };
         upload.arrange(largest, states);
         upload.most_bytes = upload.tail.offset + 4 * tail_words;
         upload.memory = allocator.scratch(upload.most_bytes)?;
@@ -184,6 +187,7 @@ impl Upload {
         staging: &mut [u8],
     ) -> Result<()> {
         self.arrange(extent, states);
+        self.given = Extent::of(step);
         self.pack_rows(step, staging);
         self.pack_tail(step, staging);
         states.iter_mut().for_each(|state| state.pack(self, staging));

@@ -46,6 +46,8 @@ constexpr u32 STEP_CHUNKS = ROW_ALIGNMENT / 8;
 struct StepRange {
     u32 first, end;
 
+    DEVICE explicit StepRange(u32 steps) : first(0), end(steps) {}
+
     DEVICE StepRange(const LinearArguments& a, u32 steps)
         : first(steps * arch::block_z() / a.splits), end(steps * (arch::block_z() + 1) / a.splits) {}
 };
@@ -62,11 +64,26 @@ DEVICE float bias_of(const LinearArguments& a, u32 row) {
     return a.bias ? a.bias[row] * a.bias_scale : -0.0f;
 }
 
+// gpt-oss's bounds on a gate and its up, which come between the bias and the activation.
+EXPORT struct Clamp {
+    u32 is_set;
+    float limit;
+
+    DEVICE float of(float x, bool is_up) const {
+        x = __builtin_fminf(x, limit);
+        return is_up ? larger(x, -limit) + 1.0f : x;
+    }
+};
+
 // One result. `up` counts only in a gated product.
-DEVICE float apply_epilogue(const LinearArguments& a, float sum, float up, u32 column) {
-    sum = fma(sum, a.sum_scale, bias_of(a, column));
+DEVICE float apply_epilogue(const LinearArguments& a, float sum, float up, u32 column, Clamp clamp = {}) {
+    auto biased = [&](float sum, bool is_up) {
+        sum = fma(sum, a.sum_scale, bias_of(a, is_up ? a.columns + column : column));
+        return clamp.is_set ? clamp.of(sum, is_up) : sum;
+    };
+    sum = biased(sum, false);
     if (a.is_activated) sum = a.activation.of(sum);
-    if (a.gated) sum *= fma(up, a.sum_scale, bias_of(a, a.columns + column));
+    if (a.gated) sum *= biased(up, true);
     return sum * a.out_scale;
 }
 
@@ -74,7 +91,7 @@ DEVICE float apply_epilogue(const LinearArguments& a, float sum, float up, u32 c
 // across.
 template <int DOWN, int ACROSS>
 DEVICE void activate(const LinearArguments& a, arch::Sums (&sums)[DOWN][ACROSS], int n, int c,
-                     u32 first_column) {
+                     u32 first_column, Clamp clamp) {
     auto for_each_sum = [&](auto change) {
         UNROLL for (int i = 0; i < 2 * DOWN * arch::LANE_ROWS; ++i) {
             auto& row = sums[i / 2 / arch::LANE_ROWS][n].at[i / 2 % arch::LANE_ROWS];
@@ -87,6 +104,7 @@ DEVICE void activate(const LinearArguments& a, arch::Sums (&sums)[DOWN][ACROSS],
         UNROLL for (int side = 0; side < 2; ++side) biases[side] = bias_of(a, row + side);
     }
     for_each_sum([&](float sum, int side) { return fma(sum, a.sum_scale, biases[side]); });
+    if (clamp.is_set) for_each_sum([&](float sum, int) { return clamp.of(sum, n % 2); });
     if (a.is_activated && !(a.gated && n % 2))
         for_each_sum([&](float sum, int) { return a.activation.of(sum); });
 }
@@ -125,13 +143,11 @@ DEVICE bool merge_splits(const LinearArguments& a, arch::Sums (&sums)[DOWN][ACRO
     return true;
 }
 
-// Stores a warp's DOWN x ACROSS tiles of sums. `unit` numbers the warp among all that hold distinct outputs.
-template <class Format, int DOWN, int ACROSS>
-DEVICE void finish_linear(const LinearArguments& a, arch::Sums (&sums)[DOWN][ACROSS], u32 unit, u32 first_row,
-                          u32 first_column) {
-    if (first_row >= a.rows) return;
-    if (a.splits > 1 && !merge_splits(a, sums, unit, first_row)) return;
-
+// Stores a warp's DOWN x ACROSS tiles of sums. `row_of(m, r)` is where a lane's row goes: nowhere, if that is
+// `a.rows` or more.
+template <class Format, int DOWN, int ACROSS, class RowOf>
+DEVICE void store_sums(const LinearArguments& a, arch::Sums (&sums)[DOWN][ACROSS], RowOf row_of,
+                       u32 first_column, Clamp clamp = {}) {
     u32 stride = stride_of(a.columns);
     UNROLL for (int n = 0; n < ACROSS; ++n) {
         if (a.gated && n % 2) continue;
@@ -139,11 +155,11 @@ DEVICE void finish_linear(const LinearArguments& a, arch::Sums (&sums)[DOWN][ACR
         UNROLL for (int c = 0; c < 4; c += 2) {
             u32 column = tile + arch::tile_column(c);
             if (column >= a.columns) continue;
-            activate(a, sums, n, c, first_column);
-            if (a.gated && n % 2 == 0 && n + 1 < ACROSS) activate(a, sums, n + 1, c, first_column);
+            activate(a, sums, n, c, first_column, clamp);
+            if (a.gated && n % 2 == 0 && n + 1 < ACROSS) activate(a, sums, n + 1, c, first_column, clamp);
             UNROLL for (int m = 0; m < DOWN; ++m) {
                 UNROLL for (int r = 0; r < arch::LANE_ROWS; ++r) {
-                    u32 row = first_row + 16 * m + arch::tile_row(r);
+                    u32 row = row_of(m, r);
                     if (row >= a.rows) continue;
                     auto &sum = sums[m][n].at[r], &up = sums[m][min(n | 1, ACROSS - 1)].at[r];
                     auto result = [&](int c) {
@@ -160,4 +176,15 @@ DEVICE void finish_linear(const LinearArguments& a, arch::Sums (&sums)[DOWN][ACR
             }
         }
     }
+}
+
+// The same for adjacent rows, of which other blocks may have parts of K. `unit` numbers the warp among all
+// that hold distinct outputs.
+template <class Format, int DOWN, int ACROSS>
+DEVICE void finish_linear(const LinearArguments& a, arch::Sums (&sums)[DOWN][ACROSS], u32 unit, u32 first_row,
+                          u32 first_column) {
+    if (first_row >= a.rows) return;
+    if (a.splits > 1 && !merge_splits(a, sums, unit, first_row)) return;
+    store_sums<Format>(
+        a, sums, [&](int m, int r) { return first_row + 16 * m + arch::tile_row(r); }, first_column);
 }

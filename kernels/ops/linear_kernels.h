@@ -12,11 +12,11 @@ struct PlainLinear {
     static constexpr Launch LAUNCH{WARPS * arch::LANES, 0, 1, WARPS};
     using Arguments = LinearArguments;
 
-    DEVICE static float dot(const Arguments& a, u32 weight_row) {
+    DEVICE static float dot(const Arguments& a, u32 row, u32 weight_row) {
         u32 chunks = a.steps * STEP_CHUNKS;
         float sum = 0;
         for (u32 i = arch::lane(); i < chunks; i += arch::LANES) {
-            Chunk x = a.input[u64(arch::block_x()) * chunks + i];
+            Chunk x = a.input[u64(row) * chunks + i];
             Chunk w = Weights::unpack(Weights::load_piece(a, Weights::row_start(a, weight_row), i));
             UNROLL for (int j = 0; j < 4; ++j) {
                 sum = fma(Format::widen(x[j]), Format::widen(w[j]), sum);
@@ -26,19 +26,23 @@ struct PlainLinear {
         return reduce_warp<Sum>(sum);
     }
 
-    DEVICE static void run(const Arguments& a) {
+    // Makes the block's columns of one row. The matrix comes after `rows_before` in its stack.
+    DEVICE static void make(const Arguments& a, u32 input_row, u32 out_row, u32 rows_before, Clamp clamp) {
         u32 column = arch::block_y() * WARPS + arch::warp();
         if (column >= a.columns) return;
-        float sum = dot(a, column), up = a.gated ? dot(a, a.columns + column) : 0.0f;
+        float sum = dot(a, input_row, rows_before + column);
+        float up = a.gated ? dot(a, input_row, rows_before + a.columns + column) : 0.0f;
         if (arch::lane() != 0) return;
-        float value = apply_epilogue(a, sum, up, column);
-        u64 index = u64(arch::block_x()) * stride_of(a.columns) + column;
+        float value = apply_epilogue(a, sum, up, column, clamp);
+        u64 index = u64(out_row) * stride_of(a.columns) + column;
         if (a.out_is_f32) {
             static_cast<float*>(a.out)[index] = value;
         } else {
             static_cast<u16*>(a.out)[index] = narrow<Format>(value);
         }
     }
+
+    DEVICE static void run(const Arguments& a) { make(a, arch::block_x(), arch::block_x(), 0, {}); }
 };
 
 #define LINEAR_KERNELS(suffix, ...)                                                          \

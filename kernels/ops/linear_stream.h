@@ -41,14 +41,15 @@ struct StreamingLinear {
     }
 
     // Issues the loads of STEPS steps before it uses any, so that all are in flight together.
-    template <int STEPS>
-    DEVICE static void multiply_steps(const Arguments& a, u32 step, Tiles& sums) {
+    template <int STEPS, class RowOf, class WeightRowOf>
+    DEVICE static void multiply_steps(const Arguments& a, RowOf row_of, WeightRowOf weight_row_of, u32 step,
+                                      Tiles& sums) {
         u32 row_chunks = a.steps * STEP_CHUNKS, unit = step * STEP_CHUNKS + arch::quad();
         typename Weights::Unit weights[STEPS][ACROSS][arch::LANE_ROWS];
         Loaded inputs[STEPS * PIECES][DOWN] = {};
         UNROLL for (int r = 0; r < arch::LANE_ROWS; ++r) {
             UNROLL for (int n = 0; n < ACROSS; ++n) {
-                u32 row = weight_row(a, arch::block_y() * Shape::COLUMNS + 16 * n + arch::tile_row(r));
+                u32 row = weight_row_of(16 * n + arch::tile_row(r));
                 UNROLL for (int s = 0; s < STEPS; ++s) {
                     weights[s][n][r] =
                         Weights::load_unit(a, Weights::row_start(a, row), unit, s * STEP_CHUNKS);
@@ -57,7 +58,7 @@ struct StreamingLinear {
         }
         UNROLL for (int r = 0; r < arch::LANE_ROWS; ++r) {
             UNROLL for (int m = 0; m < DOWN; ++m) {
-                u32 row = 16 * m + arch::tile_row(r);
+                u32 row = row_of(m, r);
                 if (row >= a.rows) continue;
                 const Chunk* from = a.input + row * row_chunks + unit * PIECES;
                 UNROLL for (int s = 0; s < STEPS; ++s) {
@@ -90,27 +91,46 @@ struct StreamingLinear {
         }
     }
 
-    DEVICE static void run(const Arguments& a) {
-        StepRange range(a, (a.steps + PIECES - 1) / PIECES);
-        u32 warp = arch::warp();
-        Tiles sums = {};
-        u32 step = range.first + warp * DEPTH;
-        NO_UNROLL for (; step + DEPTH <= range.end; step += Shape::WARPS * DEPTH) {
-            multiply_steps<DEPTH>(a, step, sums);
-        }
-        NO_UNROLL for (; step < range.end; ++step) multiply_steps<1>(a, step, sums);
+    DEVICE static u32 steps(const Arguments& a) { return (a.steps + PIECES - 1) / PIECES; }
 
-        if (warp > 0) {
-            for_each_handed(sums, warp,
+    // Sums one warp's turns, where `parts` adjacent warps share a tile. `row_of(m, r)` is a lane's row of the
+    // input: zeros, if that is `a.rows` or more. `weight_row_of` takes a column of the tile.
+    template <class RowOf, class WeightRowOf>
+    DEVICE static void multiply_part(const Arguments& a, RowOf row_of, WeightRowOf weight_row_of,
+                                     StepRange range, u32 part, u32 parts, Tiles& sums) {
+        u32 step = range.first + part * DEPTH;
+        NO_UNROLL for (; step + DEPTH <= range.end; step += parts * DEPTH) {
+            multiply_steps<DEPTH>(a, row_of, weight_row_of, step, sums);
+        }
+        NO_UNROLL for (; step < range.end; ++step) multiply_steps<1>(a, row_of, weight_row_of, step, sums);
+    }
+
+    // The warp with the first part gets true, and the total. The whole block must come here.
+    DEVICE static bool add_parts(Tiles& sums, u32 part, u32 parts) {
+        if (part > 0) {
+            for_each_handed(sums, arch::warp(),
                             [](auto& sum, Float4& place) { place = Float4{sum[0], sum[1], sum[2], sum[3]}; });
         }
         arch::barrier();
-        if (warp > 0) return;
+        if (part > 0) return false;
         UNROLL for (u32 other = 1; other < Shape::WARPS; ++other) {
-            for_each_handed(sums, other, [](auto& sum, Float4 addend) {
+            if (other >= parts) break;
+            for_each_handed(sums, arch::warp() - part + other, [](auto& sum, Float4 addend) {
                 UNROLL for (int c = 0; c < 4; ++c) sum[c] += addend[c];
             });
         }
+        return true;
+    }
+
+    DEVICE static void run(const Arguments& a) {
+        u32 warp = arch::warp();
+        Tiles sums = {};
+        auto row_of = [](int m, int r) { return 16 * m + arch::tile_row(r); };
+        auto weight_row_of = [&](u32 column) {
+            return weight_row(a, arch::block_y() * Shape::COLUMNS + column);
+        };
+        multiply_part(a, row_of, weight_row_of, StepRange(a, steps(a)), warp, Shape::WARPS, sums);
+        if (!add_parts(sums, warp, Shape::WARPS)) return;
         finish_linear<Format>(a, sums, arch::block_y(), 0, arch::block_y() * Shape::COLUMNS);
     }
 };

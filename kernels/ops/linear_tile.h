@@ -27,6 +27,7 @@ struct TiledLinear {
     static constexpr bool IS_PACKED = Weights::PIECES > 1;
     static constexpr Launch LAUNCH{THREADS, STAGES* STAGE_BYTES, Shape::ROWS, Shape::COLUMNS, TUNED};
     using Arguments = LinearArguments;
+    using Tiles = arch::Sums[DOWN][ACROSS];
     static_assert(ACROSS % 2 == 0, "a gate and its up must meet in one warp");
     static_assert(ROWS_PER_COPY % 16 == 0, "a thread's copies must be in the same row of their tiles");
 
@@ -49,26 +50,29 @@ struct TiledLinear {
             }
         }
 
-        DEVICE void multiply(arch::Sums (&sums)[DOWN][ACROSS]) const {
+        DEVICE void multiply(Tiles& sums) const {
             UNROLL for (int m = 0; m < DOWN; ++m) {
                 UNROLL for (int n = 0; n < ACROSS; ++n) Format::multiply(sums[m][n], left[m], right[n]);
             }
         }
     };
 
-    DEVICE static void run(const Arguments& a) {
-        StepRange range(a, a.steps);
-        u32 first_row = arch::block_x() * Shape::ROWS, first_column = arch::block_y() * Shape::COLUMNS;
+    // Where a warp's sums start in the block's tile.
+    DEVICE static u32 warp_row() { return arch::warp() / Shape::ACROSS * DOWN * 16; }
+    DEVICE static u32 warp_column() { return arch::warp() % Shape::ACROSS * ACROSS * 16; }
 
-        // Rows past the edge repeat the last one, and their sums are never stored.
+    // `row_of` gives the input's row for each of the tile's, and `weight_row_of` the weight's for each
+    // column.
+    template <class RowOf, class WeightRowOf>
+    DEVICE static void multiply(const Arguments& a, RowOf row_of, WeightRowOf weight_row_of, StepRange range,
+                                Tiles& sums) {
         u32 copy_row = arch::thread() / STEP_CHUNKS, copy_chunk = arch::thread() % STEP_CHUNKS;
         u32 sources[COPIES];
         UNROLL for (int i = 0; i < INPUT_COPIES; ++i) {
-            sources[i] = min(first_row + i * ROWS_PER_COPY + copy_row, a.rows - 1) * a.steps * STEP_CHUNKS +
-                         copy_chunk;
+            sources[i] = row_of(i * ROWS_PER_COPY + copy_row) * a.steps * STEP_CHUNKS + copy_chunk;
         }
         UNROLL for (int i = 0; i < WEIGHT_COPIES; ++i) {
-            u32 row = weight_row(a, first_column + i * ROWS_PER_COPY + copy_row);
+            u32 row = weight_row_of(i * ROWS_PER_COPY + copy_row);
             sources[INPUT_COPIES + i] = Weights::row_start(a, row) + (IS_PACKED ? 0 : copy_chunk);
         }
         auto into = [&](u32 stage) {
@@ -109,10 +113,7 @@ struct TiledLinear {
         arch::barrier();
         start_copy(range.first + STAGES - 1, (STAGES - 1) * STAGE_BYTES);
 
-        u32 warp = arch::warp();
-        u32 warp_row = warp / Shape::ACROSS * DOWN * 16, warp_column = warp % Shape::ACROSS * ACROSS * 16;
-        u32 input_rows = warp_row * ROW_BYTES, weight_rows = (Shape::ROWS + warp_column) * ROW_BYTES;
-        arch::Sums sums[DOWN][ACROSS] = {};
+        u32 input_rows = warp_row() * ROW_BYTES, weight_rows = (Shape::ROWS + warp_column()) * ROW_BYTES;
         Operands early, late;
         early.load(input_rows, weight_rows, 0);
         u32 stage = 0;
@@ -132,8 +133,16 @@ struct TiledLinear {
         late.load(stage + input_rows, stage + weight_rows, 1);
         early.multiply(sums);
         late.multiply(sums);
+    }
 
-        u32 unit = (arch::block_y() * a.row_tiles + arch::block_x()) * WARPS + warp;
-        finish_linear<Format>(a, sums, unit, first_row + warp_row, first_column + warp_column);
+    DEVICE static void run(const Arguments& a) {
+        u32 first_row = arch::block_x() * Shape::ROWS, first_column = arch::block_y() * Shape::COLUMNS;
+        Tiles sums = {};
+        // Rows past the edge repeat the last one, and their sums are never stored.
+        auto row_of = [&](u32 row) { return min(first_row + row, a.rows - 1); };
+        auto weight_row_of = [&](u32 column) { return weight_row(a, first_column + column); };
+        multiply(a, row_of, weight_row_of, StepRange(a, a.steps), sums);
+        u32 unit = (arch::block_y() * a.row_tiles + arch::block_x()) * WARPS + arch::warp();
+        finish_linear<Format>(a, sums, unit, first_row + warp_row(), first_column + warp_column());
     }
 };

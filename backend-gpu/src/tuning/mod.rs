@@ -1,6 +1,7 @@
 //! Lets ops time the ways to run them, on the card and with the model's own weights, and keeps the winners for
 //! later starts.
 
+mod agreement;
 mod cache;
 mod trial;
 
@@ -10,16 +11,19 @@ use std::time::{Duration, Instant};
 
 use everyarch_backend_api::{Error, ErrorKind, Program, Result, Weight};
 
+pub(crate) use self::agreement::agree;
 use self::cache::Cache;
 pub(crate) use self::trial::Trial;
 use crate::device::{Queue, Stream};
 use crate::lowering::{LoweredProgram, Target};
-use crate::ops::linear::Choice;
+use crate::ops::{experts, linear};
 
 const SECONDS_VARIABLE: &str = "EVERYARCH_TUNE_SECONDS";
 const CACHE_VARIABLE: &str = "EVERYARCH_CACHE_DIR";
 
 const DEFAULT_BUDGET: Duration = Duration::from_secs(2);
+/// A timed run goes through weights of this many times the L2, so that none is found there.
+pub(crate) const CACHE_TURNS: usize = 4;
 /// With fewer weights than this, a product takes the time of a launch whichever kernel runs it.
 const LEAST_WEIGHTS: usize = 1 << 17;
 
@@ -58,7 +62,9 @@ pub(crate) struct Tuning {
 #[derive(Default)]
 pub(crate) struct Tuner {
     /// How the user asked for products to be run.
-    pub(crate) forced: Option<Choice>,
+    pub(crate) forced: Option<linear::Choice>,
+    /// The same for experts.
+    pub(crate) forced_experts: Option<experts::Choice>,
     budget: Duration,
     folder: Option<PathBuf>,
     /// Ranks that share a card would spoil each other's times.
@@ -69,7 +75,9 @@ impl Tuner {
     pub(crate) fn from_environment() -> Result<Self> {
         let chosen = std::env::var_os(CACHE_VARIABLE).filter(|folder| !folder.is_empty()).map(PathBuf::from);
         let folder = chosen.or_else(|| Some(dirs::cache_dir()?.join("everyarch")));
-        Ok(Self { forced: Choice::from_environment()?, budget: budget()?, folder, turn: Mutex::new(()) })
+        let (forced, forced_experts) =
+            (linear::Choice::from_environment()?, experts::Choice::from_environment()?);
+        Ok(Self { forced, forced_experts, budget: budget()?, folder, turn: Mutex::new(()) })
     }
 
     /// Whether anything is timed for a program. One that is not a whole model is a test.

@@ -2,12 +2,15 @@
 
 use std::time::Duration;
 
-use everyarch_backend_api::{Program, Result, Value};
+use everyarch_backend_api::{DType, Precision, Program, Result, Value};
 
 use crate::abi::RandomMatrixArguments;
-use crate::device::{Event, Graph, Queue};
-use crate::lowering::{Launcher, Lowered, States, Storage, Target};
+use crate::device::{Allocation, Event, Graph, Queue};
+use crate::lowering::{Launcher, Lowered, States, Storage, Target, row_bytes};
 use crate::upload::Upload;
+
+/// Rows of a result that are compared, in every column.
+const COMPARED_ROWS: usize = 8;
 
 pub(crate) struct Trial<'a> {
     pub(crate) target: Target<'a>,
@@ -25,10 +28,40 @@ impl Trial<'_> {
         Launcher { upload: self.upload, states: self.states, links: None, queue: &mut self.queue }
     }
 
+    pub(crate) fn buffer(&self, value: Value) -> &Allocation {
+        &self.storage.buffers[self.program.buffer(value).index()]
+    }
+
+    pub(crate) fn format_of(&self, value: Value) -> DType {
+        if self.program.shape(value).precision == Precision::Full { DType::F32 } else { self.program.dtype() }
+    }
+
+    /// Some of the `rows` that `launch` leaves in `out`, from the last one back.
+    pub(crate) fn result_of(
+        &mut self,
+        out: Value,
+        rows: usize,
+        launch: impl FnOnce(&mut Launcher<'_>) -> Result<()>,
+    ) -> Result<Vec<f32>> {
+        let (shape, format) = (self.program.shape(out), self.format_of(out));
+        self.buffer(out).fill(0, 0, rows * row_bytes(shape))?;
+        launch(&mut self.launcher())?;
+        let mut bytes = vec![];
+        // An odd step visits different rows of a tile.
+        for row in (0..rows).rev().step_by((rows / COMPARED_ROWS) | 1) {
+            let start = bytes.len();
+            bytes.resize(start + shape.width * format.size(), 0);
+            self.buffer(out).read_at(row * row_bytes(shape), &mut bytes[start..])?;
+        }
+        let mut values = vec![0.0; bytes.len() / format.size()];
+        format.decode(&bytes, &mut values);
+        Ok(values)
+    }
+
     /// Fills the first rows of a 16-bit value. Zeros would flatter a kernel, since a card multiplies them on less
     /// power.
     pub(crate) fn randomise(&mut self, value: Value, rows: usize) -> Result<()> {
-        let out = self.storage.buffers[self.program.buffer(value).index()].pointer();
+        let out = self.buffer(value).pointer();
         let width = self.program.shape(value).width as u32;
         let kernel = self.target.modules.get("random_matrix", self.program.dtype())?;
         let arguments = RandomMatrixArguments { out, width, seed: u32::MAX, bound: 1.0, unused: 0 };

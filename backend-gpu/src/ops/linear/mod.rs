@@ -47,7 +47,7 @@ pub(super) fn lower(op: Linear, cx: &mut Lowering<'_>) -> Result<Lowered> {
     cx.state::<Matmuls>()?.all.push(matmul);
     let launch =
         move |launcher: &mut Launcher<'_>| launcher.states.get::<Matmuls>().launch(launcher, &matmul);
-    Ok(Lowered::new(launch).in_form(cx.form(OpKind::Linear)))
+    super::experts::after_router(Lowered::new(launch).in_form(cx.form(OpKind::Linear)), (op, arguments), cx)
 }
 
 /// One op, for any number of rows.

@@ -7,15 +7,11 @@ use everyarch_backend_api::{DType, Result};
 use super::planner::{Choice, Product, ROW_CLASSES};
 use super::{Matmul, Matmuls};
 use crate::lowering::Launcher;
-use crate::tuning::{Session, Trial, challengers, is_worth_timing};
+use crate::tuning::{CACHE_TURNS, Session, Trial, agree, challengers, is_worth_timing};
 use crate::weights::Stored;
 
-/// A timed run goes through weights of this many times the L2, so that none is found there.
-const CACHE_TURNS: usize = 4;
-/// Unless it has multiplied this many rows by then, which is bound by arithmetic.
+/// A timed run stops short of its [`CACHE_TURNS`] once it has multiplied this many rows, which is bound by arithmetic.
 const MOST_ROWS: usize = 2048;
-/// Rows of a result that are compared, in every column.
-const COMPARED_ROWS: usize = 8;
 
 pub(super) fn tune(trial: &mut Trial<'_>, session: &mut Session) -> Result<()> {
     let (program, l2_bytes) = (trial.program, trial.target.card.l2_bytes);
@@ -131,8 +127,9 @@ impl Contest<'_, '_> {
         self.trial.randomise(self.ops[0].op.input, self.product.rows)?;
         let wanted = self.result_of(usual)?;
         let is_exact = self.trial.target.settings.batch_invariant;
+        let format = self.trial.format_of(self.ops[0].op.out);
         let fault = match self.result_of(choice) {
-            Ok(got) if agree(&got, &wanted, self.out_format(), is_exact) => return Ok(true),
+            Ok(got) if agree(&got, &wanted, [format, DType::F32], is_exact) => return Ok(true),
             Ok(_) => format!("it disagrees with {usual}"),
             Err(error) => error.message,
         };
@@ -151,58 +148,8 @@ impl Contest<'_, '_> {
         Ok(())
     }
 
-    fn out_format(&self) -> DType {
-        if self.product.out_is_f32 { DType::F32 } else { self.trial.program.dtype() }
-    }
-
-    /// Some rows of the output, from the last one back.
     fn result_of(&mut self, choice: Choice) -> Result<Vec<f32>> {
-        let (op, Product { rows, columns, .. }, format) = (self.ops[0], self.product, self.out_format());
-        let out = &self.trial.storage.buffers[self.trial.program.buffer(op.op.out).index()];
-        let stride = op.row_bytes[1];
-        out.fill(0, 0, rows * stride)?;
-        launch(&mut self.trial.launcher(), &op, rows, choice)?;
-        let mut bytes = vec![];
-        // An odd step visits different rows of a tile.
-        for row in (0..rows).rev().step_by((rows / COMPARED_ROWS) | 1) {
-            let start = bytes.len();
-            bytes.resize(start + columns * format.size(), 0);
-            out.read_at(row * stride, &mut bytes[start..])?;
-        }
-        let mut values = vec![0.0; bytes.len() / format.size()];
-        format.decode(&bytes, &mut values);
-        Ok(values)
-    }
-}
-
-/// Whether two results differ only as sums in f32 do in another order, and then by one rounding.
-fn agree(got: &[f32], wanted: &[f32], format: DType, is_exact: bool) -> bool {
-    const ORDER: f32 = 1.0 / 4096.0;
-    let (last_place, least) = match format {
-        DType::F16 => (half::f16::EPSILON.to_f32(), half::f16::MIN_POSITIVE_SUBNORMAL.to_f32()),
-        DType::BF16 => (half::bf16::EPSILON.to_f32(), 0.0),
-        DType::F32 => (0.0, 0.0),
-    };
-    let squares: f64 =
-        wanted.iter().filter(|value| value.is_finite()).map(|&value| f64::from(value).powi(2)).sum();
-    let typical = (squares / wanted.len() as f64).sqrt() as f32;
-    got.iter().zip(wanted).all(|(got, wanted)| match wanted.is_finite() {
-        false => !got.is_finite(),
-        true if is_exact => got == wanted,
-        true => (got - wanted).abs() <= (ORDER + last_place) * wanted.abs() + ORDER * typical + least,
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_last_place_passes_but_not_sums_in_16_bits_a_nan_or_any_change_of_invariant_bits() {
-        let wanted = [1.0, -2.0, 0.0];
-        assert!(agree(&[1.0 + 1.0 / 128.0, -2.0, 1e-5], &wanted, DType::BF16, false));
-        assert!(!agree(&[1.0 + 1.0 / 1024.0, -2.0, 0.0], &wanted, DType::F32, false));
-        assert!(!agree(&[1.0, -2.0, f32::NAN], &wanted, DType::BF16, false));
-        assert!(!agree(&[1.0 + f32::EPSILON, -2.0, 0.0], &wanted, DType::F32, true));
+        let (op, rows) = (self.ops[0], self.product.rows);
+        self.trial.result_of(op.op.out, rows, |launcher| launch(launcher, &op, rows, choice))
     }
 }

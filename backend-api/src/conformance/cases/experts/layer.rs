@@ -3,11 +3,11 @@
 use crate::conformance::cases::stride;
 use crate::conformance::data::{Format, Random, Synthetic};
 use crate::conformance::schedule::{limits_for, one_sequence};
-use crate::conformance::tolerance::{TWO_PRODUCTS, Tolerance, typical};
+use crate::conformance::tolerance::{ARITHMETIC, TWO_PRODUCTS, Tolerance, typical};
 use crate::conformance::trial::{Check, Elements, Trial, require, same_bits};
 use crate::ops::{Experts, Mixture, Mlps, Routing};
-use crate::reference::Machine;
-use crate::{Activation, Choice, DType, Encoding, Precision, Program, ProgramBuilder, Rows, Weights};
+use crate::reference::{Machine, dot};
+use crate::{Activation, Choice, DType, Encoding, Op, Precision, Program, ProgramBuilder, Rows, Weights};
 
 /// Multiplications that the reference spends on one step, if that is at least three rows.
 const BUDGET: usize = 200_000_000;
@@ -27,6 +27,8 @@ pub(super) enum Scores {
     Close,
     /// Every other row has NaNs or infinities.
     NotFinite,
+    /// They are made by a `Linear`, which a device may do in the same launch.
+    Router,
 }
 
 #[derive(Clone, Copy)]
@@ -119,14 +121,19 @@ impl Layer {
             scale: if self.factors { 2.5 } else { 1.0 },
         };
         let input = p.input(self.rows, hidden, Precision::Model);
-        let scores = p.input(self.rows, self.score_width(), Precision::Full);
+        let scores = match self.scores {
+            Scores::Router => p.full_linear(input, p.matrix(self.score_width(), hidden)),
+            _ => p.input(self.rows, self.score_width(), Precision::Full),
+        };
         let out = p.experts(input, scores, mixture);
         Ok((p.finish()?, Experts { input, scores, mixture, out }))
     }
 
     fn row_of_scores(&self, row: usize, random: &mut Random) -> Vec<f32> {
         let score = |expert: usize| match self.scores {
-            Scores::Spread | Scores::NotFinite => 1.5 * random.value() + [0.0, 100.0, -120.0][row % 3],
+            Scores::Spread | Scores::NotFinite | Scores::Router => {
+                1.5 * random.value() + [0.0, 100.0, -120.0][row % 3]
+            }
             Scores::Crowded => random.value() - if expert + self.chosen < self.count { 4.0 } else { 0.0 },
             Scores::Tied if row % 4 == 3 => 0.5,
             Scores::Tied => [0.0, -0.0, -1.0, -2.5][random.below(4)],
@@ -142,6 +149,15 @@ impl Layer {
         scores
     }
 
+    /// The router's scores for a row. If rounding could change its choice they are NaN, so that it is not compared.
+    fn routed_scores(&self, router: &[Vec<f32>], input: &[f32]) -> Vec<f32> {
+        let scores: Vec<_> = router.iter().map(|weights| dot(input, weights) as f32).collect();
+        let mut sorted = scores[..self.count].to_vec();
+        sorted.sort_by(|a, b| b.total_cmp(a));
+        let is_clear = sorted[self.chosen - 1] - sorted[self.chosen] > ARITHMETIC * self.size;
+        if is_clear { scores } else { vec![f32::NAN; scores.len()] }
+    }
+
     /// Runs a step whose rows are those of `inputs` and `scores`, and reads the result.
     fn run(&self, trial: &mut Trial<'_>, op: &Experts, inputs: &[f32], scores: &[f32]) -> Check<Vec<f32>> {
         let rows = inputs.len() / self.hidden;
@@ -150,7 +166,9 @@ impl Layer {
             (0..rows).for_each(|row| step.push_output(row, Choice::Score(0), None, &[]));
         }
         trial.write(op.input, inputs)?;
-        trial.write(op.scores, scores)?;
+        if self.scores != Scores::Router {
+            trial.write(op.scores, scores)?;
+        }
         trial.run(&step)?;
         trial.read(op.out, rows)
     }
@@ -177,7 +195,14 @@ impl Layer {
         for &rows in steps {
             let mut random = Random::new(rows, hidden);
             let inputs = random.values(rows * hidden, self.size, Format::new(trial.dtype, Precision::Model));
-            let scores: Vec<_> = (0..rows).flat_map(|row| self.row_of_scores(row, &mut random)).collect();
+            let scores: Vec<_> = match program.ops()[0] {
+                Op::Linear(router) => {
+                    let router: Vec<_> =
+                        (0..score_width).map(|row| weights.row(router.weight, row)).collect();
+                    inputs.chunks(hidden).flat_map(|input| self.routed_scores(&router, input)).collect()
+                }
+                _ => (0..rows).flat_map(|row| self.row_of_scores(row, &mut random)).collect(),
+            };
             let got = self.run(trial, &op, &inputs, &scores)?;
             let what = format!("the result for {rows} rows");
             let stride = stride(rows * self.chosen * per_expert, BUDGET).min((rows / 3) | 1);

@@ -42,6 +42,7 @@ impl Cases for Experts {
             add_larger(list, encoding);
         }
         add_routing(list);
+        add_brief_router(list);
         add_mixed_encodings(list);
         add_models(list);
     }
@@ -51,6 +52,7 @@ impl Cases for Experts {
     }
 
     fn add_self_test(&self, list: &mut List, program: &Program, _: bool) {
+        add_brief_router(list);
         let mut encodings = vec![];
         for mlps in [self.mixture.routed].into_iter().chain(self.mixture.shared) {
             for encoding in
@@ -71,7 +73,18 @@ impl Cases for Experts {
 
 fn add_self_test(list: &mut List, encoding: Encoding) {
     let layer = Layer::new(2, 4, 40, 72).encoded(encoding);
-    add_case(list, Tiny, Mode::AsGiven, "brief", layer.clamped().shared(24, encoding), &[1, 5, 70]);
+    add_case(list, Tiny, Mode::AsGiven, "brief", layer.clamped().shared(24, encoding), &[1, 5, 11, 70, 194]);
+}
+
+fn add_brief_router(list: &mut List) {
+    add_case(
+        list,
+        Tiny,
+        Mode::AsGiven,
+        "brief-router",
+        Layer::new(2, 19, 8, 136).scored(Scores::Router),
+        &[21],
+    );
 }
 
 fn add_kernels(list: &mut List, encoding: Encoding) {
@@ -112,6 +125,10 @@ fn add_routing(list: &mut List) {
     }
     let tied = among_all(Layer::new(16, 512, 8, 16)).with_factors().scored(Scores::Tied);
     add_case(list, Full, Mode::AsGiven, "tied", tied, &[1, 40]);
+    let router = Layer::new(8, 256, 8, 2100).shared(8, DENSE).scored(Scores::Router);
+    add_case(list, Full, Mode::AsGiven, "router", router, &[9, 1, 40]);
+    add_case(list, Tiny, Mode::Invariant, "router", small(2, 6).scored(Scores::Router), &[45]);
+    add_case(list, Card, Mode::AsGiven, "bands", Layer::new(8, 16, 8, 8192).scored(Scores::Router), &[2100]);
     add_case(list, Full, Mode::AsGiven, "many-rows", small(8, 32), &[2100]);
 }
 
