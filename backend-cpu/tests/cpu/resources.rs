@@ -3,8 +3,9 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
+use everyarch_backend_api::ops::{Norm, Recurrence};
 use everyarch_backend_api::{
-    Backend, BlockId, DType, Encoding, ErrorKind, Limits, Packing, ProgramBuilder, Rank, Settings, Shard,
+    Activation, Precision, Program, Rows, StateGroup, Backend, BlockId, DType, Encoding, ErrorKind, Limits, Packing, ProgramBuilder, Rank, Settings, Shard,
     StepResult, Weights,
 };
 use everyarch_backend_cpu::{Options, open_with, probe};
@@ -38,22 +39,39 @@ fn one_thread() -> Box<dyn Backend> {
     open_with(Options::default().threads(1)).unwrap()
 }
 
+fn allocations_in_steps(program: &Program) -> usize {
+    let mut runner = one_thread().prepare(program, Weights::Random, &LIMITS, Settings::default()).unwrap();
+    let steps = [0..1, 1..2, 2..600, 600..601, 601..620].map(|positions| step(program, positions));
+    let mut results = StepResult::default();
+    // The lists that hold results get their memory in the first steps.
+    steps[..2].iter().for_each(|step| run(&mut runner, step, &mut results));
+    let before = ALLOCATIONS.get();
+    steps[2..].iter().for_each(|step| run(&mut runner, step, &mut results));
+    ALLOCATIONS.get() - before
+}
+
 #[test]
 fn a_step_allocates_nothing() {
     for packing in PACKINGS {
-        let program = compressed_model(DType::F16, packing);
-        let mut runner =
-            one_thread().prepare(&program, Weights::Random, &LIMITS, Settings::default()).unwrap();
-        let steps = [0..1, 1..2, 2..600, 600..601, 601..620].map(|positions| step(&program, positions));
-        let mut results = StepResult::default();
-        // The lists that hold results get their memory in the first steps.
-        steps[..2].iter().for_each(|step| run(&mut runner, step, &mut results));
-        let before = ALLOCATIONS.get();
-        for step in &steps[2..] {
-            run(&mut runner, step, &mut results);
-        }
-        assert_eq!(ALLOCATIONS.get(), before, "{packing:?}");
+        assert_eq!(allocations_in_steps(&compressed_model(DType::F16, packing)), 0, "{packing:?}");
     }
+}
+
+#[test]
+fn the_delta_rule_allocates_nothing() {
+    let p = ProgramBuilder::new(DType::F16);
+    let state = StateGroup { layers: 1, key_heads: 1, value_heads: 2, key_size: 24, value_size: 24, taps: 4 };
+    let recurrence = Recurrence {
+        layer: p.state_layer(state),
+        convolution: p.gain(4 * state.channels()),
+        log_rates: p.bias(2),
+        step_biases: p.bias(2),
+        norm: Norm { gain: p.gain(24), epsilon: 1e-6 },
+        gate: Activation::Silu,
+    };
+    let input = p.input(Rows::Tokens, state.channels() + 2 * (24 + 2), Precision::Model);
+    let _ = p.delta_rule(input, input, recurrence);
+    assert_eq!(allocations_in_steps(&p.finish().unwrap()), 0);
 }
 
 #[test]

@@ -73,7 +73,11 @@ fn gather_taps(layer: &Layer<'_>, head: usize, out: &mut [[Lanes; TAPS]]) {
             let weights = weights.next().unwrap_or_default();
             if let Some(whole) = weights.first_chunk::<{ LANES * TAPS }>() {
                 // With constant indices this becomes a few shuffles.
-                *out = std::array::from_fn(|tap| std::array::from_fn(|lane| whole[lane * TAPS + tap]));
+                for (lane, weights) in whole.as_chunks::<TAPS>().0.iter().enumerate() {
+                    for tap in 0..TAPS {
+                        out[tap][lane] = weights[tap];
+                    }
+                }
                 continue;
             }
             *out = [[0.0; LANES]; TAPS];
