@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use everyarch_backend_api::{Bytes, DeviceInfo};
+use everyarch_backend_api::{Bytes, CacheKind, DeviceInfo};
 use everyarch_engine::cost::{Link, Rates, Steps};
 use serde::Serialize;
 
@@ -32,7 +32,9 @@ pub struct Report {
     fits: bool,
     why_not: Option<String>,
     weight_bytes_per_rank: u64,
+    active_weight_bytes_per_rank: Option<u64>,
     kv_bytes_per_token: u64,
+    state_bytes_per_request: Option<u64>,
     sliding_window: Option<usize>,
     kv_tokens: usize,
     concurrent_requests: usize,
@@ -65,6 +67,7 @@ impl Report {
         let ((input, output), alone) = (deployment.lengths(), deployment.alone());
         let ttft_floor_ms = floors.prefill(input).map(|seconds| 1e3 * seconds);
         let tpot_floor_ms = 1e3 * floors.decode(1, input + output / 2);
+        let state = program.caches().iter().find(|cache| cache.kind == CacheKind::State);
         let communication = roofline.as_ref().filter(|_| link.is_some());
         Self {
             version: FORMAT_VERSION,
@@ -86,6 +89,9 @@ impl Report {
             why_not: deployment.limits().err().map(|error| error.to_string()),
             weight_bytes_per_rank: sizing.footprint.weights.0,
             kv_bytes_per_token: deployment.kv_pool().token_bytes(sizing.footprint.block * ranks).0,
+            active_weight_bytes_per_rank: (floors.cost.unchosen_experts() > 0.0)
+                .then(|| floors.cost.totals(alone[1]).weight_bytes as u64),
+            state_bytes_per_request: state.map(|cache| (sizing.footprint.block * ranks * cache.parts).0),
             sliding_window: program.window(),
             kv_tokens: deployment.kv_pool().tokens(),
             concurrent_requests: deployment.concurrent_requests(),
@@ -115,6 +121,9 @@ impl Report {
         }
         let each = if self.model_settings.tensor_parallel_size > 1 { " on each rank" } else { "" };
         writeln!(f, "It fits, with {} of weights{each}.", Bytes(self.weight_bytes_per_rank))?;
+        if let Some(active) = self.active_weight_bytes_per_rank.map(Bytes) {
+            writeln!(f, "One token reads {active} of them. Larger batches are assumed to use the experts evenly.")?;
+        }
         writeln!(
             f,
             "The KV cache holds {} tokens of {} kB each: {} concurrent requests.",
@@ -122,6 +131,9 @@ impl Report {
             figure(self.kv_bytes_per_token as f64 / 1e3),
             grouped(self.concurrent_requests as f64)
         )?;
+        if let Some(state) = self.state_bytes_per_request.map(Bytes) {
+            writeln!(f, "Each running request also keeps {state} of recurrent state there.")?;
+        }
         self.sliding_window.map_or(Ok(()), |window| {
             let window = grouped(window as f64);
             writeln!(f, "Sliding-window layers keep only a request's last {window} tokens, so a longer one takes less.")

@@ -15,6 +15,8 @@ pub struct FloorParts {
     pub weights: f64,
     /// Reading the KV cache.
     pub cache: f64,
+    /// Reading and writing recurrent state.
+    pub state: f64,
     /// Computing, where that takes longer than the reading.
     pub arithmetic: f64,
 }
@@ -23,6 +25,7 @@ impl AddAssign for FloorParts {
     fn add_assign(&mut self, other: Self) {
         self.weights += other.weights;
         self.cache += other.cache;
+        self.state += other.state;
         self.arithmetic += other.arithmetic;
     }
 }
@@ -30,7 +33,7 @@ impl AddAssign for FloorParts {
 impl FloorParts {
     /// The floor.
     pub fn total(self) -> f64 {
-        self.weights + self.cache + self.arithmetic
+        self.weights + self.cache + self.state + self.arithmetic
     }
 }
 
@@ -79,18 +82,19 @@ impl Floors {
 
     /// Matmuls and attention run one after the other, and each is bound by the slower of its two rates.
     pub fn steps(&self, steps: Steps) -> FloorParts {
-        let (totals, mut parts) = (self.cost.totals(steps), FloorParts::default());
-        for (bytes, operations, memory) in [
-            (totals.weight_bytes, totals.matmul_operations, &mut parts.weights),
-            (totals.cache_bytes, totals.attention_operations, &mut parts.cache),
-        ] {
-            let reading = bytes / self.rates.bytes_per_second;
-            match self.rates.operations_per_second.map(|rate| operations / rate) {
-                Some(computing) if computing > reading => parts.arithmetic += computing,
-                _ => *memory = reading,
+        let (totals, mut arithmetic) = (self.cost.totals(steps), 0.0);
+        // Seconds for each of the bytes, or none if the arithmetic takes longer.
+        let mut per_byte = |bytes: f64, operations: f64| {
+            let computing = self.rates.operations_per_second.map_or(0.0, |rate| operations / rate);
+            if computing * self.rates.bytes_per_second <= bytes {
+                return self.rates.bytes_per_second.recip();
             }
-        }
-        parts
+            arithmetic += computing;
+            0.0
+        };
+        let weights = totals.weight_bytes * per_byte(totals.weight_bytes, totals.matmul_operations);
+        let mixing = per_byte(totals.cache_bytes + totals.state_bytes, totals.attention_operations);
+        FloorParts { weights, cache: totals.cache_bytes * mixing, state: totals.state_bytes * mixing, arithmetic }
     }
 
     /// [`Self::prefill`], and [`Self::decode`] for one sequence, in terms of their lengths.
@@ -99,11 +103,12 @@ impl Floors {
         let computing = |operations: f64| Some(1e3 * operations / self.rates.operations_per_second?);
         let token = |outputs| self.cost.totals(Steps::one(Work::sequence(0, 1, outputs, self.cost.window())));
         let [full, window] = self.cost.attention_slopes();
+        let recurrent = token(0).attention_operations - full.attention_operations - window.attention_operations;
         FloorFormula {
             rates: self.rates,
-            token_ms: reading(token(1).weight_bytes),
+            token_ms: reading(token(1).weight_bytes + token(1).state_bytes),
             token_ms_per_context_token: reading(full.cache_bytes),
-            prompt_ms_per_token: computing(token(0).matmul_operations),
+            prompt_ms_per_token: computing(token(0).matmul_operations + recurrent),
             prompt_ms_per_token_squared: computing(full.attention_operations / 2.0),
             sliding_window: self.cost.window(),
             token_ms_per_window_token: reading(window.cache_bytes),
@@ -116,7 +121,7 @@ impl Floors {
 mod tests {
     use super::*;
     use crate::cost::Card;
-    use crate::cost::program::tests::model;
+    use crate::cost::program::tests::{hybrid, model};
 
     fn floors(windows: &[Option<usize>]) -> Floors {
         Floors::new(&[model(windows)], Rates::of_card(Card::installed("Tesla T4").unwrap()))
@@ -129,6 +134,14 @@ mod tests {
         assert_eq!(floors.decode(1, 1000), floors.decode(1, 9000));
         let [a, b, c] = [2000, 3000, 4000].map(|tokens| floors.prefill(tokens).unwrap());
         assert!(((c - b) / (b - a) - 1.0).abs() < 1e-9);
+    }
+
+    #[test]
+    fn the_formula_counts_state_and_active_experts_at_any_length() {
+        let floors = Floors::new(&[hybrid()], floors(&[None]).rates);
+        let terms = floors.formula();
+        assert!((terms.token_ms / 1e3 / floors.decode(1, 6700) - 1.0).abs() < 1e-9);
+        assert!((6.7 * terms.prompt_ms_per_token.unwrap() / floors.prefill(6700).unwrap() - 1.0).abs() < 1e-9);
     }
 
     #[test]

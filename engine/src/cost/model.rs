@@ -10,7 +10,7 @@ use super::{Cost, ProgramCost, Work};
 /// A step is bound by reading weights up to some number of rows, and by arithmetic from there. The
 /// price of a row may rise at each of these counts, and the fit finds where it does.
 const KNEES: [f64; 4] = [4.0, 16.0, 64.0, 256.0];
-const TERMS: usize = 5 + KNEES.len();
+const TERMS: usize = 6 + KNEES.len();
 /// Steps of nothing but decodes are alike and many, so the fit follows only one in this many.
 const DECODES_PER_FIT: u32 = 32;
 /// What is left of a kind's weight after a fit without it, and the least that it keeps. So the
@@ -32,6 +32,8 @@ pub struct CostModel {
     decodes: u32,
     /// The share that layers with a sliding window have of attention's reading, and of its arithmetic.
     window_shares: [f64; 2],
+    /// As [`ProgramCost::unchosen_experts`].
+    unchosen: f64,
 }
 
 /// The running mean of the steps whose counts are of the same orders of magnitude.
@@ -44,28 +46,32 @@ struct Kind {
     weight: f64,
 }
 
-/// The terms of a step that is `share` of `work`.
-fn terms(work: &Work, share: f64) -> Terms {
-    let [tokens, outputs, kv_reads, pairs] =
-        [work.tokens, work.outputs, work.kv_reads, work.pairs].map(|count| count as f64 * share);
-    let [a, b, c, d] = KNEES.map(|knee| (tokens - knee).max(0.0));
-    [1.0, tokens, a, b, c, d, pairs, kv_reads, outputs]
-}
-
 impl CostModel {
     pub(crate) fn new(program: &Program) -> Self {
-        let [full, window] = ProgramCost::new(std::slice::from_ref(program)).attention_slopes();
+        let cost = ProgramCost::new(std::slice::from_ref(program));
+        let [full, window] = cost.attention_slopes();
         let share = |window: f64, full: f64| if window > 0.0 { window / (window + full) } else { 0.0 };
         Self {
             coefficients: [0.0; TERMS],
             kinds: Vec::with_capacity(256),
             measured: Work::default(),
             decodes: 0,
+            unchosen: cost.unchosen_experts(),
             window_shares: [
                 share(window.cache_bytes, full.cache_bytes),
                 share(window.attention_operations, full.attention_operations),
             ],
         }
+    }
+
+    /// The terms of a step that is `share` of `work`.
+    fn terms(&self, work: &Work, share: f64) -> Terms {
+        let [tokens, outputs, kv_reads, pairs] =
+            [work.tokens, work.outputs, work.kv_reads, work.pairs].map(|count| count as f64 * share);
+        let [a, b, c, d] = KNEES.map(|knee| (tokens - knee).max(0.0));
+        // Each row reaches fewer new experts than the one before it.
+        let experts = if self.unchosen > 0.0 { 1.0 - self.unchosen.powf(tokens) } else { 0.0 };
+        [1.0, tokens, a, b, c, d, pairs, kv_reads, outputs, experts]
     }
 
     /// `work` with the `kv_reads` and `pairs` of the mean layer. Terms of their own for a window could not be
@@ -88,7 +94,7 @@ impl CostModel {
             let mut fit = Fit::new();
             for (work, took) in steps {
                 let scale = if pass == 0 { took.as_secs_f64() } else { model.seconds(work) };
-                fit.add(&terms(&model.mean_layer(work), 1.0), took.as_secs_f64(), scale.max(1e-7).powi(-2));
+                fit.add(&model.terms(&model.mean_layer(work), 1.0), took.as_secs_f64(), scale.max(1e-7).powi(-2));
             }
             fit.improve(&mut model.coefficients);
         }
@@ -97,7 +103,7 @@ impl CostModel {
 
     pub(crate) fn observe(&mut self, work: &Work, took: Duration) {
         let work = &self.mean_layer(work);
-        let (terms, seconds) = (terms(work, 1.0), took.as_secs_f64().max(1e-7));
+        let (terms, seconds) = (self.terms(work, 1.0), took.as_secs_f64().max(1e-7));
         self.measured = self.measured.zip(*work, u64::max);
         let key =
             [work.tokens.ilog2(), (work.outputs + 1).ilog2() / 2, (work.pairs / work.tokens).max(1).ilog2()];
@@ -130,7 +136,7 @@ impl CostModel {
 
 impl Cost for CostModel {
     fn seconds(&self, work: &Work) -> f64 {
-        dot(&self.coefficients, &terms(&self.mean_layer(work), 1.0))
+        dot(&self.coefficients, &self.terms(&self.mean_layer(work), 1.0))
     }
 
     /// It does not extrapolate: a step larger than any measured so far is the sum of smaller ones.
@@ -138,14 +144,14 @@ impl Cost for CostModel {
         let (work, Work { tokens, outputs, pairs, .. }) = (&self.mean_layer(work), self.measured);
         let counts = [(work.tokens, tokens), (work.outputs, outputs), (work.pairs, pairs)];
         let parts = counts.iter().map(|&(now, most)| now as f64 / most.max(1) as f64).fold(1.0, f64::max);
-        parts * dot(&self.coefficients, &terms(work, 1.0 / parts))
+        parts * dot(&self.coefficients, &self.terms(work, 1.0 / parts))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cost::program::tests::model as program;
+    use crate::cost::program::tests::{hybrid, model as program};
 
     /// A card that takes 16 ms to read its weights, and is bound by arithmetic from 150 rows.
     fn card(work: &Work) -> f64 {
@@ -207,6 +213,18 @@ mod tests {
             let work = Work::sequence(100_000, 600, 1, WINDOW);
             let ratio = model.seconds(&work) / truth(100_000, 600);
             assert!((0.9..1.1).contains(&ratio), "{ratio} of the truth for {layers:?}");
+        }
+    }
+
+    #[test]
+    fn the_falling_price_of_a_row_among_experts_is_learned() {
+        let truth = |tokens: usize| 0.002 + 0.03 * (1.0 - 0.875f64.powi(tokens as i32)) + 2e-5 * tokens as f64;
+        let work = |tokens| Work::sequence(0, tokens, 1, None);
+        let steps = [1, 4, 32, 128, 512].map(|tokens| (work(tokens), Duration::from_secs_f64(truth(tokens))));
+        let model = CostModel::fitted(&hybrid(), &steps);
+        for tokens in [2, 10, 70, 300] {
+            let ratio = model.seconds(&work(tokens)) / truth(tokens);
+            assert!((0.9..1.1).contains(&ratio), "{ratio} of the truth for {tokens} tokens");
         }
     }
 

@@ -1,6 +1,7 @@
 //! A whole model's cost in some steps, as the sum of its ops' own.
 
-use everyarch_backend_api::{Cost, Op, Program, Work};
+use everyarch_backend_api::ops::Experts;
+use everyarch_backend_api::{Cost, Op, OpKind, Program, Work};
 
 /// Some steps, of which only the sum is known.
 #[derive(Clone, Copy, Debug)]
@@ -21,6 +22,21 @@ impl Steps {
     pub fn mean(&self) -> Work {
         self.work.zip(self.work, |sum, _| (sum as f64 / self.count).round() as u64)
     }
+
+    /// An op reads its weights again in each step that has rows for it, and more rows reach more experts. So as
+    /// not to count too many, all prompts are taken to have come in as few steps as they could.
+    fn weight_bytes(&self, op: Op, program: &Program) -> f64 {
+        let (rows, sequences) = (self.work.rows(program.shape(op.result()).rows) as f64, self.work.sequences as f64);
+        let of_steps = |count: f64, rows: f64| {
+            let mut work = Work::default();
+            [work.tokens, work.outputs] = [(rows / count).round() as u64; 2];
+            if count > 0.0 { count * op.cost(program, &work).weight_bytes } else { 0.0 }
+        };
+        let count = self.count.min(rows);
+        let decodes = (count.min(sequences) - 1.0).max(0.0);
+        let decoded = decodes * (sequences.min(rows) / count).max(1.0);
+        of_steps(decodes, decoded) + of_steps(count - decodes, rows - decoded)
+    }
 }
 
 /// The least that one rank must move and compute.
@@ -33,6 +49,8 @@ pub struct Totals {
     pub matmul_operations: f64,
     /// What attention reads.
     pub cache_bytes: f64,
+    /// What recurrent layers read and write.
+    pub state_bytes: f64,
     /// The arithmetic of the other ops.
     pub attention_operations: f64,
     /// What norms, RoPE and the other ops with no matrix arithmetic move.
@@ -91,9 +109,7 @@ impl ProgramCost {
             let program = &self.programs[rank];
             let mut cost = op.cost(program, &work);
             if cost.weight_bytes > 0.0 && count != 1.0 {
-                // Weights are read again in each step that has rows for the op.
-                let count = count.min(work.rows(program.shape(op.result()).rows) as f64);
-                cost.weight_bytes = count * op.cost(program, &Steps { work, count }.mean()).weight_bytes;
+                cost.weight_bytes = Steps { work, count }.weight_bytes(op, program);
             }
             if key.link_bytes > 0.0 {
                 totals.link_bytes += calls * cost.link_bytes;
@@ -103,27 +119,44 @@ impl ProgramCost {
                 totals.weight_bytes += calls * cost.weight_bytes;
                 totals.matmul_operations += calls * cost.operations;
             } else {
-                totals.cache_bytes += calls * cost.cache_bytes;
+                let is_state = op.kind() == OpKind::DeltaRule;
+                *if is_state { &mut totals.state_bytes } else { &mut totals.cache_bytes } += calls * cost.cache_bytes;
                 totals.attention_operations += calls * cost.operations;
             }
         }
         totals
     }
 
+    /// The share of a layer's experts that one token passes over. 0 for a dense model.
+    pub fn unchosen_experts(&self) -> f64 {
+        let share = |group: &Group| match group.op {
+            Op::Experts(Experts { mixture, .. }) => {
+                Some(1.0 - mixture.routing.chosen as f64 / mixture.routed.count(&self.programs[group.rank]) as f64)
+            }
+            _ => None,
+        };
+        self.groups.iter().find_map(share).unwrap_or(0.0)
+    }
+
     /// What one more token of context, and one more pair of a query and a key, add to a step: in the layers
     /// that see every token, and in those with a window.
     pub fn attention_slopes(&self) -> [Totals; 2] {
-        let (mut full, mut window) = (Work::default(), Work::default());
-        [full.tokens, full.kv_reads, full.pairs] = [1; 3];
-        [window.tokens, window.window_reads, window.window_pairs] = [1; 3];
-        [full, window].map(|work| self.totals(Steps::one(work)))
+        let mut token = Work::default();
+        token.tokens = 1;
+        let (mut full, mut window, recurrent) = (token, token, self.totals(Steps::one(token)).attention_operations);
+        [full.kv_reads, full.pairs, window.window_reads, window.window_pairs] = [1; 4];
+        [full, window].map(|work| {
+            let totals = self.totals(Steps::one(work));
+            Totals { attention_operations: totals.attention_operations - recurrent, ..totals }
+        })
     }
 }
 
 #[cfg(test)]
 pub(super) mod tests {
+    use everyarch_backend_api::ops::{Mixture, Mlps, Norm, Recurrence, Routing};
     use everyarch_backend_api::{
-        DType, Encoding, KvFormat, KvGroup, Packing, Precision, ProgramBuilder, Rank, Rope, Rows,
+        Activation, StateGroup, DType, Encoding, KvFormat, KvGroup, Packing, Precision, ProgramBuilder, Rank, Rope, Rows,
     };
 
     use super::*;
@@ -139,6 +172,37 @@ pub(super) mod tests {
         }
         p.sample(p.full_linear(p.gather_rows(x), p.matrix(100, 32)));
         p.finish().unwrap()
+    }
+
+    /// A recurrent layer of two heads of 8 x 8, and 2 of 16 experts of 3 x 16 x 4 weights each, with no head.
+    pub(in crate::cost) fn hybrid() -> Program {
+        let p = ProgramBuilder::new(DType::BF16);
+        let shape = StateGroup { layers: 1, key_heads: 1, value_heads: 2, key_size: 8, value_size: 8, taps: 1 };
+        let (layer, convolution, norm) = (p.state_layer(shape), p.gain(32), Norm { gain: p.gain(8), epsilon: 1e-6 });
+        let (log_rates, step_biases, gate) = (p.bias(2), p.bias(2), Activation::Silu);
+        let x = p.input(Rows::Tokens, 52, Precision::Model);
+        let x = p.delta_rule(x, x, Recurrence { layer, convolution, log_rates, step_biases, norm, gate });
+        let [gate_up, down] = [[8, 16], [16, 4]].map(|[rows, columns]| p.stacked(16, rows, columns, Encoding::Dense));
+        let routing = Routing { chosen: 2, renormalised: true, factors: None };
+        let routed = Mlps { gate_up, down, biases: None };
+        let mixture = Mixture { routed, routing, shared: None, activation: gate, limit: None, scale: 1.0 };
+        let _ = p.experts(x, p.input(Rows::Tokens, 16, Precision::Full), mixture);
+        p.finish().unwrap()
+    }
+
+    #[test]
+    fn a_token_reads_only_its_experts_and_a_step_moves_each_state_once() {
+        let (cost, expert) = (ProgramCost::new(&[hybrid()]), 2.0 * 3.0 * 16.0 * 4.0);
+        let totals = |work, count| cost.totals(Steps { work, count });
+        let (token, prompt) = (Work::sequence(900, 1, 1, None), Work::sequence(0, 900, 1, None));
+        assert_eq!(totals(token, 1.0).weight_bytes, 2.0 * expert);
+        assert_eq!(totals(token * 2, 1.0).weight_bytes, 3.75 * expert);
+        assert_eq!(totals(prompt, 1.0).matmul_operations, 900.0 * 2.0 * expert);
+        // A prompt reaches every expert in each of its chunks, and does not make its decodes reach more.
+        assert_eq!(totals(prompt, 3.0).weight_bytes, 3.0 * 16.0 * expert);
+        assert_eq!(totals(prompt + token * 50, 51.0).weight_bytes, (16.0 + 50.0 * 2.0) * expert);
+        assert_eq!(totals(prompt + token * 3, 1.0).state_bytes, 4.0 * 2.0 * (2.0 * 8.0 * 8.0 * 4.0));
+        assert_eq!(cost.attention_slopes()[0].attention_operations, 0.0);
     }
 
     #[test]

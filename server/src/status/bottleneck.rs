@@ -234,20 +234,26 @@ impl Diagnosis {
     }
 
     fn bandwidth_advice(&self, bound: FloorParts, load: &str) -> String {
-        let (read, help) = match (bound.weights >= bound.cache, self.can_quantise, self.int8_gain) {
-            (true, true, _) => {
-                ("weights", "a larger batch would cost little, and --quantization int8 would halve them")
+        let (read, help) = if bound.weights >= bound.cache.max(bound.state) {
+            match self.balance.cost.unchosen_experts() > 0.0 {
+                true => ("weights of the active experts", "a larger batch would share more of them"),
+                false => ("weights", "a larger batch would cost little"),
             }
-            (true, false, _) => ("weights", "a larger batch would cost little"),
-            (false, _, Some(_)) => ("KV cache", "--kv-cache-dtype int8 would nearly halve it"),
-            (false, _, None) => ("KV cache", "only shorter contexts or a higher -tp would help"),
+        } else if bound.state > bound.cache {
+            ("recurrent state", "only a higher -tp would help")
+        } else if self.int8_gain.is_some() {
+            ("KV cache", "--kv-cache-dtype int8 would nearly halve it")
+        } else {
+            ("KV cache", "only shorter contexts or a higher -tp would help")
         };
-        format!("most of each step is spent reading the {read}, with {load}; {help}")
+        let can_halve = self.can_quantise && bound.weights >= bound.cache.max(bound.state);
+        let or = if can_halve { ", and --quantization int8 would halve them" } else { "" };
+        format!("most of each step is spent reading the {read}, with {load}; {help}{or}")
     }
 }
 
 fn is_arithmetic(bound: FloorParts) -> bool {
-    bound.arithmetic > bound.weights + bound.cache
+    bound.arithmetic > bound.weights + bound.cache + bound.state
 }
 
 fn percent(share: f64) -> String {
