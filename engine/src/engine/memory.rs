@@ -121,11 +121,15 @@ impl<'a> Planner<'a> {
 
         let mut shortfall = None;
         if limits.context < context {
-            let (pool, size, longest) = (pool(blocks).tokens(), taken.block * blocks, limits.context);
+            let state = pool(blocks).state_blocks();
+            let (pool, size, longest) = (pool(blocks).tokens(), taken.block * (blocks - state), limits.context);
             let mut cause = match blocks == cap {
                 true => format!("--max-total-tokens caps the KV pool at {pool} tokens"),
                 false => format!("{} has room for a KV pool of {pool} tokens ({size})", budget.device),
             };
+            if state > 0 {
+                cause += &format!(" beside one recurrent state of {}", taken.block * state);
+            }
             if longest > pool {
                 cause += ", and only layers with a sliding window give theirs back";
             }

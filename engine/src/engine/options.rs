@@ -27,7 +27,8 @@ pub struct EngineOptions {
     pub allow_long_max_model_len: bool,
     /// The most requests that run at once; the rest wait.
     pub max_num_seqs: Option<usize>,
-    /// A cap on the KV pool, in tokens that every layer keeps. It is rounded up to whole blocks.
+    /// A cap on the KV pool, in tokens that every layer keeps. It is rounded up to whole blocks. A recurrent model gets
+    /// one state on top, so that a request of this length still fits.
     pub max_total_tokens: Option<usize>,
     /// A cap on the tokens in one step.
     pub max_batched_tokens: Option<usize>,

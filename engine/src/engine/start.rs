@@ -21,6 +21,8 @@ use crate::{Checkpoint, KvPool, LoadFormat};
 
 /// The memory that unused prefixes may take on a CPU, unless one context takes more.
 const CPU_CACHE_BYTES: u64 = 1 << 30;
+/// On top of that, so many chats may keep their snapshots of recurrent state.
+const CPU_CACHED_CHATS: usize = 4;
 
 impl Engine {
     /// Sizes the KV pool, loads the weights (downloading them first if need be) and warms up. It
@@ -69,6 +71,7 @@ impl Engine {
             max_num_seqs: limits.sequences,
             max_batched_tokens: limits.tokens,
             max_total_tokens: kv_pool.tokens(),
+            state_bytes: footprint.block * kv_pool.state_blocks(),
             kv_pool,
             weight_bytes: footprint.weights,
             kv_bytes: footprint.block * limits.blocks,
@@ -120,7 +123,8 @@ fn idle_blocks(info: &EngineInfo, limits: &Limits) -> usize {
         return limits.blocks;
     }
     let block = info.kv_bytes.0 * info.ranks as u64 / limits.blocks as u64;
-    ((CPU_CACHE_BYTES / block.max(1)) as usize).max(info.kv_pool.request_blocks(limits.context))
+    let prefixes = ((CPU_CACHE_BYTES / block.max(1)) as usize).max(info.kv_pool.request_blocks(limits.context));
+    prefixes + CPU_CACHED_CHATS * info.kv_pool.snapshot_blocks()
 }
 
 fn no_thread(error: std::io::Error) -> Error {

@@ -40,6 +40,8 @@ pub struct EngineInfo {
     pub weight_bytes: Bytes,
     /// Device memory for the KV pool. A CPU commits it only as it is used.
     pub kv_bytes: Bytes,
+    /// The part of that which one sequence's recurrent state takes, or one snapshot of it. It is 0 if there is none.
+    pub state_bytes: Bytes,
     /// Device memory for everything else.
     pub scratch_bytes: Bytes,
     /// What was asked for.

@@ -19,10 +19,7 @@ const ARITHMETIC_BOUND: u32 = 2;
 const LONG_CONTEXT: usize = 2048;
 
 pub(super) fn warm_up(runner: &mut Runner, limits: &Limits) -> Result<CostModel> {
-    let caches = runner.program().caches();
-    let states = caches.iter().filter(|cache| cache.kind == CacheKind::State).map(|cache| cache.parts);
-    let pool_tokens =
-        KvPool::new(caches, limits.blocks - states.sum::<usize>()).tokens() / BLOCK_TOKENS * BLOCK_TOKENS;
+    let pool_tokens = KvPool::new(runner.program().caches(), limits.blocks).tokens() / BLOCK_TOKENS * BLOCK_TOKENS;
     let mut cost = CostModel::new(runner.program());
     let (work, cold) = time(runner, 0, 1)?;
     if cold > 2 * BUDGET {

@@ -71,7 +71,7 @@ impl Scheduler {
                     shortest
                 }
             };
-            forecast.iter_mut().for_each(|forecast| forecast.add(&self.caches, [chosen.demand()]));
+            forecast.iter_mut().for_each(|forecast| forecast.add([chosen.demand()]));
             backlog += self.start(chosen);
         }
     }
@@ -83,7 +83,7 @@ impl Scheduler {
         Candidate {
             id: progress.id,
             length: tokens - tables.start(),
-            blocks: tables.blocks_to_open(&self.caches, tokens),
+            blocks: tables.blocks_to_open(tokens),
             expected,
             tokens,
             final_tokens: progress.prompt_len + expected - 1,
@@ -107,9 +107,9 @@ impl Scheduler {
         }
         let forecast = forecast.get_or_insert_with(|| {
             let demands = self.slots.iter_mut().map(|running| running.demand(&self.lengths));
-            Forecast::new(&self.caches, demands)
+            Forecast::new(&self.caches.pool, demands)
         });
-        forecast.has_room_for(&self.caches, candidate.demand())
+        forecast.has_room_for(&self.caches.pool, candidate.demand())
     }
 
     /// Returns what it could add to this step.
@@ -119,7 +119,8 @@ impl Scheduler {
             self.totals.prompt_tokens += progress.prompt_len as u64;
         }
         let Candidate { expected, tables, producer, .. } = candidate;
-        let slot = self.slots.insert(Running::new(progress, expected, tables, producer, &mut self.caches));
+        let slot = self.slots.insert(Running::new(progress, expected, tables, producer, &mut self.caches.pool));
+        self.remind_producer(slot);
         self.prompts.push(slot);
         self.slots[slot].ready_now()
     }

@@ -3,7 +3,7 @@
 use everyarch_backend_api::BLOCK_TOKENS;
 
 use super::RequestId;
-use super::cache::{Caches, Tables};
+use super::cache::{BlockPool, Tables};
 
 /// How many periods of [`BLOCK_TOKENS`] steps are looked ahead. A table gains an entry in each.
 const PERIODS: usize = 256;
@@ -71,31 +71,31 @@ impl Demand<'_> {
 pub(super) struct Forecast([isize; PERIODS]);
 
 impl Forecast {
-    pub(super) fn new<'a>(caches: &Caches, running: impl Iterator<Item = Demand<'a>>) -> Self {
-        let mut forecast = Self([caches.pool.used() as isize; PERIODS]);
-        forecast.add(caches, running);
+    pub(super) fn new<'a>(pool: &BlockPool, running: impl Iterator<Item = Demand<'a>>) -> Self {
+        let mut forecast = Self([pool.used() as isize; PERIODS]);
+        forecast.add(running);
         forecast
     }
 
     /// Whether the pool would stay within its capacity throughout a newcomer's life.
-    pub(super) fn has_room_for(&self, caches: &Caches, demand: Demand<'_>) -> bool {
+    pub(super) fn has_room_for(&self, pool: &BlockPool, demand: Demand<'_>) -> bool {
         let mut with = self.clone();
-        with.add(caches, [demand]);
-        with.0[..demand.periods()].iter().all(|&held| held <= caches.pool.capacity() as isize)
+        with.add([demand]);
+        with.0[..demand.periods()].iter().all(|&held| held <= pool.capacity() as isize)
     }
 
-    pub(super) fn add<'a>(&mut self, caches: &Caches, demands: impl IntoIterator<Item = Demand<'a>>) {
+    pub(super) fn add<'a>(&mut self, demands: impl IntoIterator<Item = Demand<'a>>) {
         // Changes from one period to the next: sudden ones, and those of the rate of growth.
         let (mut jumps, mut bends) = ([0; PERIODS + 1], [0; PERIODS + 1]);
         for demand @ Demand { tables, tokens, final_tokens } in demands {
-            for Growth { parts, held, now, first, last } in tables.growth(caches, tokens, final_tokens) {
+            tables.growth(tokens, final_tokens).for_each(|Growth { parts, held, now, first, last }| {
                 let blocks = |entries: usize| (parts * entries) as isize;
                 jumps[0] += blocks(first.max(now)) - blocks(held);
                 jumps[1] -= blocks(now.saturating_sub(first));
                 bends[1] += blocks(1);
                 bends[(1 + last - first).min(PERIODS)] -= blocks(1);
                 jumps[demand.periods()] -= blocks(last);
-            }
+            });
         }
         let (mut level, mut growth) = (0, 0);
         for (period, held) in self.0.iter_mut().enumerate() {

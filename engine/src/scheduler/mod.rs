@@ -3,7 +3,7 @@
 //! A request has tokens that are known and tokens that are computed, and a step closes that gap as
 //! far as one budget allows, so there is no prefill or decode phase. Steps are planned before the
 //! previous one's tokens are seen. A slot and its blocks are freed only when every step that names
-//! them has been committed.
+//! them has been committed; only a snapshot of recurrent state goes sooner.
 
 mod admission;
 mod cache;
@@ -18,6 +18,7 @@ mod running;
 mod sharing;
 mod simulation;
 mod slots;
+mod snapshots;
 #[cfg(test)]
 mod tests;
 
@@ -40,6 +41,7 @@ use self::slots::Slots;
 use crate::request::ValidRequest;
 use crate::{Cost, Hold, Stats, Update, Work};
 
+fn fault(n: u32) -> bool { static F: std::sync::LazyLock<u32> = std::sync::LazyLock::new(|| std::env::var("FAULT").map_or(0, |f| f.parse().unwrap())); *F == n }
 /// Prompts go shortest first, but in one step of this many the oldest does, so that none starves.
 const OLDEST_FIRST_EVERY: u64 = 4;
 
@@ -155,7 +157,7 @@ impl Scheduler {
         step.clear();
         self.guided.clear();
         if self.plan_redraws(step, &mut |id| may_draw(id, false)) {
-            self.flights.push_back(step.outputs.len());
+            self.take_off(step.outputs.len());
             return true;
         }
         self.resume_followers();
@@ -203,10 +205,12 @@ impl Scheduler {
         let decodes = step.sequences.len();
         for index in 0..self.prompts.len() {
             let slot = self.prompts[index];
-            let running = &self.slots[slot];
+            let running = &mut self.slots[slot];
+            running.tables.limit_step(&self.caches.pool, running.computed);
             // Whatever the pace, one prompt advances.
             let least = usize::from(step.sequences.len() == decodes);
             let tokens = budget.fit(runnable(running), least, |tokens| running.work(tokens, window));
+            let tokens = running.trim(&mut self.caches.pool, tokens);
             self.push(slot, tokens, step, &mut budget);
         }
         if step.sequences.is_empty() {
@@ -214,11 +218,17 @@ impl Scheduler {
         }
 
         for sequence in &step.sequences[decodes..] {
-            self.slots[sequence.slot].publish(&mut self.caches);
+            self.slots[sequence.slot].publish(&mut self.caches.pool);
         }
-        self.flights.push_back(step.sequences.len());
+        self.take_off(step.sequences.len());
+        self.take_snapshots(step);
         self.totals.count_step(budget.work);
         true
+    }
+
+    fn take_off(&mut self, shares: usize) {
+        self.flights.push_back(shares);
+        self.caches.pool.plan_step();
     }
 
     fn push(&mut self, slot: SlotId, tokens: usize, step: &mut Step, budget: &mut Budget<'_>) {
@@ -237,6 +247,7 @@ impl Scheduler {
     /// Takes in the oldest step's results.
     pub(crate) fn commit(&mut self, result: &StepResult, events: &mut Vec<Event>) {
         let count = self.flights.pop_front().expect("a step is in flight");
+        self.caches.pool.end_step();
         for (index, share) in self.shares.drain(..count).enumerate() {
             let running = &mut self.slots[share.slot];
             let Some(outcome) = running.commit(share, result.of_sequence(index), &mut self.caches) else {
@@ -254,8 +265,8 @@ impl Scheduler {
     fn release(&mut self) {
         let leaves = |running: &Running| running.state != State::Active && running.steps == 0;
         let mut preempted = Vec::new();
-        self.slots.remove(leaves, |Running { progress, state, tables, .. }| {
-            tables.close(&mut self.caches);
+        self.slots.remove(leaves, |Running { progress, state, tables, computed, .. }| {
+            tables.close(&mut self.caches.pool, progress.prefix(), computed);
             if state == State::Preempted {
                 preempted.push(progress);
             } else if progress.decoding.can_stop_early() && progress.generated() > 0 {
@@ -289,7 +300,7 @@ impl Scheduler {
             running: self.slots.iter().filter(|running| running.state != State::Ended).count(),
             waiting: self.waiting.len(),
             kv_tokens: size.tokens_in(pool.used()),
-            idle_cached_tokens: size.tokens_in(pool.idle()),
+            idle_cached_tokens: size.tokens_in(pool.used() + pool.idle()) - size.tokens_in(pool.used()),
             host_room_tokens: self.is_cramped().then(|| size.tokens_in(pool.capacity())),
             held_by: self.totals.held_by.filter(|_| !self.is_idle()),
             ..self.totals
@@ -299,8 +310,9 @@ impl Scheduler {
     /// Panics unless every slot and block is accounted for, and all that is held is needed.
     #[cfg(test)]
     fn check(&self) {
-        self.caches.pool.check(self.slots.iter().flat_map(|running| running.tables.entries(&self.caches)));
+        self.caches.pool.check(self.slots.iter().flat_map(|running| running.tables.entries()));
         self.slots.check();
+        assert!(self.caches.pool.pinned() == 0 || !self.slots.order().is_empty(), "a snapshot stays pinned");
         assert_eq!(self.flights.iter().sum::<usize>(), self.shares.len());
         for (&slot, running) in self.slots.order().iter().zip(self.slots.iter()) {
             assert_eq!(running.steps, self.shares.iter().filter(|share| share.slot == slot).count());

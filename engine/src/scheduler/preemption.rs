@@ -1,7 +1,7 @@
 //! Gives running requests their next blocks, and sends the youngest back to the queue when there are none.
 
 use super::Scheduler;
-use super::running::State;
+use super::running::{Running, State};
 
 impl Scheduler {
     /// Serves each request whose next token needs blocks, oldest first, preempting younger ones if too few are
@@ -14,7 +14,7 @@ impl Scheduler {
             index += 1;
             let running = &self.slots[slot];
             let Some(positions) = running.uncovered() else { continue };
-            let Some(blocks) = running.tables.blocks_to_reach(&self.caches, positions.start) else {
+            let Some(blocks) = running.tables.blocks_to_reach(positions.start) else {
                 continue;
             };
             let lacking = |scheduler: &Self| (owed + blocks).saturating_sub(scheduler.caches.pool.free());
@@ -28,9 +28,9 @@ impl Scheduler {
                 continue;
             }
             let tables = &mut self.slots[slot].tables;
-            tables.extend(&mut self.caches, positions.start + 1);
+            tables.extend(&mut self.caches.pool, positions.start + 1);
             if owed == 0 && positions.len() > 1 {
-                tables.extend(&mut self.caches, positions.end);
+                tables.extend(&mut self.caches.pool, positions.end);
             }
         }
         owed == 0
@@ -38,7 +38,7 @@ impl Scheduler {
 
     /// About how many more blocks will be free once the steps in flight are committed.
     pub(super) fn blocks_coming_back(&self) -> usize {
-        self.slots.iter().map(|running| running.blocks_coming_back(&self.caches)).sum()
+        self.slots.iter().map(Running::blocks_coming_back).sum()
     }
 
     /// Returns whether there was one.

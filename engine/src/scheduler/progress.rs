@@ -94,8 +94,19 @@ impl Progress {
         self.scores.as_ref().map_or(self.prompt_len - 1, Vec::len)
     }
 
-    pub(super) fn prefix(&self) -> Prefix<'_> {
+    /// All its full blocks.
+    pub(super) fn whole(&self) -> Prefix<'_> {
         self.chain.as_ref().map_or_else(Prefix::default, |chain| chain.prefix(self.has_long_rope()))
+    }
+
+    /// Those that another token follows. The last token must run for its logits, and would write to its block.
+    pub(super) fn prefix(&self) -> Prefix<'_> {
+        self.whole().first((self.tokens.len() - 1) / BLOCK_TOKENS)
+    }
+
+    /// From now on it offers nothing to the prefix cache.
+    pub(super) fn stop_caching(&mut self) {
+        self.chain = None;
     }
 
     /// The blocks that it may take from the cache. A row whose score is wanted has to run.
@@ -109,7 +120,7 @@ impl Progress {
     /// Makes room for its whole reply, so that no later step allocates.
     pub(super) fn reserve(&mut self) {
         self.tokens.reserve_exact(self.final_len() + 1 - self.tokens.len());
-        let blocks = self.final_len().div_ceil(BLOCK_TOKENS);
+        let blocks = (self.final_len() + 1) / BLOCK_TOKENS;
         self.chain.iter_mut().for_each(|chain| chain.reserve(blocks));
     }
 
@@ -137,7 +148,9 @@ impl Progress {
         let Some(sampled) = drawn else { return Ok(self.finish_without_tokens()) };
         let token = sampled.token.ok_or(NotFinite)?;
         self.tokens.push(token);
-        self.chain.iter_mut().for_each(|chain| chain.extend(&self.tokens));
+        if self.tokens.len().is_multiple_of(BLOCK_TOKENS) {
+            self.chain.iter_mut().for_each(|chain| chain.extend(&self.tokens));
+        }
         Ok(Some(Update {
             prompt_logprobs: self.scores.take(),
             cached_tokens: self.cached_tokens.filter(|_| self.generated() == 1),

@@ -5,7 +5,7 @@ use std::ops::Range;
 use everyarch_backend_api::{Choice, LAST_SAMPLED, Sampled, SlotId, Step};
 
 use super::NotFinite;
-use super::cache::{Caches, Tables};
+use super::cache::{BlockPool, Caches, Tables};
 use super::forecast::{Demand, Lengths};
 use super::progress::Progress;
 use super::sharing::Producer;
@@ -44,7 +44,7 @@ pub(super) struct Running {
     /// Steps in flight that name it.
     pub(super) steps: usize,
     /// Tokens in the cache.
-    computed: usize,
+    pub(super) computed: usize,
     /// Draws whose token the host has not seen.
     unseen: usize,
     /// The device keeps the logits of its next token, whose mask was late.
@@ -63,7 +63,7 @@ impl Running {
         expected: usize,
         tables: Tables,
         producer: Option<Producer>,
-        caches: &mut Caches,
+        pool: &mut BlockPool,
     ) -> Self {
         progress.reserve();
         let mut running = Self {
@@ -79,15 +79,15 @@ impl Running {
             producer,
             progress,
         };
-        running.start(caches);
+        running.start(pool);
         running
     }
 
     /// Skips the prefix that its tables were made for, and opens them unless it has a producer to wait for.
-    pub(super) fn start(&mut self, caches: &mut Caches) {
+    pub(super) fn start(&mut self, pool: &mut BlockPool) {
         self.computed = self.tables.start();
         if self.producer.is_none() {
-            self.tables.open(caches, &self.progress);
+            self.tables.open(pool, &self.progress);
         }
     }
 
@@ -110,7 +110,7 @@ impl Running {
 
     /// Whether its reply has begun, and each step can add a token to it.
     pub(super) fn is_decoding(&self) -> bool {
-        self.ready() == 1 && self.known() > self.progress.prompt_len && self.producer.is_none()
+        self.ready() == 1 && self.known() > self.progress.prompt_len && self.computed > self.tables.start()
     }
 
     pub(super) fn is_drawing(&self) -> bool {
@@ -138,8 +138,8 @@ impl Running {
             .filter(|ready| ready.end > self.tables.covered() && !ready.is_empty() && self.producer.is_none())
     }
 
-    pub(super) fn blocks_coming_back(&self, caches: &Caches) -> usize {
-        self.tables.blocks_coming_back(caches, self.computed, self.is_leaving())
+    pub(super) fn blocks_coming_back(&self) -> usize {
+        self.tables.blocks_coming_back(self.computed, self.is_leaving())
     }
 
     pub(super) fn demand(&mut self, lengths: &Lengths) -> Demand<'_> {
@@ -172,13 +172,19 @@ impl Running {
         )
     }
 
+    /// How many of a prompt's next `tokens`, which fit the step, it should run.
+    pub(super) fn trim(&mut self, pool: &mut BlockPool, tokens: usize) -> usize {
+        let (chunk, is_last) = (self.computed..self.computed + tokens, tokens == self.ready());
+        self.tables.state().filter(|_| tokens > 0).map_or(tokens, |state| state.trim(pool, chunk, is_last))
+    }
+
     /// Adds its next `tokens` to `step`: at least one, and no more than are ready.
     pub(super) fn plan(&mut self, slot: SlotId, caches: &Caches, step: &mut Step, tokens: usize) -> Share {
         let (start, end) = (self.computed, self.computed + tokens);
         self.progress.cached_tokens.get_or_insert(start);
         let Progress { tokens: history, prompt_len, decoding, .. } = &self.progress;
         let new = if self.unseen > 0 { &[LAST_SAMPLED] } else { &history[start..end] };
-        let rows = step.push_sequence(slot, start as u32, new, self.tables.for_step(caches, start));
+        let rows = step.push_sequence(slot, start as u32, new, self.tables.for_step(caches));
         step.sequences.last_mut().expect("a sequence was pushed").long_rope = self.progress.has_long_rope();
 
         let scores = self.scores(end);
@@ -198,7 +204,6 @@ impl Running {
         (self.computed, self.scored) = (end, scores.end);
         self.unseen += usize::from(draws);
         self.steps += 1;
-        self.tables.advance(caches, end);
         Share { slot, scores: scores.len(), draws, positions: start..end }
     }
 
@@ -217,8 +222,8 @@ impl Running {
         Share { slot, scores: 0, draws: true, positions: position..position }
     }
 
-    pub(super) fn publish(&mut self, caches: &mut Caches) {
-        self.tables.publish(caches, self.progress.prefix(), self.computed);
+    pub(super) fn publish(&mut self, pool: &mut BlockPool) {
+        self.tables.publish(pool, &self.progress, self.computed);
     }
 
     /// Takes in the answers to `share`, and returns what the caller should hear of them.
@@ -230,13 +235,16 @@ impl Running {
     ) -> Option<Result<Update, NotFinite>> {
         let outcome = self.take_answers(answers.split_at(share.scores));
         match outcome {
-            Some(Ok(_)) => self.publish(caches),
+            Some(Ok(_)) => self.publish(&mut caches.pool),
             // The fault may be in its keys and values, and need not happen twice.
-            Some(Err(NotFinite)) => caches.forget(self.progress.prefix()),
+            Some(Err(NotFinite)) => {
+caches.forget(self.progress.whole());
+self.progress.stop_caching();
+}
             None => {}
         }
         if !share.positions.is_empty() {
-            self.tables.commit(caches, self.progress.prefix(), share.positions);
+            self.tables.commit(&mut caches.pool, &self.progress, share.positions);
         }
         outcome
     }

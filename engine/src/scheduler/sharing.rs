@@ -27,7 +27,7 @@ impl Scheduler {
             if !prefix.shares_block(other.progress.prefix(), hit.blocks) {
                 continue;
             }
-            let blocks = other.tables.longest_offer(&self.caches, prefix.common(other.progress.prefix()));
+            let blocks = other.tables.longest_offer(prefix.common(other.progress.prefix()));
             if blocks > hit.blocks && other.is_on_its_way_to(blocks * BLOCK_TOKENS) {
                 hit = Hit { blocks, branch: hit.branch.max(blocks) };
                 producer = Some(Producer { slot, id: other.progress.id });
@@ -47,25 +47,35 @@ impl Scheduler {
         self.waiting.insert(progress, length);
     }
 
+    /// Returns whether a request has a producer that is still on its way, and has that one leave a snapshot for it.
+    pub(super) fn remind_producer(&mut self, slot: SlotId) -> bool {
+        let Running { producer: Some(producer), computed: start, .. } = self.slots[slot] else { return false };
+        let is_coming = |maker: &Running| maker.progress.id == producer.id && maker.is_on_its_way_to(start);
+        if !self.slots.get(producer.slot).is_some_and(is_coming) {
+            return false;
+        }
+        let Running { tables, computed, .. } = &mut self.slots[producer.slot];
+        tables.state().into_iter().for_each(|state| state.ask(start, *computed));
+        true
+    }
+
     /// Starts each request whose producer has arrived or gone. It comes before anything else takes a block,
     /// which might evict a window that the producer has just left behind.
     pub(super) fn resume_followers(&mut self) {
         let mut is_requeuing = false;
         for index in 0..self.prompts.len() {
             let slot = self.prompts[index];
-            let Some(running @ Running { producer: Some(producer), .. }) = self.slots.get(slot) else {
-                continue;
-            };
-            let maker = self.slots.get(producer.slot).filter(|maker| maker.progress.id == producer.id);
-            if maker.is_some_and(|maker| maker.is_on_its_way_to(running.tables.start())) {
+            if self.slots.get(slot).is_none_or(|running| running.producer.is_none()) || self.remind_producer(slot) {
                 continue;
             }
+            let running = &self.slots[slot];
             let (tables, producer) = self.tables_for(&running.progress);
-            let blocks = tables.blocks_to_open(&self.caches, running.progress.tokens_now());
+            let blocks = tables.blocks_to_open(running.progress.tokens_now());
             if producer.is_some() || blocks <= self.caches.pool.free() {
                 let running = &mut self.slots[slot];
                 (running.tables, running.producer) = (tables, producer);
-                running.start(&mut self.caches);
+                running.start(&mut self.caches.pool);
+self.remind_producer(slot);
             } else {
                 self.slots[slot].state = State::Preempted;
                 is_requeuing = true;

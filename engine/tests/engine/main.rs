@@ -16,6 +16,7 @@ mod ranks;
 mod recurrent;
 mod requests;
 mod small;
+mod states;
 mod streaming;
 mod tokenizing;
 mod torch;

@@ -139,6 +139,23 @@ const GROUPS: &[Group] = &[
     needless("warm-up is short, and fits the scheduler's cost model", "skip-server-warmup", ""),
     needless("a preempted request is recomputed, never swapped", "", "swap-space preemption-mode"),
     needless("blocks always hold 16 tokens", "use-v2-block-manager", "block-size page-size"),
+    needless(
+        "recurrent states and their snapshots share the KV cache, and the prefix cache always covers them",
+        "enable-mamba-shared-prefix-checkpoint",
+        "mamba-block-size mamba-cache-mode mamba-full-memory-ratio mamba-max-states-per-path \
+         mamba-radix-cache-strategy mamba-scheduler-strategy mamba-track-interval max-mamba-cache-size",
+    ),
+    needless(
+        "recurrent state is always kept in float32",
+        "enable-int8-mamba-checkpoint enable-mamba-cache-stochastic-rounding",
+        "int8-mamba-ckpt-size mamba-cache-dtype mamba-cache-philox-rounds mamba-ssm-cache-dtype mamba-ssm-dtype",
+    ),
+    needless(
+        "the delta rule's kernels are chosen for the device",
+        "",
+        "gdn-prefill-backend linear-attn-backend linear-attn-decode-backend linear-attn-prefill-backend \
+         linear-attn-verify-backend mamba-backend mamba-prefill-backend mamba-ssu-algorithm",
+    ),
     needless("blocks are always named by SHA-256", "", "prefix-caching-hash-algo"),
     needless(
         "ranks are threads of one process",

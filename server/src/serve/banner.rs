@@ -39,7 +39,7 @@ impl Banner<'_> {
             let route = info.collectives.as_ref().map(|route| format!(", collectives: {route}"));
             lines.push(format!("ranks    {}{}", info.ranks, route.unwrap_or_default()));
         }
-        lines.extend([memory(info), limits(info)]);
+        lines.extend([memory(info)].into_iter().chain(state(info)).chain([limits(info)]));
         if let Err(error) = model.tokenizer("prompt").and(model.template()) {
             lines.push(format!("note     {}", error.message()));
         }
@@ -65,6 +65,19 @@ fn memory(info: &EngineInfo) -> String {
         "memory   {} weights, up to {} KV cache ({} tokens), {} scratch{each}",
         info.weight_bytes, info.kv_bytes, info.max_total_tokens, info.scratch_bytes
     )
+}
+
+/// Of a recurrent model.
+fn state(info: &EngineInfo) -> Option<String> {
+    let (pool, each) = (&info.kv_pool, if info.ranks > 1 { " on each rank" } else { "" });
+    (pool.state_blocks() > 0).then(|| {
+        format!(
+            "state    {} for each request or snapshot{each}, as much as {} tokens of KV cache; {} fit",
+            info.state_bytes,
+            pool.state_tokens(),
+            pool.requests(1)
+        )
+    })
 }
 
 fn limits(info: &EngineInfo) -> String {

@@ -2,6 +2,8 @@
 
 use everyarch_backend_api::{BLOCK_TOKENS, Bytes, Cache, CacheKind, STEPS_IN_FLIGHT};
 
+use super::state::SNAPSHOTS;
+
 /// The longest request leaves room for prompt chunks of this many tokens, or of its window if that is less.
 const LEAST_CHUNK: usize = 256;
 
@@ -9,6 +11,9 @@ const LEAST_CHUNK: usize = 256;
 ///
 /// A token here is one that every layer keeps. Layers with a sliding window give theirs back, so a long request
 /// of such a model takes fewer of the pool's tokens than it has.
+///
+/// A recurrent model's pool has one state beside its tokens. Each further sequence or snapshot takes
+/// [its state](Self::state_tokens) out of them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct KvPool {
     caches: Vec<Cache>,
@@ -24,7 +29,7 @@ impl KvPool {
     /// The smallest pool of at least this many tokens in which a request can run.
     pub(crate) fn of_tokens(caches: &[Cache], tokens: usize) -> Self {
         let pool = Self::new(caches, 0);
-        let blocks = tokens.div_ceil(BLOCK_TOKENS).saturating_mul(pool.parts());
+        let blocks = tokens.div_ceil(BLOCK_TOKENS).saturating_mul(pool.parts()).saturating_add(pool.state_blocks());
         Self { blocks: blocks.max(pool.request_blocks(1)), ..pool }
     }
 
@@ -43,6 +48,16 @@ impl KvPool {
         Bytes((block * self.parts()).0 / BLOCK_TOKENS as u64)
     }
 
+    /// The blocks of one sequence's recurrent state, which are 0 if the model has none.
+    pub fn state_blocks(&self) -> usize {
+        self.caches.iter().filter(|cache| cache.kind == CacheKind::State).map(|cache| cache.parts).sum()
+    }
+
+    /// How many tokens take as much of the pool as one state.
+    pub fn state_tokens(&self) -> usize {
+        self.state_blocks() * BLOCK_TOKENS / self.parts()
+    }
+
     /// How many requests of `length` tokens can decode at once, if they share no prefix.
     pub fn requests(&self, length: usize) -> usize {
         self.blocks / self.request_blocks(length).max(1)
@@ -56,7 +71,7 @@ impl KvPool {
                 let chunk = least_chunk(cache.kind);
                 cache.parts.saturating_mul(cache.kind.most_entries(length, chunk))
             };
-            self.caches.iter().map(blocks).fold(0, usize::saturating_add) <= self.blocks
+            self.paged().map(blocks).fold(self.state_blocks(), usize::saturating_add) <= self.blocks
         };
         let bits = (0..usize::BITS).rev().map(|bit| 1 << bit);
         bits.fold(0, |length, bit| if fits(length | bit) { length | bit } else { length })
@@ -64,22 +79,36 @@ impl KvPool {
 
     /// The blocks that a request of `length` tokens needs to decode.
     pub(crate) fn request_blocks(&self, length: usize) -> usize {
-        self.caches.iter().map(|cache| cache.most_blocks(length, STEPS_IN_FLIGHT)).sum()
+        self.state_blocks() + self.paged().map(|cache| cache.most_blocks(length, STEPS_IN_FLIGHT)).sum::<usize>()
     }
 
-    /// The blocks that such a request writes in all. The prefix cache could keep every one.
+    /// The blocks that such a request leaves for the prefix cache, or holds at its end.
     pub(crate) fn written_blocks(&self, length: usize) -> usize {
-        self.caches.iter().map(|cache| cache.most_blocks(length, length)).sum()
+        let paged: usize = self.paged().map(|cache| cache.most_blocks(length, length)).sum();
+        paged + self.state_blocks() + self.snapshot_blocks()
+    }
+
+    /// The blocks of all the snapshots that one chat has a use for.
+    pub(crate) fn snapshot_blocks(&self) -> usize {
+        SNAPSHOTS * self.state_blocks()
     }
 
     pub(crate) fn tokens_in(&self, blocks: usize) -> usize {
-        blocks * BLOCK_TOKENS / self.parts()
+        blocks.saturating_sub(self.state_blocks()) * BLOCK_TOKENS / self.parts()
     }
 
     /// The blocks for [`BLOCK_TOKENS`] tokens of every layer.
     pub(crate) fn parts(&self) -> usize {
-        let by_token = self.caches.iter().filter(|cache| cache.kind != CacheKind::State);
-        by_token.map(|cache| cache.parts).sum::<usize>().max(1)
+        self.paged().map(|cache| cache.parts).sum::<usize>().max(1)
+    }
+
+    fn paged(&self) -> impl Iterator<Item = &Cache> {
+        self.caches.iter().filter(|cache| cache.kind != CacheKind::State)
+    }
+
+    /// In the program's order.
+    pub(crate) fn caches(&self) -> &[Cache] {
+        &self.caches
     }
 }
 

@@ -1,25 +1,34 @@
-//! The model's caches. Each kind has a manager, and all draw on one pool of blocks with one order of eviction.
+//! The model's caches: keys and values, which are paged, and recurrent state. All draw on one pool of blocks with
+//! one order of eviction.
 
 mod block_pool;
 mod capacity;
-mod full;
-mod manager;
+mod idle;
+mod paged;
 mod prefix;
 mod state;
 mod tables;
-mod window;
 
-use everyarch_backend_api::{BlockId, Cache, CacheKind};
+use everyarch_backend_api::{Cache, CacheKind};
 
 pub(super) use self::block_pool::BlockPool;
 pub use self::capacity::KvPool;
-use self::manager::{Manager, manager};
+use self::idle::Rank;
 pub(crate) use self::prefix::Chain;
 pub(super) use self::prefix::Prefix;
 pub(super) use self::tables::Tables;
 
-/// The most caches that a program has: one of each kind.
-const KINDS: usize = 3;
+/// A chat's next turn may branch this many blocks early, since templates rewrite the end of a turn.
+const BRANCH_SLACK: usize = 2;
+
+/// A program has at most one cache of each kind.
+fn kind_index(kind: CacheKind) -> usize {
+    match kind {
+        CacheKind::Full => 0,
+        CacheKind::Window(_) => 1,
+        CacheKind::State => 2,
+    }
+}
 
 /// How much of a request's prefix it need not compute, in blocks.
 #[derive(Clone, Copy, Debug)]
@@ -34,61 +43,58 @@ pub(super) struct Hit {
 pub(super) struct Caches {
     pub(super) pool: BlockPool,
     pub(super) size: KvPool,
-    /// In the program's order.
-    kinds: Vec<(Cache, Box<dyn Manager>)>,
+    by_kind: [Option<Cache>; 3],
 }
 
 impl Caches {
     pub(super) fn new(caches: &[Cache], blocks: usize, idle_limit: usize) -> Self {
-        assert!(caches.len() <= KINDS);
-        Self {
-            pool: BlockPool::new(blocks, idle_limit),
-            size: KvPool::new(caches, blocks),
-            kinds: caches.iter().map(|&cache| (cache, manager(cache.kind))).collect(),
+        let mut by_kind = [None; 3];
+        for &cache in caches {
+            assert!(by_kind[kind_index(cache.kind)].replace(cache).is_none());
         }
+        Self { pool: BlockPool::new(blocks, idle_limit), size: KvPool::new(caches, blocks), by_kind }
     }
 
     pub(super) fn window(&self) -> Option<usize> {
-        self.kinds.iter().find_map(|(cache, _)| match cache.kind {
+        match self.by_kind[1]?.kind {
             CacheKind::Window(keys) => Some(keys),
             CacheKind::Full | CacheKind::State => None,
-        })
+        }
     }
 
-    /// The entry of a cache that ends with one of a prefix's blocks.
-    fn find(&self, cache: usize, prefix: Prefix<'_>, block: usize) -> Option<BlockId> {
-        self.pool.find(&prefix.key(cache, block))
+    fn kinds(&self) -> impl Iterator<Item = CacheKind> + use<> {
+        self.by_kind.into_iter().flatten().map(|cache| cache.kind)
     }
 
     /// The longest start of `prefix` that every cache can serve.
     pub(super) fn lookup(&self, prefix: Prefix<'_>) -> Hit {
-        let is_cached = |cache, block| self.find(cache, prefix, block).is_some();
+        let is_cached = |kind, block| self.pool.find(&prefix.key(kind, block)).is_some();
+        let last_of = |limit: usize, is_there: &dyn Fn(usize) -> bool| {
+            (0..limit).rfind(|&block| is_there(block)).map_or(0, |block| block + 1)
+        };
+        let branch = match self.by_kind[0] {
+            Some(_) => (0..prefix.len()).take_while(|&block| is_cached(CacheKind::Full, block)).count(),
+            None => last_of(prefix.len(), &|block| self.kinds().any(|kind| is_cached(kind, block))),
+        };
         // A cache that shortens the hit may leave another with a length that it cannot serve.
-        let (mut blocks, mut agreed) = (prefix.len(), 0);
-        for (index, (_, manager)) in self.kinds.iter().enumerate().cycle() {
-            let hit = manager.longest_hit(blocks, &|block| is_cached(index, block));
-            (blocks, agreed) = (hit, if hit == blocks { agreed + 1 } else { 1 });
-            if agreed == self.kinds.len() {
-                break;
+        let mut blocks = branch;
+        loop {
+            let hit = self.kinds().fold(blocks, |limit, kind| match kind {
+                CacheKind::Full => limit,
+                CacheKind::Window(keys) => paged::longest_hit(keys, limit, |block| is_cached(kind, block)),
+                CacheKind::State => last_of(limit, &|block| is_cached(kind, block)),
+            });
+            if std::mem::replace(&mut blocks, hit) == hit {
+                return Hit { blocks, branch };
             }
         }
-
-        let mut rest = blocks..prefix.len();
-        let branch = match self.kinds.iter().position(|(cache, _)| cache.kind == CacheKind::Full) {
-            Some(full) => rest.find(|&block| !is_cached(full, block)).unwrap_or(prefix.len()),
-            None => {
-                let is_seen = |&block: &usize| (0..self.kinds.len()).any(|cache| is_cached(cache, block));
-                rest.rfind(is_seen).map_or(blocks, |block| block + 1)
-            }
-        };
-        Hit { blocks, branch }
     }
 
     /// Takes all of a prefix out of the prefix cache.
     pub(super) fn forget(&mut self, prefix: Prefix<'_>) {
-        for cache in 0..self.kinds.len() {
+        for kind in self.kinds() {
             for block in 0..prefix.len() {
-                self.find(cache, prefix, block).into_iter().for_each(|entry| self.pool.forget(entry));
+                self.pool.find(&prefix.key(kind, block)).into_iter().for_each(|entry| self.pool.forget(entry));
             }
         }
     }

@@ -1,6 +1,6 @@
 //! The names under which entries are cached.
 
-use everyarch_backend_api::{BLOCK_TOKENS, TokenId};
+use everyarch_backend_api::{BLOCK_TOKENS, CacheKind, TokenId};
 use sha2::{Digest, Sha256};
 
 /// SHA-256 of a block's tokens and of the name of the block before it. So it stands for the whole
@@ -51,8 +51,8 @@ impl Prefix<'_> {
         )
     }
 
-    pub(super) fn key(self, cache: usize, block: usize) -> Key {
-        Key { hash: self.hashes[block], cache: cache as u8, long_rope: self.long_rope }
+    pub(super) fn key(self, kind: CacheKind, block: usize) -> Key {
+        Key { hash: self.hashes[block], cache: super::kind_index(kind) as u8, long_rope: self.long_rope }
     }
 }
 
@@ -72,11 +72,10 @@ impl Chain {
         chain
     }
 
-    /// Names the blocks of `tokens` that another token follows. The last token's block is never
-    /// cached: that token must run for its logits, and would write to it.
+    /// Names the full blocks of `tokens`.
     pub(crate) fn extend(&mut self, tokens: &[TokenId]) {
         let named = self.blocks().len();
-        for block in tokens[..tokens.len() - 1].chunks_exact(BLOCK_TOKENS).skip(named) {
+        for block in tokens.chunks_exact(BLOCK_TOKENS).skip(named) {
             let before = self.links[self.links.len() - 1];
             let hash = Sha256::new_with_prefix(before.0).chain_update(bytemuck::cast_slice::<_, u8>(block));
             self.links.push(BlockHash(hash.finalize().into()));

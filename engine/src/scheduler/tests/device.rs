@@ -109,12 +109,13 @@ impl FakeDevice {
         self.in_flight.iter().map(|(step, _)| step)
     }
 
-    /// The blocks of one of a step's sequences, each with whether the step writes it.
-    pub(super) fn blocks(&self, step: &Step, index: usize) -> Vec<(BlockId, bool)> {
+    /// The blocks of one of a step's sequences, each with whether the step writes it. A state may change hands
+    /// between two steps in flight, so its blocks are left out unless `with_state`.
+    pub(super) fn blocks(&self, step: &Step, index: usize, with_state: bool) -> Vec<(BlockId, bool)> {
         let (positions, mut blocks) = (step.sequences[index].positions(), Vec::new());
         for (&Cache { kind, parts }, table) in self.caches.iter().zip(&step.tables) {
             let written = if kind == CacheKind::State { 1 } else { positions.start / BLOCK_TOKENS };
-            for entry in kind.entries(positions.clone()) {
+            for entry in kind.entries(positions.clone()).filter(|_| with_state || kind != CacheKind::State) {
                 blocks.extend((0..parts).map(|part| (table.block(index, entry, part), entry >= written)));
             }
         }
@@ -135,16 +136,16 @@ impl FakeDevice {
         assert_eq!(slots.len(), step.sequences.len(), "a slot is shared");
 
         let mut users = HashMap::<BlockId, HashSet<_>>::new();
-        for step in self.steps().chain([step]) {
+        for (step, is_new) in self.steps().map(|old| (old, false)).chain([(step, true)]) {
             for (index, sequence) in step.sequences.iter().enumerate() {
-                for (block, _) in self.blocks(step, index) {
+                for (block, _) in self.blocks(step, index, is_new) {
                     users.entry(block).or_default().insert(sequence.slot);
                 }
             }
         }
         for (index, new) in step.sequences.iter().enumerate() {
             let is_private = |&(block, is_written): &(BlockId, bool)| !is_written || users[&block].len() == 1;
-            assert!(self.blocks(step, index).iter().all(is_private), "a written block is another's too");
+            assert!(self.blocks(step, index, true).iter().all(is_private), "a written block is another's too");
             for old in self.steps().flat_map(|step| &step.sequences).filter(|old| old.slot == new.slot) {
                 assert_eq!(old.end(), new.position as usize, "a slot in flight is reused");
             }
@@ -249,10 +250,11 @@ impl FakeDevice {
                 );
                 context = Some(read.after);
             }
+            let length = context.map(|context| context.length);
+            assert_eq!(length, Some(start), "a state was advanced twice, or is from the wrong place");
             assert_eq!(context, Some(*known.get_or_insert(context.unwrap())), "the caches disagree");
         }
         let mut contexts = vec![known.unwrap()];
-        assert_eq!(contexts[0].length, start, "a state was advanced twice, or is from the wrong place");
         assert_eq!(
             contexts[0].long_rope, sequence.long_rope,
             "both of LongRoPE's frequencies are in one cache"
@@ -267,6 +269,9 @@ impl FakeDevice {
             let is_state = self.caches[writer.0].kind == CacheKind::State;
             for (position, pair) in (start..end).zip(contexts.windows(2)) {
                 let at = place(writer, if is_state { BLOCK_TOKENS } else { position });
+                if is_state {
+                    self.places[at..at + BLOCK_TOKENS].fill(None);
+                }
                 self.places[at] = Some(Place { writer, before: pair[0].hash, after: pair[1] });
             }
         }

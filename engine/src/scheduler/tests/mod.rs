@@ -4,6 +4,7 @@ mod admission;
 mod allocation;
 mod behaviour;
 mod caching;
+mod chats;
 mod device;
 mod long_rope;
 mod pacing;
@@ -16,7 +17,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use everyarch_backend_api::{BLOCK_TOKENS, Cache, Limits, Step};
+use everyarch_backend_api::{BLOCK_TOKENS, Cache, Limits, Step, TokenId};
 
 use self::device::{Context, END, FakeDevice, POISON, VOCABULARY};
 use super::{NotFinite, RequestId, Scheduler};
@@ -112,6 +113,7 @@ struct Rig {
     scheduler: Scheduler,
     device: FakeDevice,
     step: Step,
+    prefix_cache: bool,
     requests: Vec<Request>,
     heard: Vec<Answer>,
     /// How much each cancelled request had heard by then.
@@ -137,6 +139,7 @@ impl Rig {
             scheduler,
             device: FakeDevice::new(limits, caches),
             step,
+            prefix_cache: true,
             requests,
             heard,
             cancelled,
@@ -152,15 +155,15 @@ impl Rig {
         rig
     }
 
-    /// A freed block may still have the right bytes, so each request must be seen to hold what its steps name.
+    /// A freed block may still have the right bytes, so each request must be seen to hold the keys that its steps name.
     fn check(&self) {
         self.scheduler.check();
         for step in self.device.steps() {
             for (index, sequence) in step.sequences.iter().enumerate() {
                 let tables = &self.scheduler.slots[sequence.slot].tables;
-                let held: HashSet<_> = tables.entries(&self.scheduler.caches).flatten().collect();
+                let held: HashSet<_> = tables.entries().flatten().collect();
                 assert!(
-                    self.device.blocks(step, index).iter().all(|(block, _)| held.contains(block)),
+                    self.device.blocks(step, index, false).iter().all(|(block, _)| held.contains(block)),
                     "a freed block is in flight"
                 );
             }
@@ -192,6 +195,17 @@ impl Rig {
         }
     }
 
+    /// The tokens that a request has heard.
+    fn reply(&self, index: usize) -> impl Iterator<Item = TokenId> {
+        self.heard[index].iter().flatten().filter_map(|update| update.token)
+    }
+
+    /// One round of the step loop.
+    fn round(&mut self) {
+        while self.plan() {}
+        self.commit();
+    }
+
     /// The new tokens of each sequence of the last step.
     fn rows(&self) -> Vec<usize> {
         self.step.sequences.iter().map(|sequence| sequence.rows.len()).collect()
@@ -207,7 +221,9 @@ impl Rig {
     fn add(&mut self, request: Request) {
         let mut events = Vec::new();
         let id = RequestId(self.requests.len() as u64);
-        self.scheduler.add(id, valid(&request, &self.scheduler.limits), &mut events);
+        let mut valid = valid(&request, &self.scheduler.limits);
+        valid.chain.take_if(|_| !self.prefix_cache);
+        self.scheduler.add(id, valid, &mut events);
         self.requests.push(request);
         self.heard.push(Vec::new());
         self.hear(events);
@@ -277,8 +293,7 @@ impl Rig {
     /// Runs to the end with two steps in flight, and compares every answer.
     fn finish(&mut self) {
         for _ in 0..100_000 {
-            while self.plan() {}
-            self.commit();
+            self.round();
             if self.scheduler.is_idle() {
                 break;
             }

@@ -113,7 +113,7 @@ fn play(rig: &mut Rig, next: Move) {
         Move::Continue(index) => {
             let index = index.index(rig.requests.len());
             let mut request = rig.requests[index].clone();
-            request.prompt.extend(rig.heard[index].iter().flatten().filter_map(|update| update.token));
+            request.prompt.extend(rig.reply(index));
             let room = rig.scheduler.limits.context - request.prompt.len();
             (request.max_tokens, request.min_tokens) = (request.max_tokens.min(Some(room)), 0);
             rig.add(request);
@@ -122,10 +122,7 @@ fn play(rig: &mut Rig, next: Move) {
         Move::Room(blocks, spare) => rig.make_room(blocks, spare),
         Move::Plan => _ = rig.plan(),
         Move::Commit => rig.commit(),
-        Move::Run(rounds) => (0..rounds).for_each(|_| {
-            while rig.plan() {}
-            rig.commit();
-        }),
+        Move::Run(rounds) => (0..rounds).for_each(|_| rig.round()),
     }
 }
 
@@ -139,11 +136,19 @@ fn every_request_hears_what_it_would_alone_with_mixed_kinds_of_cache() {
     play_histories(any_caches());
 }
 
-/// `EVERYARCH_TEST_SEED` tries other histories.
-fn play_histories(caches: impl Strategy<Value = Vec<Cache>>) {
+#[test]
+fn every_request_hears_what_it_would_alone_with_a_state_of_many_blocks() {
+    play_histories((4..9usize).prop_map(|parts| vec![Cache::FULL, Cache { kind: CacheKind::State, parts }]));
+}
+
+/// `EVERYARCH_TEST_SEED` tries other cases.
+pub(super) fn runner(cases: u32) -> TestRunner {
     let seed = std::env::var("EVERYARCH_TEST_SEED").map_or(0, |seed| seed.parse().unwrap());
     let (rng_seed, failure_persistence) = (RngSeed::Fixed(seed), None);
-    let config = ProptestConfig { cases: 1500, rng_seed, failure_persistence, ..ProptestConfig::default() };
+    TestRunner::new(ProptestConfig { cases, rng_seed, failure_persistence, ..ProptestConfig::default() })
+}
+
+fn play_histories(caches: impl Strategy<Value = Vec<Cache>>) {
     let (hits, preemptions) = (Cell::new(0), Cell::new(0));
     let setting = (
         caches.prop_flat_map(any_history),
@@ -152,7 +157,7 @@ fn play_histories(caches: impl Strategy<Value = Vec<Cache>>) {
         1..60usize,
         prop::option::weighted(0.2, 1..100usize),
     );
-    let outcome = TestRunner::new(config).run(
+    let outcome = runner(1500).run(
         &setting,
         |((caches, limits, moves), target, idle_blocks, usual_reply, short_context)| {
             let mut rig = Rig::with_caches(limits, &caches);
