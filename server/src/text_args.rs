@@ -56,8 +56,17 @@ enum ToolCallParser {
     #[value(hide = true)]
     Auto,
     Hermes,
-    #[value(alias = "qwen")]
+    #[value(alias = "qwen", alias = "qwen3_json", alias = "granite4")]
     Qwen25,
+    #[value(alias = "qwen3_xml", alias = "granite_toolcall_parser")]
+    Qwen3Coder,
+    #[value(alias = "glm", alias = "glm45")]
+    Glm47,
+    Gemma4,
+    #[value(alias = "gpt-oss")]
+    Openai,
+    Granite,
+    Phi4MiniJson,
     #[value(alias = "llama3")]
     Llama3Json,
     Mistral,
@@ -68,11 +77,15 @@ enum ToolCallParser {
 enum ReasoningParser {
     #[value(hide = true)]
     Auto,
+    #[value(aliases = ["qwen3-thinking", "glm45", "glm47", "granite_thinking_parser"])]
     Qwen3,
     #[value(alias = "deepseek-r1")]
     DeepseekR1,
     Gemma4,
     Mistral,
+    #[value(alias = "gpt-oss")]
+    OpenaiGptoss,
+    Granite,
 }
 
 /// How a model reads and writes.
@@ -137,25 +150,47 @@ impl TextArgs {
             ContentFormatName::Openai => ContentFormat::Parts,
         };
         let template = template.map(|template| template.with_content_format(format));
-        Ok(Text {
+        let text = Text {
             tokenizer,
             tokenizer_path: other.unwrap_or(checkpoint.name()).to_owned(),
             template_variables: self.default_chat_template_kwargs.clone().unwrap_or_default(),
             tool_format: template.as_ref().and_then(ChatTemplate::tool_format),
             thinking_format: template.as_ref().and_then(ChatTemplate::thinking_format),
             template,
-        })
+        };
+        text.end_replies_after_calls(checkpoint);
+        Ok(text)
+    }
+}
+
+impl Text {
+    fn end_replies_after_calls(&self, checkpoint: &mut Checkpoint) {
+        let (Some(tokenizer), Some(format)) = (&self.tokenizer, self.tool_format) else { return };
+        for text in format.end_tokens() {
+            if let Ok(&[token]) = tokenizer.encode(text, false).as_deref() {
+                checkpoint.end_replies_at(token);
+            }
+        }
     }
 }
 
 impl ParserArgs {
     /// Overrides what the template showed.
-    pub(crate) fn apply(&self, text: &mut Text) -> anyhow::Result<()> {
+    pub(crate) fn apply(&self, text: &mut Text, checkpoint: &mut Checkpoint) -> anyhow::Result<()> {
         let detected = text.tool_format;
         text.tool_format = match self.tool_call_parser {
             None | Some(ToolCallParser::Auto) => detected,
             Some(ToolCallParser::Hermes | ToolCallParser::Qwen25) => Some(ToolFormat::Hermes),
             Some(ToolCallParser::Llama3Json) => Some(ToolFormat::Llama3),
+            Some(ToolCallParser::Qwen3Coder) => Some(ToolFormat::QwenXml),
+            Some(ToolCallParser::Glm47) => Some(ToolFormat::Glm),
+            Some(ToolCallParser::Gemma4) => Some(ToolFormat::Gemma4),
+            Some(ToolCallParser::Openai) => Some(ToolFormat::Harmony),
+            Some(ToolCallParser::Granite) => Some(ToolFormat::Granite),
+            // vLLM's name is for its own template, whose format is not that of the model's.
+            Some(ToolCallParser::Phi4MiniJson) => {
+                detected.filter(|&format| format == ToolFormat::Phi).or(Some(ToolFormat::Functools))
+            }
             // Only the template can tell Mistral's two formats apart.
             Some(ToolCallParser::Mistral) => {
                 detected.filter(|format| format.is_mistral()).or(Some(ToolFormat::Mistral))
@@ -166,14 +201,30 @@ impl ParserArgs {
             Some(ReasoningParser::Qwen3 | ReasoningParser::DeepseekR1) => Some(ThinkingFormat::Tags),
             Some(ReasoningParser::Gemma4) => Some(ThinkingFormat::Gemma4),
             Some(ReasoningParser::Mistral) => Some(ThinkingFormat::Mistral),
+            Some(ReasoningParser::OpenaiGptoss) => Some(ThinkingFormat::Harmony),
+            Some(ReasoningParser::Granite) => {
+                text.thinking_format.filter(|&format| format == ThinkingFormat::GraniteTags).or(Some(ThinkingFormat::Granite))
+            }
         };
+        // Harmony is one format for both.
+        match (text.tool_format, text.thinking_format) {
+            (Some(ToolFormat::Harmony), None | Some(ThinkingFormat::Harmony)) | (None, Some(ThinkingFormat::Harmony)) => {
+                (text.tool_format, text.thinking_format) = (Some(ToolFormat::Harmony), Some(ThinkingFormat::Harmony));
+            }
+            (Some(ToolFormat::Harmony), _) | (_, Some(ThinkingFormat::Harmony)) => bail!(
+                "gpt-oss's Harmony is the format of both tool calls and reasoning, but only one of them has it\n  \
+                 help: for gpt-oss, give --tool-call-parser openai --reasoning-parser openai_gptoss, or neither"
+            ),
+            _ => {}
+        }
+        text.end_replies_after_calls(checkpoint);
         if let Some(format) = text.thinking_format {
             text.template = text.template.take().map(|template| template.with_thinking_format(format));
         }
         if self.enable_auto_tool_choice && text.tool_format.is_none() {
             bail!(
                 "--enable-auto-tool-choice needs a format of tool calls, and the chat template shows none that is known\n  \
-                 help: name it with --tool-call-parser hermes, llama3_json or mistral"
+                 help: name it with --tool-call-parser, such as hermes or qwen3_coder; --help lists them"
             );
         }
         Ok(())

@@ -129,7 +129,7 @@ struct Loaded {
 fn load(args: Args) -> anyhow::Result<Loaded> {
     let mut checkpoint = args.engine.open_checkpoint()?;
     let mut text = args.text.open(&mut checkpoint, args.engine.checkpoint_options())?;
-    args.parsers.apply(&mut text)?;
+    args.parsers.apply(&mut text, &mut checkpoint)?;
     if let Some(tokenizer) = &text.tokenizer {
         // Its patterns are compiled at first use, which the first request should not wait for.
         tokenizer.encode("Ready in 3, 2, 1.", true)?;

@@ -49,7 +49,7 @@ fn streamed_calls_only_append_and_keep_empty_and_nested_arguments() {
     let chunks = server.stream(CHAT, asking(json!({})));
     assert_eq!(chunks.len(), TWO_CALLS.len() + 1);
     let pieces = each(&chunks[6..10], "/choices/0/delta/tool_calls/0/function/arguments");
-    assert_eq!(pieces, json!(["{\"city\": \"Os", "lo \\", "\"}\", \"days\": [{\"n\": 1", "2}]"]));
+    assert_eq!(pieces, json!(["{\"city\": \"Os", "lo ", "\\\"}\", \"days\": [{\"n\": ", "12}]"]));
     let calls = server.post(CHAT, asking(json!({})))["choices"][0]["message"]["tool_calls"].take();
     assert_eq!(each(list(&calls), "/type"), json!(["function", "function"]));
     assert!(text(&calls[0]["id"]).starts_with("call_") && calls[0]["id"] != calls[1]["id"]);
@@ -83,6 +83,23 @@ fn llamas_and_mistrals_calls_are_read_through_their_special_tokens() {
         );
         let reply = server.post(CHAT, asking(json!({})));
         assert_eq!(text(&reply["choices"][0]["message"]["tool_calls"][0]["id"]).len(), id_length);
+    }
+}
+
+#[test]
+fn each_familys_calls_are_read_and_can_be_forced() {
+    let qwen = ["<tool_call>", "\n<function=weather>\n<parameter=city>\n", "Os", "lo\n</par", "ameter>\n</function>\n", "</tool_call>"];
+    let gemma = ["<|tool_call>", "call:weather{city:<|\"|>Os", "lo<|\"|>}", "<tool_call|>", "<|tool_response>", "Rain"];
+    let harmony = ["<|channel|>", "commentary to=functions.weather", "<|message|>", "{\"city\":\"Oslo\"}", "<|call|>", "Rain"];
+    let granite = ["<|tool_call|>", "[{\"name\": \"weather\", \"arguments\": ", "{\"city\": \"Oslo\"}}]"];
+    for (parser, phrases) in [("qwen3_xml", &qwen[..]), ("gemma4", &gemma), ("gpt-oss", &harmony), ("granite", &granite)] {
+        let server = Server::serving(ScriptedModel::saying(phrases), &["--tool-call-parser", parser]);
+        let named = json!({"tool_choice": {"function": {"name": "weather"}}, "logit_bias": {"32": -50}});
+        for fields in [json!({}), named] {
+            let mut outcome = outcome(&server, fields);
+            outcome[1][0][1] = serde_json::from_str(text(&outcome[1][0][1])).unwrap();
+            assert_eq!(outcome, json!([null, [["weather", {"city": "Oslo"}]], "tool_calls"]), "{parser}");
+        }
     }
 }
 

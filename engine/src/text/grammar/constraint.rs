@@ -3,10 +3,11 @@
 use llguidance::api::GrammarWithLexer;
 use serde_json::Value;
 
+use super::channels::{self, Reply};
 use super::tokens::Tokens;
 use super::{forced_calls, schema};
 use crate::text::reply::ThinkingSyntax;
-use crate::text::{Thinking, ToolFormat};
+use crate::text::{Thinking, ThinkingFormat, ToolFormat};
 
 /// The most bytes in a grammar's text, a regular expression or a list of choices. It bounds the
 /// depth of llguidance's recursion.
@@ -86,7 +87,7 @@ impl Constraint {
     pub(super) fn grammars(
         &self,
         thinking: Thinking,
-        syntax: ThinkingSyntax,
+        marking: ThinkingFormat,
         tokens: &Tokens,
     ) -> Result<Vec<GrammarWithLexer>, String> {
         let lark = |text| vec![GrammarWithLexer::from_lark(text)];
@@ -107,11 +108,19 @@ impl Constraint {
             Self::ToolCalls { format, tools, parallel }
             | Self::TextOrToolCalls { format, tools, parallel } => {
                 let are_required = matches!(self, Self::ToolCalls { .. });
-                forced_calls::grammars(*format, tools, *parallel, are_required, tokens)?
+                let grammars = forced_calls::grammars(*format, tools, *parallel, are_required, thinking, tokens)?;
+                if *format == ToolFormat::Harmony {
+                    return Ok(grammars);
+                }
+                grammars
             }
             Self::AnyOf(_) => unreachable!("its alternatives are compiled one by one"),
         };
-        if let Some(reply) = after_thinking(thinking, syntax, self.may_cut_thinking_short(tokens), tokens) {
+        let reply = match marking {
+            ThinkingFormat::Harmony => Some(channels::rules(Reply::Answer, thinking, tokens)),
+            _ => after_thinking(thinking, marking.syntax(), self.may_cut_thinking_short(tokens), tokens),
+        };
+        if let Some(reply) = reply {
             grammars[0].name = Some("answer".into());
             grammars.insert(0, GrammarWithLexer::from_lark(reply));
         }
@@ -123,7 +132,7 @@ impl Constraint {
         let (Self::ToolCalls { format, .. } | Self::TextOrToolCalls { format, .. }) = self else {
             return false;
         };
-        !format.syntax().may_omit_open && tokens.is_token(format.syntax().open)
+        !format.syntax().may_omit_open && tokens.is_token(format.syntax().opens[0])
     }
 }
 

@@ -48,12 +48,50 @@ impl Count {
     }
 }
 
+/// How a language is made from others.
+#[derive(Clone)]
+enum Definition {
+    Regex(String),
+    Texts(Vec<String>),
+    Sequence(Vec<Lexeme>),
+    AnyOf(Vec<Lexeme>),
+    AllOf(Vec<Lexeme>),
+    Not(Lexeme),
+    Repeat(Lexeme, Count),
+}
+
+impl Definition {
+    fn parts(&self) -> &[Lexeme] {
+        match self {
+            Self::Regex(_) | Self::Texts(_) => &[],
+            Self::Sequence(parts) | Self::AnyOf(parts) | Self::AllOf(parts) => parts,
+            Self::Not(part) | Self::Repeat(part, _) => std::slice::from_ref(part),
+        }
+    }
+
+    fn lark(&self) -> String {
+        let joined = |sign| self.parts().iter().map(|&part| name(part)).collect::<Vec<_>>().join(sign);
+        match self {
+            Self::Regex(regex) => format!("/{}/", llguidance::regex_to_lark(regex, "")),
+            Self::Texts(texts) if texts.is_empty() => r#""a" & "b""#.into(),
+            Self::Texts(texts) => texts.iter().map(|text| literal(text)).collect::<Vec<_>>().join("|"),
+            Self::Sequence(_) => joined(" "),
+            Self::AnyOf(_) => joined(" | "),
+            Self::AllOf(_) => joined(" & "),
+            Self::Not(part) => format!("~{}", name(*part)),
+            Self::Repeat(part, count) => name(*part) + &count.suffix(),
+        }
+    }
+}
+
+/// Turns a regular expression, or a text, into another.
+type Rewriter = fn(&str) -> String;
+
 pub(super) struct Lexemes {
     set: ExprSet,
     relevance: RelevanceCache,
     derivatives: DerivCache,
-    /// Each one's body in Lark, and the others that it names.
-    definitions: HashMap<Lexeme, (String, Vec<Lexeme>)>,
+    definitions: HashMap<Lexeme, Definition>,
     regexes: HashMap<String, Lexeme>,
 }
 
@@ -64,7 +102,7 @@ pub(super) fn name(lexeme: Lexeme) -> String {
 
 impl Lexemes {
     pub(super) fn new() -> Self {
-        let constants = [(EMPTY_TEXT, r#""""#), (NOTHING, r#""a" & "b""#)];
+        let constants = [(EMPTY_TEXT, vec![String::new()]), (NOTHING, Vec::new())];
         // This is the one way to a set that does not merge the prefixes of alternatives. derivre can
         // panic if it merges those of derivatives.
         let (_, set, _) = AlphabetInfo::from_exprset(ExprSet::new(256), &[EMPTY_TEXT]);
@@ -72,7 +110,7 @@ impl Lexemes {
             set,
             relevance: RelevanceCache::new(),
             derivatives: DerivCache::new(),
-            definitions: constants.map(|(lexeme, body)| (lexeme, (body.into(), Vec::new()))).into(),
+            definitions: constants.map(|(lexeme, texts)| (lexeme, Definition::Texts(texts))).into(),
             regexes: HashMap::new(),
         }
     }
@@ -84,7 +122,7 @@ impl Lexemes {
         let parsed = self.set.parse_expr(regex_syntax::Parser::new(), regex, false);
         let lexeme = parsed.map_err(|error| error.to_string())?;
         self.regexes.insert(regex.into(), lexeme);
-        Ok(self.define(lexeme, format!("/{}/", llguidance::regex_to_lark(regex, "")), &[]))
+        Ok(self.define(lexeme, Definition::Regex(regex.into())))
     }
 
     /// For a regular expression that no caller's text is part of.
@@ -95,10 +133,10 @@ impl Lexemes {
     pub(super) fn texts(&mut self, texts: impl IntoIterator<Item = impl AsRef<str>>) -> Lexeme {
         let (mut parts, spelled): (Vec<_>, Vec<_>) = texts
             .into_iter()
-            .map(|text| (self.set.mk_literal(text.as_ref()), literal(text.as_ref())))
+            .map(|text| (self.set.mk_literal(text.as_ref()), text.as_ref().to_owned()))
             .unzip();
         let lexeme = self.set.mk_or(&mut parts);
-        self.define(lexeme, spelled.join("|"), &[])
+        self.define(lexeme, Definition::Texts(spelled))
     }
 
     pub(super) fn sequence(&mut self, parts: &[Lexeme]) -> Lexeme {
@@ -106,12 +144,12 @@ impl Lexemes {
         // differently, such as `"a" "b" | "ab"`.
         let parts = [parts, &[EMPTY_TEXT]].concat();
         let lexeme = self.set.mk_concat_vec(&parts);
-        self.join(lexeme, &parts, " ")
+        self.define(lexeme, Definition::Sequence(parts))
     }
 
     pub(super) fn any_of(&mut self, parts: &[Lexeme]) -> Lexeme {
         let lexeme = self.set.mk_or(&mut parts.to_vec());
-        self.join(lexeme, parts, " | ")
+        self.define(lexeme, Definition::AnyOf(parts.into()))
     }
 
     /// What is in all of `within`, which has at least one, and in none of `without`.
@@ -119,11 +157,15 @@ impl Lexemes {
         let mut parts = within.to_vec();
         if !without.is_empty() {
             let excluded = self.any_of(without);
-            let others = self.set.mk_not(excluded);
-            parts.push(self.define(others, format!("~{}", name(excluded)), &[excluded]));
+            parts.push(self.not(excluded));
         }
         let lexeme = self.set.mk_and(&mut parts.clone());
-        self.join(lexeme, &parts, " & ")
+        self.define(lexeme, Definition::AllOf(parts))
+    }
+
+    fn not(&mut self, excluded: Lexeme) -> Lexeme {
+        let others = self.set.mk_not(excluded);
+        self.define(others, Definition::Not(excluded))
     }
 
     pub(super) fn repeat(&mut self, part: Lexeme, count: Count) -> Lexeme {
@@ -131,16 +173,32 @@ impl Lexemes {
             return NOTHING;
         }
         let lexeme = self.set.mk_repeat(part, count.min as u32, count.max.map_or(u32::MAX, |max| max as u32));
-        self.define(lexeme, name(part) + &count.suffix(), &[part])
+        self.define(lexeme, Definition::Repeat(part, count))
     }
 
-    fn join(&mut self, lexeme: Lexeme, parts: &[Lexeme], sign: &str) -> Lexeme {
-        self.define(lexeme, parts.iter().map(|&part| name(part)).collect::<Vec<_>>().join(sign), parts)
+    /// The language that is made in the same way from other regular expressions and texts. `done` has those so far.
+    pub(super) fn rewrite(&mut self, lexeme: Lexeme, with: (Rewriter, Rewriter), done: &mut HashMap<Lexeme, Lexeme>) -> Lexeme {
+        if let Some(&known) = done.get(&lexeme) {
+            return known;
+        }
+        let definition = self.definitions[&lexeme].clone();
+        let parts: Vec<_> = definition.parts().iter().map(|&part| self.rewrite(part, with, done)).collect();
+        let rewritten = match definition {
+            Definition::Regex(regex) => self.own(&with.0(&regex)),
+            Definition::Texts(texts) => self.texts(texts.iter().map(|text| with.1(text))),
+            Definition::Sequence(_) => self.sequence(&parts),
+            Definition::AnyOf(_) => self.any_of(&parts),
+            Definition::AllOf(_) => self.all_of(&parts, &[]),
+            Definition::Not(_) => self.not(parts[0]),
+            Definition::Repeat(_, count) => self.repeat(parts[0], count),
+        };
+        done.insert(lexeme, rewritten);
+        rewritten
     }
 
     /// The first definition stands, so none can lead back to itself.
-    fn define(&mut self, lexeme: Lexeme, body: String, parts: &[Lexeme]) -> Lexeme {
-        self.definitions.entry(lexeme).or_insert_with(|| (body, parts.to_vec()));
+    fn define(&mut self, lexeme: Lexeme, definition: Definition) -> Lexeme {
+        self.definitions.entry(lexeme).or_insert(definition);
         lexeme
     }
 
@@ -188,9 +246,9 @@ impl Lexemes {
         let (mut seen, mut lines) = (BTreeSet::new(), Vec::new());
         while let Some(lexeme) = wanted.pop() {
             if seen.insert(lexeme) {
-                let (body, parts) = &self.definitions[&lexeme];
-                lines.push(format!("{}: {body}", name(lexeme)));
-                wanted.extend(parts);
+                let definition = &self.definitions[&lexeme];
+                lines.push(format!("{}: {}", name(lexeme), definition.lark()));
+                wanted.extend(definition.parts());
             }
         }
         lines

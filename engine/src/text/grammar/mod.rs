@@ -2,6 +2,7 @@
 //! each step.
 
 mod budget;
+mod channels;
 mod constraint;
 mod forced_calls;
 mod gbnf;
@@ -96,7 +97,7 @@ impl GrammarCompiler {
         let mut sources = Vec::new();
         for constraint in constraint.alternatives() {
             let noun = constraint.noun();
-            let grammars = constraint.grammars(thinking, self.thinking_format.syntax(), tokens);
+            let grammars = constraint.grammars(thinking, self.thinking_format, tokens);
             sources.push((noun, grammars.map_err(|why| refusal(noun, why))?));
         }
         if sources.is_empty() {

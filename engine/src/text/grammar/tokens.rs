@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use everyarch_backend_api::TokenId;
 use llguidance::ParserFactory;
+use serde::{Deserialize, Serialize};
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 
 use super::constraint::literal;
@@ -53,8 +54,29 @@ impl Tokens {
         self.markers.contains_key(marker)
     }
 
-    /// A marker in Lark: its token, or else its text.
+    pub(super) fn find(&self, marker: &str) -> Marker {
+        Marker { text: marker.into(), token: self.markers.get(marker).copied() }
+    }
+
     pub(super) fn marker(&self, marker: &str) -> String {
-        self.markers.get(marker).map_or_else(|| literal(marker), |token| format!("<[{token}]>"))
+        self.find(marker).lark()
+    }
+}
+
+/// A text of a format's, and its token if it is one.
+#[derive(Clone, Deserialize, Serialize)]
+pub(super) struct Marker {
+    pub(super) text: String,
+    token: Option<TokenId>,
+}
+
+impl Marker {
+    pub(super) fn token(&self) -> Option<String> {
+        self.token.map(|token| format!("<[{token}]>"))
+    }
+
+    /// Its token, or else any text that it has.
+    pub(super) fn lark(&self) -> String {
+        self.token().or_else(|| (!self.text.is_empty()).then(|| literal(&self.text))).unwrap_or_default()
     }
 }

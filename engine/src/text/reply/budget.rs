@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use everyarch_backend_api::TokenId;
 
-use super::{ReplyParser, ReplyReader, Stops, Thinking, ThinkingFormat};
+use super::{ReplyParser, ReplyReader, Stops, Thinking, ThinkingFormat, harmony};
 use crate::text::{Error, Tokenizer};
 
 /// Makes a reply close its thinking after some tokens, so that its answer follows. Clones are cheap, and equal.
@@ -14,8 +14,9 @@ pub struct ThinkingBudget {
     reader: ReplyReader,
     /// Tokens of thinking that may still come.
     left: usize,
-    /// The tokens of the marker that ends the thinking.
-    closing: Arc<[TokenId]>,
+    /// The tokens that end the thinking, and those that end it if the model starts to think again.
+    closings: Arc<[Vec<TokenId>; 2]>,
+    has_closed: bool,
     /// How many of those the reply has just written.
     written: usize,
 }
@@ -30,10 +31,19 @@ impl ThinkingBudget {
     ) -> Result<Self, Error> {
         let (decoder, parser) =
             (tokenizer.decoder(&[], true), ReplyParser::with_formats(thinking, format, None));
+        let closings = if format == ThinkingFormat::Harmony {
+            // The model chooses between a call and an answer, but only once.
+            let next = [harmony::END, harmony::START, harmony::ROLE].concat();
+            [next.clone(), [&next, harmony::CHANNEL, harmony::FINAL, harmony::MESSAGE].concat()]
+        } else {
+            [format.syntax().close; 2].map(String::from)
+        };
+        let [first, again] = closings.map(|text| tokenizer.encode(&text, false));
         Ok(Self {
             reader: ReplyReader::new(decoder, parser, &Stops::default()),
             left: tokens,
-            closing: tokenizer.encode(format.syntax().close, false)?.into(),
+            closings: Arc::new([first?, again?]),
+            has_closed: false,
             written: 0,
         })
     }
@@ -41,21 +51,29 @@ impl ThinkingBudget {
     /// Takes in the reply's last token, and gives the next if the budget decides it.
     pub(crate) fn next_token(&mut self, previous: Option<TokenId>) -> Option<TokenId> {
         if let Some(token) = previous.filter(|_| self.reader.parser().thinking() != Thinking::Off) {
-            let is_closing = self.left == 0 && self.closing.get(self.written) == Some(&token);
-            self.written = if is_closing { self.written + 1 } else { 0 };
+            self.written = if self.forced() == Some(token) { self.written + 1 } else { 0 };
+            if self.written == self.closings[usize::from(self.has_closed)].len() {
+                (self.written, self.has_closed) = (0, true);
+            }
             self.left = self.left.saturating_sub(self.reader.parser().is_thinking().into());
             self.reader.push(token, false, &mut Vec::new());
         }
-        self.closing
-            .get(self.written)
-            .copied()
-            .filter(|_| self.left == 0 && self.reader.parser().is_thinking())
+        self.forced()
+    }
+
+    fn forced(&self) -> Option<TokenId> {
+        let is_due = match self.reader.parser().thinking() {
+            Thinking::Begun => self.left == 0,
+            Thinking::Possible => self.written > 0,
+            Thinking::Off => false,
+        };
+        self.closings[usize::from(self.has_closed)].get(self.written).copied().filter(|_| is_due)
     }
 }
 
 impl PartialEq for ThinkingBudget {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.closing, &other.closing)
+        Arc::ptr_eq(&self.closings, &other.closings)
     }
 }
 

@@ -5,6 +5,7 @@ use std::mem::take;
 use serde_json::Value;
 
 use super::json_value::{Step, ValueScanner};
+use super::repair::JsonRepair;
 
 const ARGUMENT_KEYS: [&str; 2] = ["arguments", "parameters"];
 /// The keys that an object may have and still be taken for a call with no marker before it.
@@ -19,7 +20,7 @@ enum Place {
     BeforeValue,
     Value(ValueScanner),
     /// In the object of the arguments.
-    Arguments(ValueScanner),
+    Arguments(JsonRepair),
     AfterValue,
 }
 
@@ -45,14 +46,11 @@ impl CallObject {
 
     pub(super) fn push(&mut self, character: char) -> Step {
         match (&mut self.place, character) {
-            (Place::Arguments(scanner), _) => {
-                match scanner.push(character) {
-                    Step::Outside => return Step::Outside,
-                    Step::Last => self.place = Place::AfterValue,
-                    Step::Inside => {}
-                }
-                self.arguments.push(character);
-            }
+            (Place::Arguments(repair), _) => match repair.push(character, &mut self.arguments) {
+                Some(rest) if rest.is_empty() => self.place = Place::AfterValue,
+                Some(_) => return Step::Outside,
+                None => {}
+            },
             (Place::Key(scanner) | Place::Value(scanner), _) => {
                 let step = scanner.push(character);
                 self.text.extend((step != Step::Outside).then_some(character));
@@ -73,7 +71,7 @@ impl CallObject {
             (Place::BeforeValue, _) => {
                 self.place = if character == '{' && self.is_at_arguments() {
                     self.has_arguments = true;
-                    Place::Arguments(ValueScanner::default())
+                    Place::Arguments(JsonRepair::default())
                 } else {
                     Place::Value(ValueScanner::default())
                 };
@@ -102,6 +100,13 @@ impl CallObject {
 
     pub(super) fn take_arguments(&mut self) -> String {
         take(&mut self.arguments)
+    }
+
+    /// Adds what is held back to the arguments.
+    pub(super) fn cut(&mut self) {
+        if let Place::Arguments(repair) = &mut self.place {
+            repair.cut(&mut self.arguments);
+        }
     }
 
     fn is_at_arguments(&self) -> bool {

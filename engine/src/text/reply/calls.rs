@@ -3,12 +3,25 @@
 //! A call's text is held back until it has a name and the start of its arguments. If it turns out
 //! to be no call before then, it is content. After that it is a call, whatever follows.
 
+use std::collections::HashMap;
 use std::mem::take;
+use std::sync::Arc;
 
 use super::call_object::CallObject;
-use super::json_value::{Step, ValueScanner};
+use super::json_value::Step;
 use super::marker::MarkerScanner;
-use super::{CallSyntax, Part, Parts, ToolFormat};
+use super::repair::JsonRepair;
+use super::tagged::{Output, TaggedArguments};
+use super::{Body, CallSyntax, Notation, Parameters, Part, Parts, ToolFormat};
+
+/// The tools of a request, by name.
+pub(super) type Tools = Arc<HashMap<String, Arc<Parameters>>>;
+
+#[derive(Clone)]
+enum Reader {
+    Json(JsonRepair),
+    Tagged(TaggedArguments),
+}
 
 #[derive(Clone)]
 enum State {
@@ -21,8 +34,10 @@ enum State {
     },
     /// All of `f[ARGS]` that has come.
     Header(String),
-    /// The object after a header.
-    Arguments(ValueScanner),
+    /// All of `<function=f` or the like that has come.
+    Name(String),
+    /// What follows the name, which is kept here until the arguments begin.
+    Arguments(Reader, Option<String>),
     AfterCall,
     /// The first bytes of the closing marker have come.
     Closing(usize),
@@ -31,6 +46,7 @@ enum State {
 #[derive(Clone)]
 pub(super) struct CallParser {
     syntax: &'static CallSyntax,
+    tools: Tools,
     state: State,
     opening: MarkerScanner,
     /// The text that is content unless a call begins.
@@ -41,17 +57,26 @@ pub(super) struct CallParser {
 }
 
 impl CallParser {
-    pub(super) fn new(format: ToolFormat) -> Self {
+    pub(super) fn new(format: ToolFormat, tools: Tools) -> Self {
         let syntax = format.syntax();
         let state = if syntax.may_omit_open { State::Opened } else { State::Text };
-        let opening = MarkerScanner::new(syntax.open);
-        Self { syntax, state, opening, held: String::new(), next: 0, has_called: false }
+        let opening = MarkerScanner::new(syntax.opens.iter().copied().chain(syntax.name_tag()));
+        Self { syntax, tools, state, opening, held: String::new(), next: 0, has_called: false }
+    }
+
+    pub(super) fn knows(&self, tool: &str) -> bool {
+        self.tools.contains_key(tool)
+    }
+
+    /// Starts on the JSON of a call whose name the caller has found, for [`Self::take_in_arguments`] to read.
+    pub(super) fn begin_addressed(&mut self, name: String) {
+        self.state = State::Arguments(Reader::Json(JsonRepair::default()), Some(name));
     }
 
     pub(super) fn is_in_arguments(&self) -> bool {
         match &self.state {
             State::Object { object, begun } => *begun && object.is_in_arguments(),
-            state => matches!(state, State::Arguments(_)),
+            state => matches!(state, State::Arguments(_, None)),
         }
     }
 
@@ -67,7 +92,24 @@ impl CallParser {
         while !self.take(character, parts) {}
     }
 
-    pub(super) fn finish(&mut self, parts: &mut Parts) {
+    /// Gives what is held back of a call's arguments, and ends them if they lack nothing but markup.
+    pub(super) fn finish_arguments(&mut self, is_whole: bool, parts: &mut Parts) {
+        let (mut out, mut rest) = (Output::default(), None);
+        match &mut self.state {
+            State::Object { object, begun: true } => {
+                object.cut();
+                out.json = object.take_arguments();
+            }
+            State::Arguments(Reader::Json(repair), None) => repair.cut(&mut out.json),
+            State::Arguments(Reader::Tagged(tagged), None) => rest = tagged.finish(is_whole, &mut out),
+            _ => return,
+        }
+        self.pass_on(out, rest.is_some(), parts);
+        rest.unwrap_or_default().chars().for_each(|character| self.push(character, parts));
+    }
+
+    pub(super) fn finish(&mut self, is_whole: bool, parts: &mut Parts) {
+        self.finish_arguments(is_whole, parts);
         let mut held = take(&mut self.held) + &self.opening.release();
         let closing = matches!(self.state, State::Closing(_));
         if self.has_called && (closing || held.trim().is_empty()) {
@@ -82,37 +124,35 @@ impl CallParser {
         let ([id, arguments], close) = (header_markers.unwrap_or_default(), syntax.close.unwrap_or_default());
         match (&mut self.state, character) {
             (State::Text, _) => {
-                if let Some(marker) = self.opening.push(character, |text| parts.content(text)) {
-                    (self.state, self.held) = (State::Opened, marker);
+                if let Some((marker, text)) = self.opening.push(character, |text| parts.content(text)) {
+                    let is_tag = syntax.name_tag() == Some(marker);
+                    (self.state, self.held) = (if is_tag { State::Name(marker.into()) } else { State::Opened }, text);
                 }
                 return true;
             }
             (State::Object { .. }, _) => return self.take_in_object(character, parts),
-            (State::Arguments(scanner), _) => {
-                let step = scanner.push(character);
-                if step != Step::Inside {
-                    self.state = State::AfterCall;
-                }
-                if step != Step::Outside {
-                    parts.arguments(self.next - 1, character.encode_utf8(&mut [0; 4]));
-                }
-                return step != Step::Outside;
+            (State::Name(_), _) => return self.take_in_name(character, parts),
+            (State::Arguments(..), _) => {
+                let rest = self.take_in_arguments(character, parts).unwrap_or_default();
+                rest.chars().for_each(|character| self.push(character, parts));
+                return true;
             }
             (State::Opened | State::AfterCall, '{') => {
                 let object = CallObject::new(syntax.may_omit_open);
                 self.state = State::Object { object, begun: false };
             }
             (State::Opened | State::AfterCall, _) if character.is_whitespace() => {}
+            (State::Opened, _) if matches!(syntax.bodies[0], Body::Named(..)) => {
+                self.state = State::Name(String::new());
+                return false;
+            }
             (State::Opened, '[') if !syntax.may_omit_open && !self.held.trim_end().ends_with('[') => {}
             (State::Opened, _) if header_markers.is_some() && is_in_name(character) => {
                 self.state = State::Header(character.into());
             }
             (State::Header(header), '{') => {
                 match name_in(header, id, arguments) {
-                    Some(name) => {
-                        self.begin(name, parts);
-                        self.state = State::Arguments(ValueScanner::default());
-                    }
+                    Some(name) => self.begin_addressed(name),
                     None => self.give_up(parts),
                 }
                 return false;
@@ -148,6 +188,64 @@ impl CallParser {
         }
         self.held.push(character);
         true
+    }
+
+    fn take_in_name(&mut self, character: char, parts: &mut Parts) -> bool {
+        let (State::Name(text), Body::Named([before, after], notation)) = (&mut self.state, self.syntax.bodies[0])
+        else {
+            unreachable!("only such a body has this state");
+        };
+        let name = text.strip_prefix(before);
+        if name.map_or_else(|| before[text.len()..].starts_with(character), |_| is_in_name(character)) {
+            text.push(character);
+            self.held.push(character);
+            return true;
+        }
+        let name = name.filter(|name| !name.is_empty()).map(str::to_owned);
+        let is_taken = after.starts_with(character);
+        let reader = match (&name, notation) {
+            (Some(_), Notation::Quoted(quote)) if character == '{' => Reader::Json(JsonRepair::with_quote(quote)),
+            (Some(name), Notation::Tagged(tags)) if is_taken || after.is_empty() => {
+                let close = self.syntax.close.unwrap_or_default();
+                Reader::Tagged(TaggedArguments::new(tags, close, self.tools.get(name).cloned()))
+            }
+            _ => {
+                self.give_up(parts);
+                return false;
+            }
+        };
+        self.state = State::Arguments(reader, name);
+        self.held.extend(is_taken.then_some(character));
+        is_taken
+    }
+
+    /// Once the arguments are over, or turn out to be none, gives the text that is still to be taken.
+    pub(super) fn take_in_arguments(&mut self, character: char, parts: &mut Parts) -> Option<String> {
+        let State::Arguments(reader, name) = &mut self.state else { unreachable!("the caller knows the state") };
+        let mut out = Output::default();
+        let rest = match reader {
+            Reader::Json(repair) => repair.push(character, &mut out.json),
+            Reader::Tagged(tagged) => tagged.push(character, &mut out),
+        };
+        if name.is_some() && out.json.is_empty() {
+            self.held.push(character);
+            let rest = self.held.split_off(self.held.strip_suffix(&rest?).map_or(0, str::len));
+            self.give_up(parts);
+            return Some(rest);
+        }
+        if let Some(name) = name.take() {
+            self.begin(name, parts);
+        }
+        self.pass_on(out, rest.is_some(), parts);
+        rest
+    }
+
+    fn pass_on(&mut self, out: Output, is_over: bool, parts: &mut Parts) {
+        parts.arguments(self.next.saturating_sub(1), &out.json);
+        parts.content(&out.stray);
+        if is_over {
+            self.state = State::AfterCall;
+        }
     }
 
     fn take_in_object(&mut self, character: char, parts: &mut Parts) -> bool {

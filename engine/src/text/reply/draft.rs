@@ -3,13 +3,14 @@
 
 use std::mem::take;
 
-use super::calls::CallParser;
+use super::calls::{CallParser, Tools};
 use super::marker::MarkerScanner;
 use super::{Part, Parts, ToolFormat};
 
 #[derive(Clone)]
 pub(super) struct Drafts {
     format: ToolFormat,
+    tools: Tools,
     opening: MarkerScanner,
     /// Reads from a call's marker, for as long as nothing but calls follows.
     run: Option<Run>,
@@ -25,8 +26,9 @@ struct Run {
 }
 
 impl Drafts {
-    pub(super) fn new(format: ToolFormat) -> Self {
-        Self { format, opening: MarkerScanner::new(format.syntax().open), run: None, earlier: Vec::new() }
+    pub(super) fn new(format: ToolFormat, tools: Tools) -> Self {
+        let opening = MarkerScanner::new(format.syntax().opens.iter().copied());
+        Self { format, tools, opening, run: None, earlier: Vec::new() }
     }
 
     /// Takes a character of the thinking, and gives `thought` the text that is not held back as a call's.
@@ -39,12 +41,9 @@ impl Drafts {
             thought(&run.held);
             self.end_run();
         }
-        if let Some(held) = self.opening.push(character, thought) {
-            let (mut parser, mut parts) = (CallParser::new(self.format), Vec::new());
-            self.format
-                .syntax()
-                .open
-                .chars()
+        if let Some((marker, held)) = self.opening.push(character, thought) {
+            let (mut parser, mut parts) = (CallParser::new(self.format, self.tools.clone()), Vec::new());
+            marker.chars()
                 .for_each(|opening| parser.push(opening, &mut Parts(&mut parts)));
             self.run = Some(Run { parser, parts, held });
         }
@@ -70,6 +69,7 @@ impl Drafts {
     /// The same, and the calls, for a reply that ended inside its thinking. Calls that broke off are text.
     pub(super) fn promote(&mut self) -> (String, Vec<Part>) {
         let Some(run) = &mut self.run else { return (self.opening.release(), take(&mut self.earlier)) };
+        run.parser.finish_arguments(true, &mut Parts(&mut run.parts));
         if run.parser.is_in_arguments() {
             return (self.release(), Vec::new());
         }

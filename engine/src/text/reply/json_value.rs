@@ -1,4 +1,4 @@
-//! Where a JSON value ends. Its text is passed on as written, so nothing more is asked of it.
+//! Where a JSON value ends. Nothing more is asked of its text.
 
 /// What a character is to the text being read.
 #[derive(Clone, Copy, PartialEq, Eq)]

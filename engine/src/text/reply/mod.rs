@@ -6,34 +6,51 @@
 mod budget;
 mod call_object;
 mod calls;
+mod channels;
 mod draft;
 mod format;
 mod json_value;
+mod kinds;
 mod marker;
 mod part;
 mod reader;
+mod repair;
+mod tagged;
 mod thinking;
 
 use std::mem::take;
+use std::sync::Arc;
 
 pub use budget::ThinkingBudget;
 pub(super) use call_object::CALL_KEYS;
 pub(super) use calls::is_in_name;
-pub(super) use format::{Body, CallSyntax, Several, ThinkingSyntax, all_markers};
+pub(super) use format::{Body, CallSyntax, Notation, Several, ThinkingSyntax, all_markers, harmony};
 pub use format::{ThinkingFormat, ToolFormat};
+pub(super) use kinds::{Kinds, Parameters};
 pub use part::Part;
 pub use reader::{ReplyReader, Stops};
+pub(super) use repair::WORDS;
 pub use thinking::Thinking;
 
-use super::StopScanner;
-use calls::CallParser;
+use super::{StopScanner, Tool};
+use calls::{CallParser, Tools};
+use channels::Channels;
+use draft::Drafts;
 use part::Parts;
 use thinking::ThinkingSplitter;
+
+/// How a reply parts its thinking from the rest.
+#[derive(Clone)]
+enum Framing {
+    Markers(ThinkingSplitter),
+    Channels(Channels),
+}
 
 /// Splits the text of one reply: first its thinking, and then an answer of content and calls.
 #[derive(Clone)]
 pub struct ReplyParser {
-    thinking: ThinkingSplitter,
+    framing: Framing,
+    marking: ThinkingFormat,
     calls: Option<CallParser>,
     /// Sees the answer's content, so a stop string cuts neither the thinking nor a call.
     stops: Option<StopScanner>,
@@ -53,11 +70,31 @@ impl ReplyParser {
 
     /// The same for a model that may mark its thinking otherwise than with `<think>`.
     pub fn with_formats(thinking: Thinking, marking: ThinkingFormat, format: Option<ToolFormat>) -> Self {
-        let mut markers = if thinking == Thinking::Off { Vec::new() } else { marking.markers().into() };
-        markers.extend(format.into_iter().flat_map(|format| format.syntax().markers()));
+        Self::with_tools(thinking, marking, format, &[])
+    }
+
+    /// The same with the request's tools. Where a format writes strings without quotes, their schemas give each
+    /// argument its type. Without one, an argument is JSON if it can be read as JSON.
+    pub fn with_tools(
+        thinking: Thinking,
+        marking: ThinkingFormat,
+        format: Option<ToolFormat>,
+        tools: &[Tool],
+    ) -> Self {
+        let parameters = |tool: &Tool| Arc::new(Parameters::new(tool.parameters.as_ref().unwrap_or_default()));
+        let tools = Tools::new(tools.iter().map(|tool| (tool.name.clone(), parameters(tool))).collect());
+        let (framing, markers) = if marking == ThinkingFormat::Harmony || format == Some(ToolFormat::Harmony) {
+            (Framing::Channels(Channels::new(thinking)), harmony::MARKERS.into())
+        } else {
+            let drafts = format.map(|format| Drafts::new(format, tools.clone()));
+            let mut markers = if thinking == Thinking::Off { Vec::new() } else { marking.markers().into() };
+            markers.extend(format.into_iter().flat_map(|format| format.syntax().markers()));
+            (Framing::Markers(ThinkingSplitter::new(thinking, marking.syntax(), drafts)), markers)
+        };
         Self {
-            thinking: ThinkingSplitter::new(thinking, marking.syntax(), format),
-            calls: format.map(CallParser::new),
+            framing,
+            marking,
+            calls: format.map(|format| CallParser::new(format, tools)),
             stops: None,
             stops_are_armed: true,
             stop: None,
@@ -73,11 +110,15 @@ impl ReplyParser {
     pub fn after(mut self, text: &str) -> Self {
         let mut parts = Vec::new();
         self.push(text, &mut parts);
-        self.thinking.forget_text();
+        match &mut self.framing {
+            Framing::Markers(thinking) => thinking.forget_text(),
+            Framing::Channels(channels) => channels.forget_text(),
+        }
         self.count = 0;
         if self.calls.as_mut().is_some_and(CallParser::forget_text) {
             let start = parts.iter().rposition(|part| matches!(part, Part::Call { .. })).unwrap_or(0);
             self.resumed = parts.split_off(start);
+            self.resumed.retain(|part| matches!(part, Part::Call { .. } | Part::Arguments { .. }));
             for part in &mut self.resumed {
                 if let Part::Call { index, .. } | Part::Arguments { index, .. } = part {
                     *index = 0;
@@ -89,14 +130,19 @@ impl ReplyParser {
 
     /// For a reply whose thinking is possible, although its prompt has turned it off.
     pub(super) fn unasked(mut self) -> Self {
-        self.thinking.is_unasked = true;
+        if let Framing::Markers(thinking) = &mut self.framing {
+            thinking.is_unasked = true;
+        }
         self
     }
 
     /// Gives the thinking as content, with its markers.
     #[must_use]
     pub fn with_inline_thinking(mut self) -> Self {
-        self.thinking.inline = true;
+        match &mut self.framing {
+            Framing::Markers(thinking) => thinking.inline = true,
+            Framing::Channels(channels) => channels.inline = true,
+        }
         self
     }
 
@@ -107,10 +153,18 @@ impl ReplyParser {
 
     /// Takes the next piece of text, and appends to `parts` what is now certain.
     pub fn push(&mut self, text: &str, parts: &mut Vec<Part>) {
-        let (parts, resumed, mut answer) = (&mut Parts(parts), take(&mut self.resumed), String::new());
-        self.emit(resumed, parts);
-        text.chars().for_each(|character| self.thinking.push(character, parts, &mut answer));
-        self.answer(answer, false, parts);
+        let (parts, mut found) = (&mut Parts(parts), take(&mut self.resumed));
+        match &mut self.framing {
+            Framing::Markers(thinking) => {
+                let mut answer = String::new();
+                text.chars().for_each(|character| thinking.push(character, parts, &mut answer));
+                self.answer(&answer, &mut Parts(&mut found));
+            }
+            Framing::Channels(channels) => {
+                text.chars().for_each(|next| channels.push(next, &mut self.calls, &mut Parts(&mut found)));
+            }
+        }
+        self.emit(found, parts);
     }
 
     /// Ends a reply that the model ended, and appends what was held back.
@@ -140,26 +194,38 @@ impl ReplyParser {
 
     /// Whether the rest of the reply starts with thinking.
     pub fn thinking(&self) -> Thinking {
-        self.thinking.thinking()
+        match &self.framing {
+            Framing::Markers(thinking) => thinking.thinking(),
+            Framing::Channels(channels) => channels.thinking(),
+        }
+    }
+
+    /// Whether `marker` would now mark nothing. In a call's arguments it is part of their text.
+    fn ignores(&self, marker: &str) -> bool {
+        matches!(&self.framing, Framing::Markers(thinking) if thinking.ignores(marker)) && !self.is_in_arguments()
     }
 
     fn end(&mut self, is_whole: bool, parts: &mut Vec<Part>) {
         self.push("", parts);
-        let parts = &mut Parts(parts);
-        let (answer, unclosed_calls) = self.thinking.finish(is_whole, parts);
-        self.emit(unclosed_calls, parts);
-        self.answer(answer, true, parts);
+        let (parts, mut found) = (&mut Parts(parts), Vec::new());
+        match &mut self.framing {
+            Framing::Markers(thinking) => {
+                let answer;
+                (answer, found) = thinking.finish(is_whole, parts);
+                self.answer(&answer, &mut Parts(&mut found));
+                self.calls.iter_mut().for_each(|calls| calls.finish(is_whole, &mut Parts(&mut found)));
+            }
+            Framing::Channels(channels) => channels.finish(is_whole, &mut self.calls, &mut Parts(&mut found)),
+        }
+        self.emit(found, parts);
         self.release_stops(parts);
     }
 
-    fn answer(&mut self, text: String, is_last: bool, parts: &mut Parts) {
-        let Some(calls) = &mut self.calls else { return self.emit([Part::Content(text)], parts) };
-        let mut found = Vec::new();
-        text.chars().for_each(|character| calls.push(character, &mut Parts(&mut found)));
-        if is_last {
-            calls.finish(&mut Parts(&mut found));
+    fn answer(&mut self, text: &str, found: &mut Parts) {
+        match &mut self.calls {
+            Some(calls) => text.chars().for_each(|character| calls.push(character, found)),
+            None => found.content(text),
         }
-        self.emit(found, parts);
     }
 
     /// Passes the answer's parts on, up to a stop string.
@@ -173,6 +239,7 @@ impl ReplyParser {
                     parts.content(&shown);
                 }
                 (Part::Content(text), None) => parts.content(&text),
+                (Part::Reasoning(text), _) => parts.reasoning(&text),
                 (Part::Arguments { index, text }, _) => parts.arguments(index, &text),
                 (call, _) => {
                     self.release_stops(parts);

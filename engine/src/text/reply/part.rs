@@ -18,7 +18,7 @@ pub enum Part {
     Arguments {
         /// The call.
         index: usize,
-        /// The next characters, as the model wrote them.
+        /// The next characters: as the model wrote them, where it wrote valid JSON.
         text: String,
     },
 }

@@ -62,7 +62,7 @@ impl ReplyReader {
         let mut text = String::new();
         // A marker that is a special token is skipped like any other where it marks nothing.
         self.decoder
-            .show(self.parser.markers.iter().copied().filter(|marker| !self.parser.thinking.ignores(marker)));
+            .show(self.parser.markers.iter().copied().filter(|marker| !self.parser.ignores(marker)));
         self.decoder.push(token, &mut text);
         self.parser.stops_are_armed = may_stop;
         self.read(text, Some(token), parts);
@@ -105,7 +105,7 @@ impl ReplyReader {
         self.parser.push(&text, parts);
         if let Some(stop) = stop.filter(|_| self.stop().is_none()) {
             // The parser does not see that the model closed its thinking, whose calls were thus only thoughts.
-            self.parser.end(!stop.contains(self.parser.thinking.syntax.close), parts);
+            self.parser.end(!stop.contains(self.parser.marking.syntax().close), parts);
             self.parser.stop.get_or_insert(stop);
         }
     }

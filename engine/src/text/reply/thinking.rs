@@ -1,8 +1,8 @@
 //! A reply's thinking, which comes first and ends at a marker such as `</think>`.
 
 use super::draft::Drafts;
-use super::marker::MarkerScanner;
-use super::{Part, Parts, ThinkingFormat, ThinkingSyntax, ToolFormat};
+use super::marker::{Lookahead, MarkerScanner};
+use super::{Part, Parts, ThinkingFormat, ThinkingSyntax};
 
 /// Whether a reply starts with thinking.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,12 +45,15 @@ enum State {
     /// This many bytes of the label have come.
     Label(usize),
     Inside(MarkerScanner),
+    /// The answer may have a marker that opens it, and then this ending.
+    BeforeAnswer(MarkerScanner, String),
+    MarkedAnswer(Lookahead, String),
     Answer,
 }
 
 #[derive(Clone)]
 pub(super) struct ThinkingSplitter {
-    pub(super) syntax: ThinkingSyntax,
+    syntax: ThinkingSyntax,
     state: State,
     begun: bool,
     /// The prompt has turned thinking off, so it is not said to be possible. It is still split off if it comes.
@@ -63,13 +66,12 @@ pub(super) struct ThinkingSplitter {
 }
 
 impl ThinkingSplitter {
-    pub(super) fn new(thinking: Thinking, syntax: ThinkingSyntax, format: Option<ToolFormat>) -> Self {
+    pub(super) fn new(thinking: Thinking, syntax: ThinkingSyntax, drafts: Option<Drafts>) -> Self {
         let state = match thinking {
             Thinking::Off => State::Answer,
-            _ => State::Opening(MarkerScanner::new(syntax.open)),
+            _ => State::Opening(MarkerScanner::new([syntax.open])),
         };
         let begun = thinking == Thinking::Begun;
-        let drafts = format.map(Drafts::new);
         Self { syntax, state, begun, is_unasked: false, at_marker: begun, drafts, inline: false }
     }
 
@@ -77,7 +79,7 @@ impl ThinkingSplitter {
     pub(super) fn push(&mut self, character: char, parts: &mut Parts, answer: &mut String) {
         self.at_marker &= character == '\n';
         let (inline, ThinkingSyntax { label, close, .. }) = (self.inline, self.syntax);
-        let inside = State::Inside(MarkerScanner::new(close));
+        let inside = || State::Inside(MarkerScanner::new([close]));
         let markup = match &mut self.state {
             _ if self.at_marker => Some(character.into()),
             State::Opening(opening) => {
@@ -87,19 +89,19 @@ impl ThinkingSplitter {
                     (self.state, self.at_marker) = (State::Label(0), true);
                 } else if !text.is_empty() {
                     text += &opening.release();
-                    self.state = if self.begun { inside } else { State::Answer };
+                    self.state = if self.begun { inside() } else { State::Answer };
                     text.chars().for_each(|character| self.push(character, parts, answer));
                 }
-                marker
+                marker.map(|(_, text)| text)
             }
             &mut State::Label(seen) if label[seen..].starts_with(character) => {
                 let seen = seen + character.len_utf8();
                 self.at_marker = seen == label.len();
-                self.state = if self.at_marker { inside } else { State::Label(seen) };
+                self.state = if self.at_marker { inside() } else { State::Label(seen) };
                 self.at_marker.then(|| label.to_owned())
             }
             &mut State::Label(seen) => {
-                self.state = inside;
+                self.state = inside();
                 return label[..seen]
                     .chars()
                     .chain([character])
@@ -109,10 +111,24 @@ impl ThinkingSplitter {
                 let marker = closing.push(character, |passed| think(passed, &mut self.drafts, inline, parts));
                 if marker.is_some() {
                     self.drafts.iter_mut().for_each(|drafts| show(&drafts.release(), inline, parts));
-                    (self.state, self.at_marker) = (State::Answer, true);
+                    let marked = |[open, close]: [_; 2]| State::BeforeAnswer(MarkerScanner::new([open]), format!("{close} $"));
+                    self.state = self.syntax.answer.filter(|_| !inline).map_or(State::Answer, marked);
+                    self.at_marker = true;
                 }
-                marker
+                marker.map(|(_, text)| text)
             }
+            State::BeforeAnswer(opening, ending) => {
+                let start = answer.len();
+                if opening.push(character, |passed| answer.push_str(passed)).is_some() {
+                    self.state = State::MarkedAnswer(Lookahead::default(), std::mem::take(ending));
+                    self.at_marker = true;
+                } else if answer.len() > start {
+                    answer.push_str(&opening.release());
+                    self.state = State::Answer;
+                }
+                None
+            }
+            State::MarkedAnswer(closing, ending) => closing.push(character, &[ending], |passed| answer.push(passed)),
             State::Answer => return answer.push(character),
         };
         if let Some(markup) = markup.filter(|_| inline) {
@@ -126,7 +142,11 @@ impl ThinkingSplitter {
             State::Opening(scanner) if !self.begun => return (scanner.release(), Vec::new()),
             State::Opening(scanner) | State::Inside(scanner) => scanner.release(),
             State::Label(_) => String::new(),
-            State::Answer => return Default::default(),
+            State::BeforeAnswer(scanner, _) => return (scanner.release(), Vec::new()),
+            State::MarkedAnswer(closing, ending) if !closing.has_marker(&[ending]) => {
+                return (closing.release(), Vec::new());
+            }
+            State::MarkedAnswer(..) | State::Answer => return Default::default(),
         };
         think(&held, &mut self.drafts, self.inline, parts);
         let (thought, calls) = match &mut self.drafts {
@@ -139,8 +159,10 @@ impl ThinkingSplitter {
     }
 
     pub(super) fn forget_text(&mut self) {
-        if let State::Opening(scanner) | State::Inside(scanner) = &mut self.state {
-            scanner.forget_text();
+        match &mut self.state {
+            State::Opening(scanner) | State::Inside(scanner) | State::BeforeAnswer(scanner, _) => scanner.forget_text(),
+            State::MarkedAnswer(closing, _) => *closing = Lookahead::default(),
+            State::Label(_) | State::Answer => {}
         }
         self.drafts.iter_mut().for_each(Drafts::forget_text);
     }
@@ -160,7 +182,7 @@ impl ThinkingSplitter {
             State::Opening(_) if self.is_unasked => Thinking::Off,
             State::Opening(_) if !self.begun => Thinking::Possible,
             State::Opening(_) | State::Label(_) | State::Inside(_) => Thinking::Begun,
-            State::Answer => Thinking::Off,
+            State::BeforeAnswer(..) | State::MarkedAnswer(..) | State::Answer => Thinking::Off,
         }
     }
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::reading::{ContentForms, Fate, Reading};
 
 /// Templates and clients each know an earlier turn's thinking by one of these. The first counts most.
-const THINKING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+pub(super) const THINKING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
 /// The form in which a template gets a message's `content`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -39,7 +39,7 @@ pub(super) fn joined(content: &Value) -> Option<String> {
     }
 }
 
-pub(super) fn adapt(messages: &[Value], reading: &Reading, format: ContentFormat) -> Vec<Value> {
+pub(super) fn adapt(messages: Vec<Value>, reading: &Reading, format: ContentFormat) -> Vec<Value> {
     let mut messages = with_instructions_in_place(messages, reading);
     for message in &mut messages {
         let forms = match format {
@@ -61,11 +61,11 @@ pub(super) fn adapt(messages: &[Value], reading: &Reading, format: ContentFormat
 }
 
 /// Gives `developer` the role that the template knows, and moves instructions that it would lose into the first.
-fn with_instructions_in_place(messages: &[Value], reading: &Reading) -> Vec<Value> {
+fn with_instructions_in_place(messages: Vec<Value>, reading: &Reading) -> Vec<Value> {
     let instructs = |message: &Value| matches!(role(message), "system" | "developer");
     let leading = messages.iter().take_while(|message| instructs(message)).count();
     let (mut kept, mut moved) = (Vec::new(), Vec::new());
-    for (index, mut message) in messages.iter().cloned().enumerate() {
+    for (index, mut message) in messages.into_iter().enumerate() {
         let is_developer = role(&message) == "developer";
         if is_developer && !reading.knows_developer {
             message["role"] = "system".into();

@@ -1,5 +1,6 @@
 //! Chat templates, rendered as transformers renders them.
 
+mod calls;
 mod environment;
 mod literal;
 mod messages;
@@ -22,6 +23,7 @@ pub use prompt::Prompt;
 
 use super::token_config::TokenConfig;
 use super::{Error, ThinkingFormat, ToolFormat, read, read_if_present, read_object};
+use calls::CallReading;
 use python::is_space;
 use reading::Reading;
 
@@ -70,11 +72,12 @@ pub struct ChatTemplate {
 struct Variant {
     name: &'static str,
     reading: OnceLock<Reading>,
+    call_reading: OnceLock<CallReading>,
 }
 
 impl Variant {
     fn named(name: &'static str) -> Self {
-        Self { name, reading: OnceLock::new() }
+        Self { name, reading: OnceLock::new(), call_reading: OnceLock::new() }
     }
 
     /// It is found once, unless the template renders nothing without some of a request's `variables`.
@@ -93,6 +96,16 @@ impl Variant {
             probe(json!({"tools": (self.name == TOOL_USE).then_some([tool])}))
         });
         if usual.shows_users() { *usual } else { probe(variables.clone().into()) }
+    }
+
+    fn call_reading(&self, owner: &ChatTemplate, reading: &Reading) -> CallReading {
+        let template = owner.environment.get_template(self.name).expect("it was compiled");
+        *self.call_reading.get_or_init(|| {
+            CallReading::probe(|messages, tools| {
+                let messages = Serde(messages::adapt(messages, reading, owner.content_format));
+                template.render(context! { messages, tools => Serde(tools), add_generation_prompt => true }).ok()
+            })
+        })
     }
 }
 
@@ -210,6 +223,12 @@ impl ChatTemplate {
     /// holds its own special tokens, and any that the messages spell: for others' text, use [`Self::prompt`].
     pub fn render(&self, messages: &[Value], options: &ChatOptions) -> Result<String, Error> {
         self.fill(messages.to_vec(), options)
+    }
+
+    /// The JSON of `value`, spelled as a template spells it.
+    fn dumps(&self, value: &Value) -> String {
+        let text = self.environment.render_str("{{ value | tojson }}", context! { value => Serde(value) });
+        text.unwrap_or_else(|_| value.to_string())
     }
 
     fn variant(&self, options: &ChatOptions) -> &Variant {

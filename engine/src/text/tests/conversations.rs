@@ -26,11 +26,11 @@ fn tokenizer() -> Tokenizer {
     open(&json)
 }
 
-fn template(source: &str) -> ChatTemplate {
+pub(super) fn template(source: &str) -> ChatTemplate {
     ChatTemplate::from_source(source, "test", folder(&[]).path()).unwrap()
 }
 
-fn turn(role: &str, content: impl Into<Value>) -> Value {
+pub(super) fn turn(role: &str, content: impl Into<Value>) -> Value {
     json!({"role": role, "content": content.into()})
 }
 
@@ -38,7 +38,7 @@ fn parts(texts: &[&str]) -> Value {
     texts.iter().map(|text| json!({"type": "text", "text": text})).collect()
 }
 
-fn prompt_with(source: &str, messages: &[Value], ending: Ending, variables: Value) -> Prompt {
+pub(super) fn prompt_with(source: &str, messages: &[Value], ending: Ending, variables: Value) -> Prompt {
     let options = ChatOptions { ending, variables: variables.as_object().cloned().unwrap_or_default() };
     template(source).prompt(messages, &options, &tokenizer()).unwrap()
 }

@@ -2,8 +2,11 @@
 
 mod conversations;
 mod forced_calls;
+mod formats;
 mod grammars;
+mod histories;
 mod masks;
+mod notations;
 mod prompts;
 mod reader;
 mod replies;

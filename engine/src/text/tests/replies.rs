@@ -40,7 +40,11 @@ pub(super) fn join<'a>(mut parser: ReplyParser, pieces: impl IntoIterator<Item =
 
 /// The reply, which must be the same wherever the text is cut.
 fn parse(thinking: Thinking, format: Option<ToolFormat>, text: &str) -> Reply {
-    let parser = || ReplyParser::new(thinking, format);
+    cut_anywhere(&ReplyParser::new(thinking, format), text)
+}
+
+pub(super) fn cut_anywhere(parser: &ReplyParser, text: &str) -> Reply {
+    let parser = || parser.clone();
     let whole = join(parser(), text.split_inclusive(|_| true));
     for (cut, _) in text.char_indices() {
         assert_eq!(join(parser(), [&text[..cut], &text[cut..]]), whole, "{text:?} cut at {cut}");
@@ -49,7 +53,7 @@ fn parse(thinking: Thinking, format: Option<ToolFormat>, text: &str) -> Reply {
 }
 
 #[track_caller]
-fn check(format: ToolFormat, text: &str, content: &str, calls: &[(&str, &str)]) {
+pub(super) fn check(format: ToolFormat, text: &str, content: &str, calls: &[(&str, &str)]) {
     let calls = calls.iter().map(|&(name, arguments)| (name.into(), arguments.into())).collect();
     let expected = Reply { reasoning: String::new(), content: content.into(), calls };
     assert_eq!(parse(Thinking::Off, Some(format), text), expected);
@@ -64,6 +68,7 @@ fn written(format: ToolFormat, first: &str, second: &str) -> String {
         Llama3 => pair("parameters").join("; "),
         Mistral => format!("[TOOL_CALLS][{}]", pair("arguments").join(", ")),
         MistralArgs => format!("[TOOL_CALLS]f[ARGS]{first}[TOOL_CALLS]g[ARGS]{second}"),
+        _ => unreachable!("its calls are written in formats.rs"),
     }
 }
 
@@ -197,7 +202,9 @@ pub(super) fn seeded() -> ProptestConfig {
 /// Scraps of every format, in any order.
 pub(super) fn scraps() -> impl Strategy<Value = String> {
     const SCRAPS: &str = "<tool_call>~</tool_call>~<|python_tag|>~[TOOL_CALLS]~[ARGS]~<think>~</think>~{~}~[~]~<~\"~\\~\
-                          ,~:~ ~\n~é~f~{\"name\": \"f\", ~\"arguments\": ~\"parameters\": {";
+                          ,~:~ ~\n~é~f~{\"name\": \"f\", ~\"arguments\": ~\"parameters\": {~\
+                          <function=f>~<parameter=a>~</parameter>~</function>~<arg_key>a</arg_key><arg_value>~\
+                          </arg_value>~<|tool_call>call:f~<|\"|>~<|tool_call|>~<|channel|>~<|message|>~<|end|>~<|start|>";
     let scrap = prop::sample::select(SCRAPS.split('~').collect::<Vec<_>>());
     prop::collection::vec(
         prop_oneof![9 => scrap.prop_map(String::from), 1 => any::<char>().prop_map(String::from)],
@@ -210,7 +217,12 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn any_arguments_survive_any_cut(format in formats(), key in scraps(), text in scraps(), pretty: bool) {
+    fn any_arguments_survive_any_cut(
+        format in prop::sample::select(&[Hermes, Llama3, Mistral, MistralArgs][..]),
+        key in scraps(),
+        text in scraps(),
+        pretty: bool,
+    ) {
         let value: Value = json!({key: [text, {}, 1.5]});
         let arguments = if pretty { format!("{value:#}") } else { value.to_string() };
         check(format, &written(format, &arguments, "{}"), "", &[("f", &arguments), ("g", "{}")]);
@@ -235,6 +247,7 @@ proptest! {
         }
         let reply = parse(Thinking::Off, Some(format), &text);
         prop_assert!(reply.calls.iter().all(|(_, arguments)| arguments.starts_with('{')), "{reply:?}");
-        prop_assert!(!reply.calls.is_empty() || reply.content == text, "{reply:?}");
+        let has_messages = format == ToolFormat::Harmony && text.contains("<|end|>");
+        prop_assert!(!reply.calls.is_empty() || has_messages || reply.content == text, "{reply:?}");
     }
 }

@@ -11,6 +11,8 @@ use crate::text::{
 
 const GEMMA: &str = "{# <|channel> #}{{ messages[0].content }}<end>model\n{{ opening }}";
 const MISTRAL: &str = "Think between [THINK] and [/THINK].<end>{{ messages[0].content }}<end>";
+const GRANITE: &str = "Write <think></think> and <response></response>.<end>{{ messages[0].content }}<end>";
+const WORDS: &str = "Start with Here is my thought process:<end>{{ messages[0].content }}<end>";
 
 fn parser(source: &str, opening: &str) -> ReplyParser {
     let template = ChatTemplate::from_source(source, "test", folder(&[]).path()).unwrap();
@@ -55,6 +57,11 @@ fn no_marker_or_label_reaches_the_content_however_the_turn_was_opened() {
         (GEMMA, closed, Thinking::Off, "<|channel>thought\nHm<channel|>So", ["Hm", "So"]),
         (MISTRAL, "", Thinking::Possible, "[THINK]Hm[/THINK]So", ["Hm", "So"]),
         (MISTRAL, "", Thinking::Possible, "[1] So", ["", "[1] So"]),
+        (GRANITE, "", Thinking::Possible, "<think>Hm</think><response>So</response>\n", ["Hm", "So"]),
+        (GRANITE, "", Thinking::Possible, "<think>Hm</think><response></response> x</re", ["Hm", "</response> x</re"]),
+        (GRANITE, "", Thinking::Possible, "<think>Hm</think><r>So</response>", ["Hm", "<r>So</response>"]),
+        (WORDS, "", Thinking::Possible, "Here is my thought process:\nHm\nHere is my response:\nSo", ["Hm", "So"]),
+        (WORDS, "", Thinking::Possible, "Here is one", ["", "Here is one"]),
     ] {
         let parser = parser(source, opening);
         assert_eq!(parser.thinking(), state, "{opening:?}");

@@ -78,6 +78,10 @@ impl Fields {
         matches!(self.tool_choice, Some(ToolChoice::Mode(ToolMode::Required) | ToolChoice::Named(_)))
     }
 
+    pub(crate) fn tools(&self) -> Vec<Tool> {
+        self.tools.iter().flatten().map(Tool::from).collect()
+    }
+
     /// Puts any call that is forced into `settings`, and gives the format in which calls may come.
     pub(crate) fn apply(
         self,
@@ -86,7 +90,7 @@ impl Fields {
     ) -> Result<Option<ToolFormat>, ApiError> {
         let refuse = |message: &str| Err(ApiError::invalid("tool_choice", message));
         let mut parallel = self.allows_parallel_calls();
-        let mut tools: Vec<_> = self.tools.into_iter().flatten().map(Tool::from).collect();
+        let mut tools = self.tools();
         // A grammar can make any model write this one.
         let format = model.text.tool_format.unwrap_or(ToolFormat::Hermes);
         let mut instead = None;
@@ -133,9 +137,9 @@ impl Fields {
     }
 }
 
-impl From<FunctionTool> for Tool {
-    fn from(FunctionTool { function }: FunctionTool) -> Self {
+impl From<&FunctionTool> for Tool {
+    fn from(FunctionTool { function }: &FunctionTool) -> Self {
         let Function { name, parameters, strict } = function;
-        Self { name, parameters: parameters.map(Value::Object), strict: strict == Some(true) }
+        Self { name: name.clone(), parameters: parameters.clone().map(Value::Object), strict: *strict == Some(true) }
     }
 }

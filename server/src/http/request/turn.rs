@@ -25,8 +25,9 @@ impl ChatTurn {
         let shows_reasoning = self.shows_reasoning && !conversation.thinking.is_excluded();
         let prompt = conversation.prompt(model)?;
         let (at_most_one, forced) = (!tools.allows_parallel_calls(), tools.forces_a_call());
+        let offered = tools.tools();
         let format = tools.apply(model, &mut settings)?;
-        let parser = prompt.reply_parser(model.text.thinking_format.is_some(), format);
+        let parser = prompt.reply_parser_with_tools(model.text.thinking_format.is_some(), format, &offered);
         if settings.structure.is_some() && parser.is_in_arguments() {
             let message = "the last message ends inside a tool call, but a forced call, a strict tool or a response \
                            format needs the reply to start outside one; leave out one or the other";

@@ -12,6 +12,7 @@ mod formats;
 mod keywords;
 mod logic;
 mod nodes;
+mod notation;
 mod numbers;
 mod pattern;
 mod plan;
@@ -27,8 +28,10 @@ use super::Tool;
 use super::lexemes::Lexemes;
 use super::lexer_cost::TOO_TANGLED;
 use super::lowering::Lark;
+use crate::text::reply::Parameters;
 use logic::Expander;
 use nodes::Nodes;
+pub(super) use notation::Dialect;
 
 const BASE_URI: &str = "json-schema:///";
 
@@ -40,16 +43,18 @@ struct Source {
     tool: Option<String>,
     /// Whether a keyword that cannot be enforced is an error, or is passed over.
     is_strict: bool,
+    dialect: Dialect,
 }
 
 pub(super) fn of_reply(schema: &str) -> GrammarWithLexer {
-    GrammarWithLexer::from_json_schema(json!(Source { text: schema.into(), tool: None, is_strict: true }))
+    let source = Source { text: schema.into(), tool: None, is_strict: true, dialect: Dialect::Json };
+    GrammarWithLexer::from_json_schema(json!(source))
 }
 
-pub(super) fn of_arguments(tool: &Tool) -> GrammarWithLexer {
+pub(super) fn of_arguments(tool: &Tool, dialect: Dialect) -> GrammarWithLexer {
     let parameters = tool.parameters.as_ref().filter(|schema| !schema.is_null());
     let text = parameters.map_or_else(|| r#"{"properties": {}}"#.into(), Value::to_string);
-    let source = Source { text, tool: Some(tool.name.clone()), is_strict: tool.strict };
+    let source = Source { text, tool: Some(tool.name.clone()), is_strict: tool.strict, dialect };
     GrammarWithLexer::from_json_schema(json!(source))
 }
 
@@ -72,6 +77,7 @@ fn compile(source: &Source, is_one_of_exact: bool) -> Result<Lark, String> {
         Ok(_) => return Err("a schema must be a JSON object".into()),
         Err(error) => return Err(format!("it cannot be read as JSON: {error}")),
     };
+    let parameters = Parameters::new(&schema);
     if source.tool.is_some() {
         schema["type"] = "object".into();
     }
@@ -95,5 +101,6 @@ fn compile(source: &Source, is_one_of_exact: bool) -> Result<Lark, String> {
     if patterns.is_too_tangled() {
         return Err(TOO_TANGLED.into());
     }
-    rules::write(&plans, &expander.lexemes)
+    let spelled = notation::spell(plans, &source.dialect, &parameters, &mut expander.lexemes);
+    rules::write(&spelled, &mut expander.lexemes)
 }

@@ -32,6 +32,35 @@ fn quoted(contents: Lexeme, lexemes: &mut Lexemes) -> Lexeme {
     lexemes.sequence(&[quote, contents, quote])
 }
 
+/// For a regular expression of this module's, one of the characters themselves: with no escapes, and no quotes around.
+pub(super) fn unescaped_regex(regex: &str) -> String {
+    let regex = regex.replace(CHARACTER, "(?s:.)");
+    let (mut plain, mut rest) = (String::new(), regex.as_str());
+    while let Some(first) = rest.chars().next() {
+        let mut length = first.len_utf8();
+        if let Some(escape) = rest.strip_prefix(r"\\") {
+            // In the expression, each backslash of the JSON's is two.
+            length = match escape.as_bytes()[0] {
+                b'u' => 7,
+                b'\\' => 4,
+                _ => 3,
+            };
+            let character = unescaped_text(&format!("\"{}\"", rest[..length].replace(r"\\", r"\")));
+            plain.extend(character.chars().map(|character| format!(r"\x{{{:x}}}", u32::from(character))));
+        } else if first != '"' {
+            length += usize::from(first == '\\');
+            plain += &rest[..length];
+        }
+        rest = &rest[length..];
+    }
+    plain
+}
+
+/// The characters of a JSON string. Any other text stays as it is.
+pub(super) fn unescaped_text(json: &str) -> String {
+    serde_json::from_str(json).unwrap_or_else(|_| json.into())
+}
+
 /// The strings in which `pattern` matches anywhere.
 pub(super) fn search(pattern: &str, lexemes: &mut Lexemes) -> Result<Lexeme, String> {
     let tree = Expr::parse_tree(&in_rust_dialect(pattern)).map_err(|error| error.to_string())?;

@@ -12,11 +12,34 @@ use crate::text::grammar::lexemes::{Count, Lexeme, NOTHING};
 const MAX_SET: usize = 63;
 
 /// The ways to write a value. Plans refer to each other by their index, and the first is the reply's.
+#[derive(Clone, Default)]
 pub(super) struct Plan {
-    pub(super) scalars: Lexeme,
+    pub(super) scalars: Scalars,
     pub(super) forms: Vec<Form>,
+    /// An index into a notation's.
+    pub(super) punctuation: usize,
 }
 
+/// Some notations spell strings in a way of their own, so they are kept apart from numbers, booleans and null.
+#[derive(Clone, Copy)]
+pub(super) struct Scalars {
+    pub(super) literals: Lexeme,
+    pub(super) strings: Lexeme,
+}
+
+impl Default for Scalars {
+    fn default() -> Self {
+        Self { literals: NOTHING, strings: NOTHING }
+    }
+}
+
+impl Scalars {
+    pub(super) fn is_possible(&self) -> bool {
+        self.literals != NOTHING || self.strings != NOTHING
+    }
+}
+
+#[derive(Clone)]
 pub(super) enum Form {
     Array {
         first: Vec<usize>,
@@ -25,7 +48,7 @@ pub(super) enum Form {
     },
     /// An array that has each of these at most once.
     Set {
-        members: Vec<Lexeme>,
+        members: Vec<Scalars>,
         count: Count,
     },
     Object {
@@ -35,8 +58,9 @@ pub(super) enum Form {
     },
 }
 
+#[derive(Clone)]
 pub(super) struct Property {
-    /// In JSON.
+    /// In JSON, until a notation respells it.
     pub(super) key: String,
     pub(super) value: usize,
     pub(super) is_required: bool,
@@ -57,22 +81,30 @@ impl<'a> Expander<'a> {
     pub(super) fn plans(&mut self) -> Result<Vec<Plan>, String> {
         let (mut found, mut plans) = (Found::from([vec![Term::meets(ROOT)]]), Vec::new());
         while let Some(terms) = found.get_index(plans.len()) {
-            let (mut texts, mut scalars, mut forms) = (Vec::new(), Vec::new(), Vec::new());
+            let (mut texts, mut scalars, mut forms) = (Vec::new(), [Vec::new(), Vec::new()], Vec::new());
             for shape in self.expand_to_write(terms)?.iter() {
                 match shape {
                     Shape::Values(values) => {
                         texts.extend(values.iter().flat_map(|(it, value)| spellings(it, value)))
                     }
-                    Shape::Scalar(scalar) => scalars.push(scalar.lexeme(&mut self.lexemes)),
+                    Shape::Scalar(scalar) => scalars[usize::from(scalar.is_string)].push(scalar.lexeme(&mut self.lexemes)),
                     Shape::Array(array) => forms.push(self.array(array, &mut found)?),
                     Shape::Object(object) => forms.extend(self.object(object, &mut found)?),
                 }
             }
             self.spend(texts.len())?;
-            scalars.push(self.lexemes.texts(texts));
-            plans.push(Plan { scalars: self.lexemes.any_of(&scalars), forms });
+            let listed = self.listed_scalars(texts);
+            scalars[0].push(listed.literals);
+            scalars[1].push(listed.strings);
+            let [literals, strings] = scalars.map(|parts| self.lexemes.any_of(&parts));
+            plans.push(Plan { scalars: Scalars { literals, strings }, forms, punctuation: 0 });
         }
         Ok(plans)
+    }
+
+    fn listed_scalars(&mut self, texts: impl IntoIterator<Item = String>) -> Scalars {
+        let (strings, literals): (Vec<_>, Vec<_>) = texts.into_iter().partition(|text| text.starts_with('"'));
+        Scalars { literals: self.lexemes.texts(literals), strings: self.lexemes.texts(strings) }
     }
 
     fn array(&mut self, array: &Array, found: &mut Found) -> Result<Form, String> {
@@ -94,13 +126,13 @@ impl<'a> Expander<'a> {
     }
 
     /// The values that fit, if all are listed.
-    fn members(&mut self, terms: &[Term]) -> Result<Option<Vec<Lexeme>>, String> {
+    fn members(&mut self, terms: &[Term]) -> Result<Option<Vec<Scalars>>, String> {
         let mut members = IndexMap::new();
         for shape in self.expand(terms)?.iter() {
             let Shape::Values(values) = shape else { return Ok(None) };
             let values = values.iter().take(MAX_SET + 1);
             members.extend(
-                values.map(|(text, value)| (text.clone(), self.lexemes.texts(spellings(text, value)))),
+                values.map(|(text, value)| (text.clone(), self.listed_scalars(spellings(text, value)))),
             );
         }
         Ok(Some(members.into_values().collect()))

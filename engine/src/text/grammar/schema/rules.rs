@@ -2,7 +2,8 @@
 
 use std::collections::HashSet;
 
-use super::plan::{Form, Plan, Property};
+use super::notation::{Punctuation, Spelled};
+use super::plan::{Form, Plan, Property, Scalars};
 use crate::text::grammar::constraint::literal;
 use crate::text::grammar::lexemes::{Count, Lexeme, Lexemes, NOTHING, name};
 use crate::text::grammar::lowering::Lark;
@@ -12,31 +13,37 @@ use crate::text::grammar::lowering::Lark;
 const HEADER: &str = r#"%llguidance {"ignore_once": true}
 %ignore /\x20|\n[\x20\t]{0,32}/"#;
 
+const BRACKETS: [&str; 2] = [r#""[""#, r#""]""#];
+
 /// llguidance numbers its symbols in 16 bits, and an alternative takes up to three.
 const MAX_ALTERNATIVES: usize = 20_000;
 
-pub(super) fn write(plans: &[Plan], lexemes: &Lexemes) -> Result<Lark, String> {
+pub(super) fn write(spelled: &Spelled, lexemes: &mut Lexemes) -> Result<Lark, String> {
+    let Spelled { plans, root, punctuation, is_json } = spelled;
     let possible = possible(plans);
-    if !possible[0] {
-        return Err("no text can meet it; look for keywords that contradict each other, such as a minimum \
-                    above a maximum, or equal branches of a oneOf"
-            .into());
+    if !possible[*root] {
+        let unwritable = if *is_json { "" } else { ", and for a name or a value with the markup of the model's calls" };
+        return Err(format!(
+            "no text can meet it; look for keywords that contradict each other, such as a minimum above a maximum, \
+             or equal branches of a oneOf{unwritable}"
+        ));
     }
-    let mut writer = Writer { plans, possible, ..Writer::default() };
-    let start = writer.value(0);
+    let (named, pending, lines, lexemes, known) = (HashSet::new(), Vec::new(), Vec::new(), Vec::new(), lexemes);
+    let mut writer = Writer { plans, punctuation, possible, named, pending, lines, known, lexemes, alternatives: 0 };
+    let start = writer.value(*root);
     while let Some(index) = writer.pending.pop() {
         writer.plan(index);
         writer.check()?;
     }
-    let definitions = lexemes.definitions(writer.lexemes);
-    let text =
-        [vec![HEADER.into(), format!("start: {start}")], writer.lines, definitions].concat().join("\n");
-    Ok(Lark { text, alternatives: writer.alternatives, lexer_cost: lexemes.cost(), is_by_character: false })
+    let definitions = writer.known.definitions(writer.lexemes);
+    let header = Vec::from_iter(is_json.then(|| HEADER.into()));
+    let text = [header, vec![format!("start: {start}")], writer.lines, definitions].concat().join("\n");
+    Ok(Lark { text, alternatives: writer.alternatives, lexer_cost: writer.known.cost(), is_by_character: false })
 }
 
 /// Which plans have a value of finite size.
 fn possible(plans: &[Plan]) -> Vec<bool> {
-    let mut possible: Vec<_> = plans.iter().map(|plan| plan.scalars != NOTHING).collect();
+    let mut possible: Vec<_> = plans.iter().map(|plan| plan.scalars.is_possible()).collect();
     let mut is_growing = true;
     while std::mem::take(&mut is_growing) {
         // Children are found after their parents, unless they recur.
@@ -71,13 +78,15 @@ fn feasible_count(form: &Form, possible: &[bool]) -> Option<Count> {
     (!count.is_empty()).then_some(count)
 }
 
-#[derive(Default)]
 struct Writer<'p> {
     plans: &'p [Plan],
+    punctuation: &'p [Punctuation],
     possible: Vec<bool>,
     named: HashSet<usize>,
     pending: Vec<usize>,
     lines: Vec<String>,
+    known: &'p mut Lexemes,
+    /// Those that the lines name.
     lexemes: Vec<Lexeme>,
     alternatives: usize,
 }
@@ -102,42 +111,56 @@ impl Writer<'_> {
         name(lexeme)
     }
 
+    fn scalars(&mut self, Scalars { literals, strings }: Scalars, marks: &Punctuation) -> String {
+        let [open, close] = &marks.quotes;
+        if strings == NOTHING || (open.is_empty() && close.is_empty()) {
+            let either = self.known.any_of(&[literals, strings]);
+            return self.lexeme(either);
+        }
+        let literals = (literals != NOTHING).then(|| self.lexeme(literals) + " | ").unwrap_or_default();
+        format!("({literals}{open} {} {close})", self.lexeme(strings))
+    }
+
     fn value(&mut self, index: usize) -> String {
-        if self.plans[index].forms.is_empty() {
-            return self.lexeme(self.plans[index].scalars);
+        let Plan { scalars, forms, punctuation } = &self.plans[index];
+        if forms.is_empty() {
+            return self.scalars(*scalars, &self.punctuation[*punctuation]);
         }
         self.pending.extend(self.named.insert(index).then_some(index));
         format!("v{index}")
     }
 
     fn plan(&mut self, index: usize) {
-        let Plan { scalars, forms } = &self.plans[index];
-        let mut alternatives = Vec::from_iter((*scalars != NOTHING).then(|| self.lexeme(*scalars)));
+        let Plan { scalars, forms, punctuation } = &self.plans[index];
+        let marks = &self.punctuation[*punctuation];
+        let mut alternatives = Vec::from_iter(scalars.is_possible().then(|| self.scalars(*scalars, marks)));
         for (number, form) in forms.iter().enumerate() {
             let Some(count) = feasible_count(form, &self.possible) else { continue };
             let rule = format!("v{index}-{number}");
-            let (open, close, contents) = match form {
-                Form::Array { first, rest, .. } => ('[', ']', self.items(&rule, first, *rest, count)),
-                Form::Set { members, .. } => ('[', ']', self.members(&rule, members, count)),
+            let ([open, close], contents) = match form {
+                Form::Array { first, rest, .. } => (BRACKETS, self.items(&rule, first, *rest, count)),
+                Form::Set { members, .. } => (BRACKETS, self.members(&rule, members, count)),
                 Form::Object { named, others, .. } => {
-                    ('{', '}', self.properties(&rule, named, others, count))
+                    (marks.braces.each_ref().map(String::as_str), self.properties(&rule, named, others, count, marks))
                 }
             };
-            alternatives.extend(count.allows(0).then(|| format!(r#""{open}" "{close}""#)));
-            alternatives.extend(contents.map(|contents| format!(r#""{open}" {contents}"#)));
+            let after = &marks.after_container;
+            alternatives.extend(count.allows(0).then(|| format!("{open} {close} {after}")));
+            alternatives.extend(contents.map(|contents| format!("{open} {contents} {after}")));
         }
         self.rule(&format!("v{index}"), &alternatives);
     }
 
     /// This and the next two give what follows the opening bracket, where there is at least one member.
     fn items(&mut self, rule: &str, first: &[usize], rest: usize, count: Count) -> Option<String> {
+        let comma = &self.punctuation[0].comma;
         let length = first.len().min(count.max.unwrap_or(usize::MAX));
         let has_rest = count.max.is_none_or(|max| max > length);
-        let mut next = has_rest.then(|| list(&self.value(rest), count.after(length), ']'));
+        let mut next = has_rest.then(|| list(&self.value(rest), count.after(length), comma, BRACKETS[1]));
         for index in (0..length).rev() {
             let item = self.value(first[index]);
             let ended = count.allows(index + 1).then(|| format!(r#"{item} "]""#));
-            let longer = next.map(|next| format!(r#"{item} "," {next}"#));
+            let longer = next.map(|next| format!("{item} {comma} {next}"));
             let head = format!("{rule}-{index}");
             self.rule(&head, &Vec::from_iter(ended.into_iter().chain(longer)));
             next = Some(head);
@@ -146,14 +169,15 @@ impl Writer<'_> {
     }
 
     /// The parameter has a bit for each member that has come.
-    fn members(&mut self, rule: &str, members: &[Lexeme], count: Count) -> Option<String> {
+    fn members(&mut self, rule: &str, members: &[Scalars], count: Count) -> Option<String> {
         let max = count.max.filter(|&max| max > 0)?;
+        let marks = &self.punctuation[0];
         let member = |(bit, &member)| {
-            format!("{} {rule}-after::set_bit({bit}) %if bit_clear({bit})", self.lexeme(member))
+            format!("{} {rule}-after::set_bit({bit}) %if bit_clear({bit})", self.scalars(member, marks))
         };
         let members: Vec<_> = members.iter().enumerate().map(member).collect();
         self.rule(&format!("{rule}::_"), &members);
-        let more = format!(r#""," {rule}::_ %if bit_count_lt(_, {max})"#);
+        let more = format!("{} {rule}::_ %if bit_count_lt(_, {max})", marks.comma);
         self.rule(&format!("{rule}-after::_"), &[more, format!(r#""]" %if bit_count_ge(_, {})"#, count.min)]);
         Some(format!("{rule}::0"))
     }
@@ -166,7 +190,9 @@ impl Writer<'_> {
         named: &[Property],
         others: &[(Lexeme, usize)],
         mut count: Count,
+        marks: &Punctuation,
     ) -> Option<String> {
+        let Punctuation { braces: [_, close], before_key, colon, comma, .. } = marks;
         let named: Vec<_> = named.iter().filter(|property| self.possible[property.value]).collect();
         let others: Vec<_> = others.iter().filter(|(_, value)| self.possible[*value]).collect();
         let required = named.iter().filter(|property| property.is_required).count();
@@ -178,7 +204,7 @@ impl Writer<'_> {
         count.max = count.max.filter(|&max| max < named.len() || !others.is_empty());
         let pairs = others
             .iter()
-            .map(|&&(keys, value)| format!(r#"{} ":" {}"#, self.lexeme(keys), self.value(value)));
+            .map(|&&(keys, value)| format!("{before_key} {} {colon} {}", self.lexeme(keys), self.value(value)));
         let pairs: Vec<_> = pairs.collect();
         self.rule(&format!("{rule}-other"), &pairs);
 
@@ -189,19 +215,19 @@ impl Writer<'_> {
                 owed -= usize::from(property.is_required);
                 let totals = Count { min: so_far + 1 + owed, max: Some(so_far + capacity - index) };
                 if so_far <= index && !totals.and(count).is_empty() {
-                    let pair = format!(r#"{} ":" {}"#, literal(&property.key), self.value(property.value));
+                    let pair = format!("{before_key} {} {colon} {}", literal(&property.key), self.value(property.value));
                     let after = format!("{rule}-after-{}::{}", so_far + 1, index + 1);
                     keys.push(format!("{pair} {after} %if and(ge(_, {earliest}), le(_, {index}))"));
                 }
                 earliest = if property.is_required { index + 1 } else { earliest };
             }
             if !others.is_empty() && count.allows(so_far + 1) {
-                let list = list(&format!("{rule}-other"), count.after(so_far), '}');
+                let list = list(&format!("{rule}-other"), count.after(so_far), comma, close);
                 keys.push(format!("{list} %if ge(_, {earliest})"));
             }
             self.rule(&format!("{rule}-{so_far}::_"), &keys);
-            let more = (!keys.is_empty()).then(|| format!(r#""," {rule}-{so_far}::_ %if lt(_, {capacity})"#));
-            let end = (so_far >= count.min).then(|| format!(r#""}}" %if ge(_, {earliest})"#));
+            let more = (!keys.is_empty()).then(|| format!("{comma} {rule}-{so_far}::_ %if lt(_, {capacity})"));
+            let end = (so_far >= count.min).then(|| format!("{close} %if ge(_, {earliest})"));
             let after = Vec::from_iter(more.into_iter().chain(end));
             // The last count stands for all higher ones. They have a rule of their own, because
             // llguidance can pass only its own parameter to a rule that it is still compiling.
@@ -215,9 +241,9 @@ impl Writer<'_> {
 }
 
 /// One or more, and the closing bracket.
-fn list(item: &str, count: Count, close: char) -> String {
+fn list(item: &str, count: Count, comma: &str, close: &str) -> String {
     match count.after(1) {
-        Count { max: Some(0), .. } => format!(r#"{item} "{close}""#),
-        more => format!(r#"{item} ("," {item}){} "{close}""#, more.suffix()),
+        Count { max: Some(0), .. } => format!("{item} {close}"),
+        more => format!("{item} ({comma} {item}){} {close}", more.suffix()),
     }
 }
