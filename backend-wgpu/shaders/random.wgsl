@@ -1,15 +1,17 @@
 // Fills one part of a matrix with uniform values, a pack per thread. A value depends only on its
 // weight, row and column, and not on how the matrix was split.
 //
-// Grid: (rows / 4).
+// Grid: (rows / 4), folded into z past the most that x can number.
 
 struct Args {
     seed: u32,
     first_row: u32,
     rows: u32,
     columns: u32,
-    // Half the number of rows if gate and up rows alternate, and otherwise 0.
-    gate_rows: u32,
+    // In each matrix of a stack, before it is padded to a multiple of four.
+    matrix_rows: u32,
+    // Whether gate and up rows alternate.
+    is_gated: u32,
 }
 
 var<immediate> args: Args;
@@ -25,15 +27,18 @@ fn four(key: u32, column: u32) -> vec4f {
 }
 
 @compute @workgroup_size(4, 32)
-fn main(@builtin(global_invocation_id) id: vec3u) {
-    if id.x >= args.rows {
+fn main(@builtin(global_invocation_id) id: vec3u, @builtin(num_workgroups) grid: vec3u) {
+    let place = id.z * 4u * grid.x + id.x;
+    let stride = 4u * ceil_div(args.matrix_rows, 4u);
+    let stored = (args.first_row + place) % stride;
+    if place >= args.rows || stored >= args.matrix_rows {
         return;
     }
-    let stored = args.first_row + id.x;
-    let row = select(stored, stored / 2u + stored % 2u * args.gate_rows, args.gate_rows != 0u);
+    let own = select(stored, (stored + stored % 2u * args.matrix_rows) / 2u, args.is_gated != 0u);
+    let row = (args.first_row + place) / stride * args.matrix_rows + own;
     let key = scramble(scramble(args.seed + 1u) + row);
     let packs = ceil_div(args.columns, 8u);
     for (var k = id.y; k < packs; k += 32u) {
-        weight[id.x * packs + k] = pack(Eight(four(key, 8u * k), four(key, 8u * k + 4u)));
+        weight[place * packs + k] = pack(Eight(four(key, 8u * k), four(key, 8u * k + 4u)));
     }
 }

@@ -28,7 +28,7 @@ pub(crate) enum Section {
     OutputRows,
     SampleParams,
     Biases,
-    /// One cache's block table, as `include/cache.wgsl` describes it.
+    /// One cache's block table, as `include/pool.wgsl` describes it.
     Table(usize),
     /// For one KV group, each row's cosine and sine of the pairs that turn, and then its queries' scale.
     Turns(usize),

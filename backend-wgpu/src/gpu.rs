@@ -132,6 +132,13 @@ impl Gpu {
         self.buffer(bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST)
     }
 
+    /// A buffer for kernels that holds `words`.
+    pub(crate) fn constants(&self, words: &[u32]) -> Result<Buffer> {
+        let buffer = self.storage(size_of_val(words))?;
+        self.queue.write_buffer(&buffer, 0, bytemuck::cast_slice(words));
+        Ok(buffer)
+    }
+
     /// A buffer that the host can read.
     pub(crate) fn readback(&self, bytes: usize) -> Result<Buffer> {
         self.buffer(bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST)
@@ -191,8 +198,8 @@ impl Gpu {
     pub(crate) fn compile(&self, name: &str, source: &str) -> Result<ComputePipeline> {
         let (label, source) = (Some(name), wgpu::ShaderSource::Wgsl(source.into()));
         self.checked(|| {
-            // SAFETY: every index in a kernel comes from a checked `Program` or a validated `Step`, no
-            // integer divisor is zero, and every loop counts up to such a bound.
+            // SAFETY: every index in a kernel comes from a checked `Program`, a validated `Step` or a
+            // rank among experts, no integer divisor is zero, and every loop counts up to such a bound.
             let module = unsafe {
                 self.device.create_shader_module_trusted(
                     wgpu::ShaderModuleDescriptor { label, source },

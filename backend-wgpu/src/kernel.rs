@@ -9,6 +9,8 @@ pub(crate) const THREADS: usize = 64;
 pub(crate) const ROW_THREADS: usize = 256;
 /// Elements that a thread loads at once. Rows and heads are padded to a multiple of it.
 pub(crate) const PACK: usize = 8;
+/// Floats in a vector.
+pub(crate) const QUAD: usize = 4;
 
 /// The text of `shaders/NAME.wgsl`.
 macro_rules! shader {

@@ -9,6 +9,7 @@ mod feed;
 mod gpu;
 mod kernel;
 mod launch;
+mod matmul;
 mod memory;
 mod memory_plan;
 mod ops;

@@ -13,9 +13,11 @@ use crate::refusals::{self, rows_that_fit, too_large};
 use crate::tensor::Split;
 
 /// The most workgroups in one dimension of a launch.
-const MAX_GROUPS: usize = 65_535;
-/// The rows of a weight that `Linear` takes at once. Every part has a multiple of it.
+pub(crate) const MAX_GROUPS: usize = 65_535;
+/// The rows of a weight that a matmul takes at once. Every part, and every matrix of a stack, has a multiple of it.
 pub(crate) const COLUMN_GROUP: usize = 4;
+/// A launch cannot read one binding of a buffer and write another, so one workspace is not enough.
+pub(crate) const WORKSPACES: usize = 3;
 
 /// A weight as it is stored. One that serves both a gated `Linear` and another op is stored twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,7 +44,7 @@ pub(crate) struct MemoryPlan {
     pub(crate) slots: Option<Split>,
     pub(crate) feed: Capacities,
     order_bytes: usize,
-    pub(crate) workspace_bytes: usize,
+    pub(crate) workspace_bytes: [usize; WORKSPACES],
     pub(crate) result_bytes: usize,
     pub(crate) mask_bytes: usize,
 }
@@ -64,9 +66,14 @@ impl MemoryPlan {
             let weight = program.weight(stored.id);
             let split = if weight.encoding().is_some() {
                 let row_bytes = weight.columns.next_multiple_of(PACK) * program.dtype().size();
-                let groups = fitting("a slice of a weight", COLUMN_GROUP * row_bytes)?.min(MAX_GROUPS);
+                let matrix_groups = (weight.rows / weight.matrices).div_ceil(COLUMN_GROUP);
+                let mut groups = fitting("a slice of a weight", COLUMN_GROUP * row_bytes)?;
+                // A launch numbers the rows of one matrix only.
+                if matrix_groups > MAX_GROUPS {
+                    groups = groups.min(MAX_GROUPS);
+                }
                 Split {
-                    rows: weight.rows.next_multiple_of(COLUMN_GROUP),
+                    rows: weight.matrices * matrix_groups * COLUMN_GROUP,
                     row_bytes,
                     part_rows: groups * COLUMN_GROUP,
                 }
@@ -76,17 +83,23 @@ impl MemoryPlan {
             weights.push((stored, split));
         }
 
-        let bands = |kind: Rows, least_width: usize, groups_in_row: usize| -> Result<Split> {
+        let mut workspace_bytes = [row_bytes(1); WORKSPACES];
+        workspace_bytes[0] = needs.iter().map(|needs| needs.workspace).fold(row_bytes(1), usize::max);
+        let mut bands = |kind: Rows, groups_in_row: usize| -> Result<Split> {
+            let own = program.ops().iter().zip(&needs).filter(|(op, _)| program.shape(op.result()).rows == kind);
+            let widths: [_; WORKSPACES] =
+                std::array::from_fn(|index| own.clone().map(|op| op.1.workspace_widths[index]).fold(0, usize::max));
             let buffers = program.buffers().iter().filter(|buffer| buffer.rows == kind);
-            let row_bytes = row_bytes(buffers.map(|buffer| buffer.width).fold(least_width, usize::max));
-            let part_rows = fitting("one row of activations", row_bytes)?.min(MAX_GROUPS / groups_in_row);
-            Ok(Split { rows: limits.rows(kind), row_bytes, part_rows })
+            let widest = row_bytes(buffers.map(|buffer| buffer.width).chain(widths).fold(1, usize::max));
+            let groups_in_row = own.map(|op| op.1.groups_in_row).fold(groups_in_row, usize::max);
+            let part_rows = fitting("one row of activations", widest)?.min(MAX_GROUPS / groups_in_row);
+            for (bytes, width) in workspace_bytes.iter_mut().zip(widths) {
+                *bytes = (*bytes).max(part_rows.min(limits.rows(kind)) * row_bytes(width));
+            }
+            Ok(Split { rows: limits.rows(kind), row_bytes: widest, part_rows })
         };
-        let workspace_width = needs.iter().map(|needs| needs.workspace_width).fold(1, usize::max);
         let tiles_in_row = program.kv_groups().iter().map(most_tiles_in_row).max().unwrap_or(1);
-        let token_bands = bands(Rows::Tokens, workspace_width, tiles_in_row)?;
-        let output_bands = bands(Rows::Outputs, 1, 1)?;
-        let band_workspace = token_bands.part_rows.min(limits.tokens) * row_bytes(workspace_width);
+        let (token_bands, output_bands) = (bands(Rows::Tokens, tiles_in_row)?, bands(Rows::Outputs, 1)?);
         let buffers = program.buffers().iter().map(|buffer| Split {
             row_bytes: row_bytes(buffer.width),
             ..if buffer.rows == Rows::Tokens { token_bands } else { output_bands }
@@ -122,7 +135,7 @@ impl MemoryPlan {
             slots,
             feed,
             order_bytes: program.orders().iter().map(|order| size_of_val(&order[..])).sum(),
-            workspace_bytes: needs.iter().map(|needs| needs.workspace).fold(band_workspace, usize::max),
+            workspace_bytes,
             result_bytes,
             mask_bytes,
         })
@@ -131,11 +144,12 @@ impl MemoryPlan {
     pub(crate) fn footprint(&self) -> Footprint {
         let staged = (1 + STEPS_IN_FLIGHT) * (self.feed.total() + self.result_bytes + self.mask_bytes);
         let buffers: Bytes = self.buffers.iter().map(|split| split.bytes()).sum();
+        let workspaces: usize = self.workspace_bytes.iter().sum();
         // Counts and logits.
         let slots = self.slots.map_or(Bytes(0), |split| split.bytes() * 2);
         Footprint {
             weights: self.weights.iter().map(|(_, split)| split.bytes()).sum(),
-            scratch: buffers + slots + Bytes((staged + self.order_bytes + self.workspace_bytes) as u64),
+            scratch: buffers + slots + Bytes((staged + self.order_bytes + workspaces) as u64),
             block: self.pool.block_bytes(),
         }
     }
@@ -145,7 +159,7 @@ impl MemoryPlan {
 fn stored_weights(program: &Program, needs: &[Needs]) -> Vec<Stored> {
     let mut stored = Vec::new();
     for (op, needs) in program.ops().iter().zip(needs) {
-        stored.extend(op.weights().into_iter().map(|id| Stored { id, gated: needs.gated }));
+        stored.extend(op.weights().into_iter().map(|id| Stored { id, gated: needs.gated.contains(&id) }));
     }
     stored.sort_by_key(|stored| (stored.id.index(), stored.gated));
     stored.dedup();

@@ -29,7 +29,7 @@ pub(crate) fn measure(gpu: &Gpu, free: usize) -> Result<Peaks> {
         for piece in 0..(STREAMED_BYTES.min(free / 4) / PIECE_BYTES).max(1) {
             // Some GPUs compress memory, so zeros would flatter them.
             let source = gpu.storage(PIECE_BYTES)?;
-            let args = [piece, 0, groups, GROUP_BYTES / size_of::<f32>(), 0];
+            let args = [piece, 0, groups, GROUP_BYTES / size_of::<f32>(), groups, 0];
             run(
                 gpu,
                 &[Call::new(gpu, &random_kernel(DType::F32), &[&source], &args)?],

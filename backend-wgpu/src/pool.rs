@@ -1,15 +1,17 @@
-//! The pool of KV blocks, and how a kernel reaches one layer of it.
+//! The pool of blocks, and how a kernel reaches one layer of it.
 //!
 //! A layer's keys and values are one page, so that they take one binding. Each region of the [`PoolLayout`] is
 //! a tensor with a row for each block. A page's offset is a kernel's argument, not a binding's, so the
 //! adapter's alignment for bindings does not apply.
 
-use everyarch_backend_api::{BLOCK_TOKENS, Bytes, KvGroup, KvLayer, PoolLayout, Program, Result, StateGroup};
+use std::collections::BTreeMap;
+
+use everyarch_backend_api::{BLOCK_TOKENS, Bytes, CacheKind, CachePart, KvGroup, KvLayer, PagePlace, PoolLayout, Program, Result, StateGroup, StateLayer};
 use wgpu::Buffer;
 
 use crate::feed::{Feed, Section};
 use crate::gpu::Gpu;
-use crate::kernel::{Kernel, PACK, shader};
+use crate::kernel::{Kernel, PACK, QUAD, shader};
 use crate::refusals::{rows_that_fit, too_large};
 use crate::tensor::{Split, Tensor};
 
@@ -21,11 +23,17 @@ pub(crate) fn head_packs(group: &KvGroup) -> [usize; 2] {
     [group.key_size, group.value_size].map(|size| size.div_ceil(PACK))
 }
 
+/// One head's page, as `include/state.wgsl` lays it out. Keys and values that follow it stay aligned.
+fn state_bytes(&StateGroup { key_size, value_size, .. }: &StateGroup) -> usize {
+    let quads = key_size.div_ceil(QUAD) * value_size + 2 * key_size + value_size;
+    (quads * QUAD).next_multiple_of(PACK) * size_of::<f32>()
+}
+
 /// The pool's sizes.
 pub(crate) struct PoolPlan {
     layout: PoolLayout,
     regions: Vec<Split>,
-    /// Blocks that [`BLOCK_TOKENS`] tokens take in all caches.
+    /// Blocks that [`BLOCK_TOKENS`] tokens take in all caches of keys and values.
     entry_blocks: usize,
 }
 
@@ -37,7 +45,7 @@ impl PoolPlan {
                 let packs: usize = head_packs(group).iter().sum();
                 [BLOCK_TOKENS * group.kv_heads * packs * PACK * program.dtype().size(), 0]
             },
-            StateGroup::head_bytes,
+            state_bytes,
         );
         let regions = layout.regions.iter().map(|&row_bytes| {
             Ok(Split {
@@ -46,7 +54,8 @@ impl PoolPlan {
                 part_rows: rows_that_fit("one KV block", row_bytes, part_limit)?,
             })
         });
-        let entry_blocks = program.caches().iter().map(|cache| cache.parts).sum();
+        let caches = program.caches().iter().filter(|cache| cache.kind != CacheKind::State);
+        let entry_blocks = caches.map(|cache| cache.parts).sum::<usize>().max(1);
         Ok(Self { regions: regions.collect::<Result<_>>()?, layout, entry_blocks })
     }
 
@@ -78,27 +87,75 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
+    /// The block table, then a region's buffers. They follow a kernel's own bindings.
+    fn buffers<'a>(&'a self, feed: &'a Feed, part: CachePart, region: usize) -> Vec<&'a Buffer> {
+        let table = feed.buffer(Section::Table(part.cache.index()));
+        [table].into_iter().chain(self.regions[region].parts.iter().map(|part| &part.buffer)).collect()
+    }
+
+    /// `Page` in `include/types.wgsl`.
+    fn page(&self, program: &Program, part: CachePart, place: PagePlace, pack_bytes: usize) -> [usize; 5] {
+        let Split { part_rows, row_bytes, .. } = self.regions[place.region].split;
+        let entry_blocks = program.caches()[part.cache.index()].parts;
+        [entry_blocks, part.part, part_rows, row_bytes / pack_bytes, place.offset / pack_bytes]
+    }
+
     pub(crate) fn layer<'a>(&'a self, program: &Program, feed: &'a Feed, kv: KvLayer) -> LayerCache<'a> {
-        let ([page, _], place) = (self.layout.place(kv), program.cache_part(kv));
-        let (region, pack_bytes) = (&self.regions[page.region], PACK * program.dtype().size());
-        let table = feed.buffer(Section::Table(place.cache.index()));
+        let ([place, _], part) = (self.layout.place(kv), program.cache_part(kv));
         LayerCache {
-            buffers: [table].into_iter().chain(region.parts.iter().map(|part| &part.buffer)).collect(),
-            args: [
-                program.caches()[place.cache.index()].parts,
-                place.part,
-                region.split.part_rows,
-                region.split.row_bytes / pack_bytes,
-                page.offset / pack_bytes,
-            ],
+            buffers: self.buffers(feed, part, place.region),
+            args: self.page(program, part, place, PACK * program.dtype().size()),
             head_packs: head_packs(program.kv_group(kv)),
         }
     }
+
+    /// A recurrent layer's heads, by region.
+    pub(crate) fn state<'a>(
+        &'a self,
+        gpu: &Gpu,
+        program: &Program,
+        feed: &'a Feed,
+        layer: StateLayer,
+    ) -> Result<Vec<StateRegion<'a>>> {
+        let mut regions = BTreeMap::<usize, (usize, Vec<u32>)>::new();
+        for head in 0..program.state().map_or(0, |group| group.value_heads) {
+            let place = self.layout.state_place(layer, head);
+            let page = self.page(program, program.state_part(layer, head), place, size_of::<[f32; QUAD]>());
+            let (count, words) = regions.entry(place.region).or_default();
+            *count += 1;
+            words.extend([head].into_iter().chain(page).map(|word| word as u32));
+        }
+        let regions = regions.into_iter().map(|(region, (count, words))| {
+            let buffers = self.buffers(feed, program.state_part(layer, 0), region);
+            Ok(StateRegion { buffers, heads: gpu.constants(&words)?, count })
+        });
+        regions.collect()
+    }
+}
+
+/// WGSL cannot index a list of buffers, so this declares the table and each buffer after a kernel's own `bindings`,
+/// and functions that pick among them: `cache_load`, and if it `writes`, `cache_store`.
+fn with_region(kernel: Kernel, bindings: usize, buffers: &[&Buffer], element: &str, writes: bool) -> Kernel {
+    let (count, mode) = (buffers.len() - 1, if writes { "read_write" } else { "read" });
+    let mut source = format!("@group(0) @binding({bindings}) var<storage> table: array<u32>;\n");
+    for (buffer, binding) in (0..count).zip(bindings + 1..) {
+        source += &format!("@group(0) @binding({binding}) var<storage, {mode}> pool{buffer}: array<{element}>;\n");
+    }
+    let pick = |before: &str, after: &str| -> String {
+        let act = |buffer| format!("{before}pool{buffer}[place.index]{after}");
+        let cases = (0..count - 1).map(|buffer| format!("if place.buffer == {buffer}u {{ {} }}\n", act(buffer)));
+        cases.chain([act(count - 1)]).collect()
+    };
+    source += &format!("fn cache_load(place: Place) -> {element} {{\n{}\n}}\n", pick("return ", ";"));
+    if writes {
+        source += &format!("fn cache_store(place: Place, value: {element}) {{\n{}\n}}\n", pick("", " = value; return;"));
+    }
+    kernel.constant("POOL_BUFFERS", count).include(&source).include(shader!("include/pool"))
 }
 
 /// What a kernel needs to find one layer's keys and values.
 pub(crate) struct LayerCache<'a> {
-    /// The block table, then the region's buffers. They follow the kernel's own bindings.
+    /// They follow the kernel's own bindings.
     pub(crate) buffers: Vec<&'a Buffer>,
     /// `Page` in `include/types.wgsl`.
     pub(crate) args: [usize; 5],
@@ -108,45 +165,34 @@ pub(crate) struct LayerCache<'a> {
 impl LayerCache<'_> {
     /// Gives `cache_load` to a kernel that has `bindings` of its own.
     pub(crate) fn reader(&self, kernel: Kernel, bindings: usize) -> Kernel {
-        let signature = "cache_load(place: Place) -> Pack";
-        self.access(kernel, bindings, "read", signature, |element| format!("return {element};"))
+        self.access(kernel, bindings, false)
     }
 
     /// The same for `cache_store`.
     pub(crate) fn writer(&self, kernel: Kernel, bindings: usize) -> Kernel {
-        let signature = "cache_store(place: Place, value: Pack)";
-        self.access(kernel, bindings, "read_write", signature, |element| {
-            format!("{element} = value; return;")
-        })
+        self.access(kernel, bindings, true)
     }
 
-    /// WGSL cannot index a list of buffers, so this declares each one and a function that picks among them.
-    fn access(
-        &self,
-        kernel: Kernel,
-        bindings: usize,
-        mode: &str,
-        signature: &str,
-        act: impl Fn(&str) -> String,
-    ) -> Kernel {
-        let count = self.buffers.len() - 1;
-        let mut source = format!("@group(0) @binding({bindings}) var<storage> table: array<u32>;\n");
-        let mut body = String::new();
-        for (buffer, binding) in (0..count).zip(bindings + 1..) {
-            source +=
-                &format!("@group(0) @binding({binding}) var<storage, {mode}> pool{buffer}: array<Pack>;\n");
-            let action = act(&format!("pool{buffer}[place.index]"));
-            body += &if buffer + 1 < count {
-                format!("if place.buffer == {buffer}u {{ {action} }}\n")
-            } else {
-                action
-            };
-        }
-        kernel
+    fn access(&self, kernel: Kernel, bindings: usize, writes: bool) -> Kernel {
+        with_region(kernel, bindings, &self.buffers, "Pack", writes)
             .constant("KEY_PACKS", self.head_packs[0])
             .constant("VALUE_PACKS", self.head_packs[1])
-            .constant("POOL_BUFFERS", count)
-            .include(&format!("{source}fn {signature} {{\n{body}\n}}\n"))
             .include(shader!("include/cache"))
+    }
+}
+
+/// The heads of a recurrent layer whose state is in one region.
+pub(crate) struct StateRegion<'a> {
+    /// They follow the kernel's own bindings.
+    pub(crate) buffers: Vec<&'a Buffer>,
+    /// A `Head` of `include/state.wgsl` for each.
+    pub(crate) heads: Buffer,
+    pub(crate) count: usize,
+}
+
+impl StateRegion<'_> {
+    /// Gives the state to a kernel that has `bindings` of its own.
+    pub(crate) fn access(&self, kernel: Kernel, bindings: usize) -> Kernel {
+        with_region(kernel, bindings, &self.buffers, "vec4f", true).include(shader!("include/state"))
     }
 }

@@ -8,7 +8,7 @@ use wgpu::Buffer;
 use crate::feed::Feed;
 use crate::gpu::Gpu;
 use crate::kernel::PACK;
-use crate::memory_plan::{MemoryPlan, Stored};
+use crate::memory_plan::{MemoryPlan, Stored, WORKSPACES};
 use crate::pool::Pool;
 use crate::tensor::Tensor;
 use crate::weights;
@@ -31,8 +31,8 @@ pub(crate) struct Storage {
     pub(crate) last_tokens: Buffer,
     pub(crate) results: Buffer,
     pub(crate) masks: Buffer,
-    /// Passes data from one launch of an op to the next.
-    pub(crate) workspace: Buffer,
+    /// They pass data from one launch of an op to the next.
+    pub(crate) workspaces: [Buffer; WORKSPACES],
     /// Fills a binding that a launch does not read.
     pub(crate) unused: Buffer,
 }
@@ -45,13 +45,10 @@ impl Storage {
         plan: &MemoryPlan,
         source: Weights<'_>,
     ) -> Result<Self> {
-        let orders = program.orders().iter().map(|order| {
-            let buffer = gpu.storage(size_of_val(&order[..]))?;
-            gpu.queue.write_buffer(&buffer, 0, bytemuck::cast_slice(order));
-            Ok(buffer)
-        });
+        let orders = program.orders().iter().map(|order| gpu.constants(order));
         let slots =
             plan.slots.map(|rows| Ok(Slots { counts: rows.allocate(gpu)?, logits: rows.allocate(gpu)? }));
+        let [first, second, third] = plan.workspace_bytes.map(|bytes| gpu.storage(bytes));
         Ok(Self {
             pool: plan.pool.allocate(gpu)?,
             orders: orders.collect::<Result<_>>()?,
@@ -61,7 +58,7 @@ impl Storage {
             last_tokens: gpu.storage(limits.sequences * size_of::<u32>())?,
             results: gpu.storage(plan.result_bytes)?,
             masks: gpu.storage(plan.mask_bytes)?,
-            workspace: gpu.storage(plan.workspace_bytes)?,
+            workspaces: [first?, second?, third?],
             unused: gpu.storage(size_of::<[f32; PACK]>())?,
             weights: weights::load(gpu, program, plan, source)?,
         })

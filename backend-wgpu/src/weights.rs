@@ -8,7 +8,7 @@ use everyarch_backend_api::{DType, Program, Result, Weight, WeightKind, WeightRe
 use crate::gpu::Gpu;
 use crate::kernel::{Kernel, kernel};
 use crate::launch::Call;
-use crate::memory_plan::{COLUMN_GROUP, MemoryPlan, Stored};
+use crate::memory_plan::{COLUMN_GROUP, MAX_GROUPS, MemoryPlan, Stored};
 use crate::tensor::Tensor;
 
 /// Bytes in one upload. The host reads the next while the device copies this one.
@@ -58,7 +58,7 @@ impl Loader<'_> {
     fn upload(&mut self, reader: &dyn WeightReader, target: &Target<'_>) -> Result<()> {
         let chunk_rows = (CHUNK / target.tensor.split.row_bytes + 1).next_multiple_of(COLUMN_GROUP);
         for part in &target.tensor.parts {
-            let rows = part.within(target.weight.rows);
+            let rows = part.rows.clone();
             for start in rows.clone().step_by(chunk_rows) {
                 self.arrange(reader, target, start..rows.end.min(start + chunk_rows))?;
                 target.tensor.write(self.gpu, start, &self.arranged);
@@ -74,16 +74,21 @@ impl Loader<'_> {
     fn arrange(&mut self, reader: &dyn WeightReader, target: &Target<'_>, rows: Range<usize>) -> Result<()> {
         let &Target { stored, weight, dtype, tensor } = target;
         let (given, padded) = (weight.columns * dtype.size(), tensor.split.row_bytes);
+        let (matrix_rows, stride) = (weight.rows / weight.matrices, tensor.split.rows / weight.matrices);
         let halves = if stored.gated && weight.encoding().is_some() { 2 } else { 1 };
         self.arranged.clear();
         self.arranged.resize(rows.len() * padded, 0);
-        self.read.resize(rows.len() / halves * given, 0);
-        for half in 0..halves {
-            let first = half * weight.rows / 2 + rows.start / halves;
-            reader.read(stored.id, first..first + rows.len() / halves, dtype, &mut self.read)?;
-            let places = self.arranged.chunks_exact_mut(padded).skip(half).step_by(halves);
-            for (place, row) in places.zip(self.read.chunks_exact(given)) {
-                place[..given].copy_from_slice(row);
+        for matrix in rows.start / stride..rows.end.div_ceil(stride) {
+            let origin = matrix * stride;
+            let own = rows.start.max(origin)..rows.end.min(origin + matrix_rows);
+            self.read.resize(own.len() / halves * given, 0);
+            for half in 0..halves {
+                let first = matrix * matrix_rows + half * matrix_rows / 2 + (own.start - origin) / halves;
+                reader.read(stored.id, first..first + own.len() / halves, dtype, &mut self.read)?;
+                let places = self.arranged.chunks_exact_mut(padded).skip(own.start - rows.start + half);
+                for (place, row) in places.step_by(halves).zip(self.read.chunks_exact(given)) {
+                    place[..given].copy_from_slice(row);
+                }
             }
         }
         if stored.gated && weight.encoding().is_none() {
@@ -102,15 +107,12 @@ pub(crate) fn random_kernel(dtype: DType) -> Kernel {
 fn randomize(gpu: &Gpu, &Target { stored, weight, dtype, tensor }: &Target<'_>) -> Result<()> {
     let mut encoder = gpu.encoder();
     for part in &tensor.parts {
-        let rows = part.within(weight.rows);
-        let gate_rows = if stored.gated { weight.rows / 2 } else { 0 };
-        let args = [stored.id.index(), rows.start, rows.len(), weight.columns, gate_rows];
+        let (rows, matrix_rows) = (&part.rows, weight.rows / weight.matrices);
+        let args = [stored.id.index(), rows.start, rows.len(), weight.columns, matrix_rows, stored.gated.into()];
         let call = Call::new(gpu, &random_kernel(dtype), &[&part.buffer], &args)?;
-        call.record(
-            &mut encoder.begin_compute_pass(&Default::default()),
-            &[],
-            [rows.len().div_ceil(COLUMN_GROUP), 1, 1],
-        );
+        let groups = rows.len() / COLUMN_GROUP;
+        let grid = [groups.min(MAX_GROUPS), 1, groups.div_ceil(MAX_GROUPS)];
+        call.record(&mut encoder.begin_compute_pass(&Default::default()), &[], grid);
     }
     gpu.submit(encoder).map(drop)
 }

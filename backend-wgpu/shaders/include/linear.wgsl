@@ -1,6 +1,4 @@
-// The operands and epilogues that every form of Linear shares. A launch covers one band of rows and
-// one part of the weight. A part has a multiple of four rows, and a gated weight has its gate and
-// up rows in turn, as does its bias.
+// Linear's operands and epilogues, as include/matmul.wgsl asks. A gated bias has its gate and up in turn.
 
 struct Args {
     rows: u32,
@@ -18,19 +16,19 @@ struct Args {
 }
 
 var<immediate> args: Args;
-@group(0) @binding(0) var<storage> input: array<Eight>;
-@group(0) @binding(1) var<storage> weight: array<Pack>;
 @group(0) @binding(2) var<storage> bias: array<vec4f>;
 @group(0) @binding(3) var<storage, read_write> out: array<f32>;
 
-// Adds the products of four inputs with four rows' weights, which `w` holds one input to a column.
-fn accumulate(sums: vec4f, x: vec4f, w: mat4x4f) -> vec4f {
-    return fma(x.wwww, w[3], fma(x.zzzz, w[2], fma(x.yyyy, w[1], fma(x.xxxx, w[0], sums))));
+fn job_of(tile: u32) -> Job {
+    return Job(tile * ROWS, min(args.rows - tile * ROWS, ROWS), 0u, args.first_column, args.columns, 0u);
 }
 
-// Stores the sums of four columns of the part, from `column` on.
-fn finish(row: u32, column: u32, sums: vec4f) {
-    if row >= args.rows || column >= args.columns {
+fn input_row(job: Job, row: u32) -> u32 {
+    return job.first_row + row;
+}
+
+fn finish(job: Job, row: u32, column: u32, sums: vec4f) {
+    if row >= job.rows || column >= args.columns {
         return;
     }
     var first = args.first_column + column;
@@ -53,6 +51,6 @@ fn finish(row: u32, column: u32, sums: vec4f) {
         count /= 2u;
     }
     for (var i = 0u; i < count; i++) {
-        out[row * args.out_stride + first + i] = results[i];
+        out[(job.first_row + row) * args.out_stride + first + i] = results[i];
     }
 }

@@ -29,12 +29,13 @@ struct Tile {
     sequence: u32,
 }
 
-// Where one layer's keys and values are in the pool.
+// Where one layer's keys and values, or one head's state, are in the pool.
 struct Page {
     // Blocks in an entry of its table, and the one among them that holds it.
     entry_blocks: u32,
     part: u32,
-    // Blocks in each buffer of its region, packs in each of them, and its own first pack there.
+    // Blocks in each buffer of its region, packs in each of them, and its own first pack there. A
+    // state's packs are vectors of four floats.
     buffer_blocks: u32,
     block_packs: u32,
     offset: u32,

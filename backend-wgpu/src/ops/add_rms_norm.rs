@@ -31,8 +31,8 @@ fn launch(
 
 impl Lower for AddRmsNorm {
     fn needs(&self, program: &Program, _: &Limits) -> Needs {
-        let workspace_width = self.branch.map_or(0, |_| program.shape(self.out).width.next_multiple_of(PACK));
-        Needs { workspace_width, ..Needs::default() }
+        let width = self.branch.map_or(0, |_| program.shape(self.out).width.next_multiple_of(PACK));
+        Needs { workspace_widths: [width, 0, 0], ..Needs::default() }
     }
 
     fn lower(&self, to: &mut Lowering<'_>) -> Result<()> {
@@ -41,7 +41,7 @@ impl Lower for AddRmsNorm {
         for (band, [residual, mut delta, second, out]) in
             to.bands([self.residual, terms[0], terms[1], self.out])
         {
-            let (rows, sum) = ((&band, to.width(self.out)), &to.storage.workspace);
+            let (rows, sum) = ((&band, to.width(self.out)), &to.storage.workspaces[0]);
             if let Some(branch) = self.branch {
                 launch(to, rows, (delta, None, out), [None, Some(branch.norms[0])], None)?;
                 launch(to, rows, (out, Some(second), sum), [Some(branch.norms[1]), None], None)?;

@@ -12,7 +12,7 @@ use crate::feed::Section;
 use crate::gpu::Gpu;
 use crate::kernel::{Kernel, PACK};
 use crate::launch::{Band, Call, Extent, Launch};
-use crate::memory_plan::Stored;
+use crate::memory_plan::{Stored, WORKSPACES};
 use crate::pool::LayerCache;
 use crate::storage::Storage;
 
@@ -33,12 +33,14 @@ for_each_op!(declare);
 /// What an op asks of memory, beyond its values and its weights as they are given.
 #[derive(Default)]
 pub(crate) struct Needs {
-    /// Bytes of the workspace.
+    /// Bytes of the first workspace.
     pub(crate) workspace: usize,
-    /// Elements of the workspace for each row of a band of tokens.
-    pub(crate) workspace_width: usize,
-    /// It reads its weights [gated](Stored::gated).
-    pub(crate) gated: bool,
+    /// Elements of each workspace for each row of a band.
+    pub(crate) workspace_widths: [usize; WORKSPACES],
+    /// The most workgroups that a row adds to a dimension of a launch, if that is more than one.
+    pub(crate) groups_in_row: usize,
+    /// The weights that it reads [gated](Stored::gated).
+    pub(crate) gated: Vec<WeightId>,
 }
 
 trait Lower {

@@ -1,5 +1,5 @@
 //! Rotates heads and fills the cache. Any norms come first, in a launch of their own, because every binding
-//! that they would add is one fewer for the pool. They write to the workspace, since `qkv` may have other readers.
+//! that they would add is one fewer for the pool. They write to a workspace, since `qkv` may have other readers.
 
 use everyarch_backend_api::ops::{Heads, RopeStoreKv};
 use everyarch_backend_api::{KvGroup, Limits, Program, Result};
@@ -35,8 +35,8 @@ fn rotated(op: &RopeStoreKv) -> Heads {
 
 impl Lower for RopeStoreKv {
     fn needs(&self, program: &Program, _: &Limits) -> Needs {
-        let workspace_width = self.norms.map_or(0, |_| rotated(self).width(program.kv_group(self.kv)));
-        Needs { workspace_width, ..Needs::default() }
+        let width = self.norms.map_or(0, |_| rotated(self).width(program.kv_group(self.kv)));
+        Needs { workspace_widths: [width, 0, 0], ..Needs::default() }
     }
 
     fn lower(&self, to: &mut Lowering<'_>) -> Result<()> {
@@ -50,7 +50,7 @@ impl Lower for RopeStoreKv {
         for (band, [mut qkv, queries]) in to.bands([self.qkv, self.queries]) {
             if let Some(norms) = self.norms {
                 let kernel = kernel!("head_norms").reductions().include(shader!("include/heads"));
-                let normed = &to.storage.workspace;
+                let normed = &to.storage.workspaces[0];
                 let buffers = [qkv, to.vector(norms.query), to.vector(norms.key), normed];
                 let args = [&given[..], &turning, &[norms.values.into(), float(norms.epsilon)]].concat();
                 to.launch_rows(&kernel, &buffers, &args, &band, all_heads)?;

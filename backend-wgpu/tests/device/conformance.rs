@@ -66,7 +66,7 @@ fn tiny_cases_pass_without_f16_or_subgroups() {
 
 #[test]
 fn tiny_cases_pass_with_every_tensor_split() {
-    check_split(&[DType::F16], Scale::Tiny, &[4 << 10, 32 << 10, 256 << 10]);
+    check_split(&[DType::F16], Scale::Tiny, &[4 << 10, 32 << 10, 256 << 10, 1 << 20]);
 }
 
 #[test]

@@ -20,6 +20,14 @@ pub(super) enum Bug {
     ForgetsStatesInDecodes,
     SwapsRatesAndBiases,
     GatesBySilu,
+    WeighsExpertsEqually,
+    TakesTheLastOfEqualExperts,
+    OpensTheSharedExpertsGate,
+    AlwaysRenormalises,
+    DropsExpertFactors,
+    DropsExpertBiases,
+    DropsTheClamp,
+    DropsAttentionsGate,
     TopKKeepsOneMore,
     IgnoresTopP,
     IgnoresMinP,
@@ -114,6 +122,11 @@ impl Bug {
                 (Self::SwapsRatesAndBiases, Op::DeltaRule(op)) => {
                     std::mem::swap(&mut op.recurrence.log_rates, &mut op.recurrence.step_biases)
                 }
+                (Self::AlwaysRenormalises, Op::Experts(op)) => op.mixture.routing.renormalised = true,
+                (Self::DropsExpertFactors, Op::Experts(op)) => op.mixture.routing.factors = None,
+                (Self::DropsExpertBiases, Op::Experts(op)) => op.mixture.routed.biases = None,
+                (Self::DropsTheClamp, Op::Experts(op)) => op.mixture.limit = op.mixture.limit.and(Some(f32::MAX)),
+                (Self::DropsAttentionsGate, Op::Multiply(op)) => op.activation = Activation::Identity,
                 (Self::GatesBySilu, Op::DeltaRule(op)) => op.recurrence.gate = Activation::Silu,
                 (Self::ReadsLayerZero, Op::Attention(Attention { kv, .. })) => kv.layer = 0,
                 (Self::DropsSinks, Op::Attention(op)) => op.sinks = None,
@@ -142,6 +155,19 @@ impl Bug {
                 step.tokens.iter_mut().filter(|token| **token == LAST_SAMPLED).for_each(|token| *token = 0);
             }
             _ => {}
+        }
+    }
+
+    /// Changes a row of scores for `count` experts, and any shared one.
+    pub(super) fn misread_scores(self, scores: &mut [f32], count: usize) {
+        for (expert, score) in scores.iter_mut().enumerate() {
+            *score = match (self, expert < count) {
+                // A power of two keeps their order.
+                (Self::WeighsExpertsEqually, true) => *score / 1024.0,
+                (Self::TakesTheLastOfEqualExperts, true) => *score + expert as f32 * 1e-6,
+                (Self::OpensTheSharedExpertsGate, false) => 50.0,
+                _ => *score,
+            };
         }
     }
 

@@ -237,6 +237,12 @@ impl Rounding {
             if self.bug == Some(Bug::CacheTurnsNanToZero) && op.kind() == OpKind::RopeStoreKv {
                 values.iter_mut().filter(|value| value.is_nan()).for_each(|value| *value = 0.0);
             }
+            if let (Some(bug), Op::Experts(op)) = (self.bug, op)
+                && value == op.scores
+            {
+                let count = op.mixture.routed.count(&self.machine.program);
+                values.chunks_mut(shape.width).for_each(|row| bug.misread_scores(row, count));
+            }
             self.machine.set(value, values);
         }
         self.machine.contributions = self.contributions(op, &step);

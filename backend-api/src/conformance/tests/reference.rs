@@ -3,10 +3,10 @@
 use crate::conformance::sampler::Sampler;
 use crate::conformance::schedule::one_sequence;
 use crate::conformance::trial::values;
-use crate::ops::{Epilogue, Linear, attend, rms_norm, rotate, round_to_int8, side_by_side, sum_of_ranks};
+use crate::ops::{Epilogue, Experts, Linear, Mixture, Mlps, Routing, attend, rms_norm, rotate, round_to_int8, side_by_side, sum_of_ranks};
 use crate::reference::dequantise;
 use crate::sampling::Sampling;
-use crate::{Activation, Choice, DType, KvGroup, Packing, Precision, ProgramBuilder, Rope, Rows};
+use crate::{Activation, Choice, DType, Encoding, WeightId, KvGroup, Packing, Precision, ProgramBuilder, Rope, Rows};
 
 #[track_caller]
 fn assert_close(got: &[f32], wanted: &[f32]) {
@@ -43,6 +43,60 @@ fn ops_give_the_values_of_their_formulas() {
     let group = KvGroup::new(1, 1, 1, Rope::new(vec![1.0; 2]));
     assert_close(&attend(&group, &[1.0; 4], None, &seen), &[7.0, 1.0, 4.0, -2.0]);
     assert_close(&attend(&group, &[1.0; 4], Some(4f32.ln()), &seen), &[3.5, 0.5, 2.0, -1.0]);
+}
+
+#[test]
+fn experts_give_the_values_of_their_formulas() {
+    // Three experts and a shared one, of width 1 and with no activation, on the input 2.
+    let result = |scores: &[f32], change: &dyn Fn(&mut Mixture, [WeightId; 3])| {
+        let p = ProgramBuilder::new(DType::F32);
+        let [routed, shared] = [3, 1].map(|count| Mlps {
+            gate_up: p.stacked(count, 2, 1, Encoding::Dense),
+            down: p.stacked(count, 1, 1, Encoding::Dense),
+            biases: None,
+        });
+        let weights: [&[f32]; 7] = [
+            &[1.0, 1.0, 2.0, -3.0, 0.5, 5.0],
+            &[1.0, 0.5, 10.0],
+            &[1.0, 2.0],
+            &[3.0],
+            &[1.0, 2.0, 3.0],
+            &[0.0, 0.0, 0.0, 0.0, 1.0, -9.0],
+            &[0.0, 8.0, 0.0],
+        ];
+        let mut mixture = Mixture {
+            routed,
+            routing: Routing { chosen: 2, renormalised: true, factors: None },
+            shared: (scores.len() == 4).then_some(shared),
+            activation: Activation::Identity,
+            limit: None,
+            scale: 1.0,
+        };
+        change(&mut mixture, [p.gain(3), p.bias(6), p.bias(3)]);
+        let (input, logits) =
+            (p.input(Rows::Tokens, 1, Precision::Model), p.input(Rows::Tokens, scores.len(), Precision::Full));
+        let op = Experts { input, scores: logits, mixture, out: p.experts(input, logits, mixture) };
+        let program = p.finish().unwrap();
+        op.row(&program, &[2.0], scores, |id, row| {
+            weights[id.index()].chunks(program.weight(id).columns).nth(row).unwrap().to_vec()
+        })[0]
+    };
+    // The experts give 4, -12 and 100, and the shared one 24. The softmax is 1/10, 6/10 and 3/10.
+    let scores = [1f32, 6.0, 3.0, 3.0].map(f32::ln);
+    let routed = &scores[..3];
+    let got = [
+        result(routed, &|_, _| {}),
+        result(&scores, &|mixture, _| mixture.scale = 0.5),
+        result(&[-0.0, 0.0, 0.0], &|_, _| {}),
+        result(routed, &|mixture, _| mixture.routing.renormalised = false),
+        result(routed, &|mixture, [factors, ..]| mixture.routing.factors = Some(factors)),
+        result(routed, &|mixture, [_, gate_up, down]| {
+            (mixture.routed.biases, mixture.limit) = (Some([gate_up, down]), Some(3.0));
+        }),
+    ];
+    // Clamped and biased, expert 1 gives 3 * (-3 + 1) / 2 + 8, and expert 2 gives 2 * (1 + 1) * 10.
+    let wanted = [76.0 / 3.0, (76.0 / 3.0 + 18.0) / 2.0, -4.0, 22.8, 84.0, 50.0 / 3.0];
+    assert_close(&got.map(|value| value / 10.0), &wanted.map(|value| value / 10.0));
 }
 
 #[test]

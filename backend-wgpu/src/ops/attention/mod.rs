@@ -32,7 +32,7 @@ impl Lower for Attention {
         let args = [&layer[..], &cache.args].concat();
         let form = if tiles::fits(group) { to.settings.form } else { Form::Plain };
         let complete = |kernel: Kernel| kernel.of_form(form).include(shader!("include/attention"));
-        let (tiles, partials) = (to.fed(Section::Tiles), &to.storage.workspace);
+        let (tiles, partials) = (to.fed(Section::Tiles), &to.storage.workspaces[0]);
 
         for (band, [queries, out]) in to.bands([self.queries, self.out]) {
             if form == Form::Plain {

@@ -2,10 +2,12 @@
 //! their tokens on the device.
 
 mod gemma;
+mod hybrid;
 mod llama;
 mod traffic;
 
 use self::gemma::Gemma;
+use self::hybrid::{HYBRID, SMALL_STATES};
 use self::llama::{BEYOND_F16, INT4, INT8, LARGE, MEDIUM, MODERN, SHALLOW, SMALL, WIDE_INT4};
 use self::traffic::Traffic;
 use super::{List, Mode};
@@ -16,7 +18,7 @@ use crate::conformance::sampler::{Sampler, masks_as_biases};
 use crate::conformance::schedule::Schedule;
 use crate::conformance::tolerance::{MODEL, Tolerance, typical};
 use crate::conformance::trial::{Check, Trial, require, same_bits};
-use crate::{DType, KvFormat, Limits, Program, Rank, Sampled, Step, StepResult};
+use crate::{DType, Encoding, KvFormat, Limits, Packing, Program, Rank, Sampled, Step, StepResult};
 
 trait Model: Copy + Send + Sync + 'static {
     /// One rank's program and weights.
@@ -44,6 +46,7 @@ pub(super) fn add(list: &mut List) {
     add_case(list, Tiny, AsGiven, "int4-act-order", INT4, Traffic::mixed());
     add_case(list, Tiny, AsGiven, "int8-padded-batches", INT8, Traffic::padded());
     add_case(list, Tiny, AsGiven, "two-caches", GEMMA, Traffic { twice: true, ..Traffic::mixed() });
+    add_case(list, Tiny, AsGiven, "hybrid-padded-batches", HYBRID, Traffic::padded());
 
     add_case(list, Full, AsGiven, "medium", MEDIUM, Traffic::mixed());
     add_case(list, Full, AsGiven, "medium-padded-batches", MEDIUM, Traffic::padded());
@@ -61,6 +64,12 @@ pub(super) fn add(list: &mut List) {
     add_case(list, Full, Plain, "two-caches", GEMMA, Traffic { twice: true, ..Traffic::mixed() });
     let half_int8 = Gemma([KvFormat::Model, KvFormat::Int8]);
     add_case(list, Full, AsGiven, "two-caches-int8", half_int8, Traffic { twice: true, ..Traffic::mixed() });
+    add_case(list, Full, AsGiven, "hybrid", HYBRID, Traffic { twice: true, ..Traffic::mixed() });
+    add_case(list, Full, AsGiven, "hybrid-replayed-to-70", HYBRID, Traffic::replayed(70));
+    add_case(list, Full, Invariant, "hybrid-twins-100", HYBRID, Traffic::twins(100));
+    add_case(list, Full, Plain, "hybrid", SMALL_STATES, Traffic::mixed());
+    let int4 = SMALL_STATES.encoded(Encoding::Integer(Packing { bits: 4, group: 32 }));
+    add_case(list, Full, AsGiven, "hybrid-int4-profiled", int4, Traffic { profiled: true, ..Traffic::padded() });
 
     add_case(list, Card, AsGiven, "large", LARGE, Traffic::mixed());
     add_case(list, Card, AsGiven, "replayed-to-4096", SHALLOW, Traffic::replayed(4096));
@@ -75,7 +84,9 @@ pub(super) fn add_sharded(list: &mut List) {
     add_case(list, Tiny, AsGiven, "sharded-masked", SHALLOW, Traffic { masked: true, ..Traffic::shared() });
     add_case(list, Tiny, Invariant, "sharded-twins-40", SHALLOW, Traffic::twins(40));
     add_case(list, Tiny, AsGiven, "sharded-two-caches", GEMMA, Traffic::mixed());
+    add_case(list, Tiny, AsGiven, "sharded-hybrid-padded-batches", SMALL_STATES, Traffic::padded());
 
+    add_case(list, Full, AsGiven, "sharded-hybrid", HYBRID, Traffic::mixed());
     add_case(list, Full, AsGiven, "sharded-replayed-to-200", INT8, Traffic::replayed(200));
     add_case(list, Full, NoCustomSums, "sharded-padded-batches", SMALL, Traffic::padded());
     add_case(list, Full, AsGiven, "sharded-medium", MEDIUM, Traffic::mixed());

@@ -1,4 +1,4 @@
-// Linear for many rows, bound by arithmetic.
+// A matmul for many rows, bound by arithmetic.
 //
 // A workgroup of 128 threads makes a 64 x 64 tile, and each thread 8 rows by 4 columns of it. K
 // advances 16 at a time through workgroup memory, while the next 16 wait in registers.
@@ -6,9 +6,9 @@
 // Both tiles are [k / 4][row], with vectors along K. Weight rows are dealt out, row 4t + j at
 // place 16j + t, so that neighbouring threads read neighbouring vectors.
 //
-// Grid: (input rows / 64, weight rows / 64).
+// Grid: (tiles, weight rows / 64).
 
-const TILE = 64u;
+const TILE = ROWS;
 // The padding puts the two threads that fill one row in different banks.
 const STRIDE = TILE + 2u;
 
@@ -17,14 +17,18 @@ var<workgroup> weights: array<vec4f, 4u * STRIDE>;
 
 @compute @workgroup_size(128)
 fn main(@builtin(local_invocation_index) index: u32, @builtin(workgroup_id) group: vec3u) {
-    let first_row = group.x * TILE;
+    let job = job_of(group.x);
     let first_column = group.y * TILE;
+    if first_column >= job.columns {
+        return;
+    }
 
     // What this thread loads. Past an edge it repeats the last row, whose sums are never stored.
     let place = index / 2u;
     let side = index % 2u;
-    let input_at = min(first_row + place, args.rows - 1u) * args.packs;
-    let weight_at = min(first_column + place % 16u * 4u + place / 16u, args.columns - 1u) * args.packs;
+    let input_at = input_start(job, place);
+    let column = min(first_column + place % 16u * 4u + place / 16u, job.columns - 1u);
+    let weight_at = (job.first_weight + column) * args.packs;
     let filled = side * 2u * STRIDE + place;
 
     // What it sums.
@@ -63,6 +67,6 @@ fn main(@builtin(local_invocation_index) index: u32, @builtin(workgroup_id) grou
         }
     }
     for (var r = 0u; r < 8u; r++) {
-        finish(first_row + down + r, first_column + across * 4u, sums[r]);
+        finish(job, down + r, first_column + across * 4u, sums[r]);
     }
 }
