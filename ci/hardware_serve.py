@@ -1,4 +1,4 @@
-"""Serves a small checkpoint on a device, uses it as a client would, and saves the logprobs that it gave."""
+"""Serves small checkpoints on a device, uses them as a client would, and saves the logprobs that they gave."""
 
 from __future__ import annotations
 
@@ -113,25 +113,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", required=True)
     parser.add_argument("--device", required=True, help="everyarch's --device, such as cuda:0")
-    parser.add_argument("--checkpoint", required=True, type=Path, help="a folder to write it to")
+    parser.add_argument("--checkpoints", required=True, type=Path, help="a folder to write them to")
     parser.add_argument("--replies", required=True, type=Path, help="a file for hardware_transformers.py")
     parser.add_argument("--small", action="store_true", help="a size that the emulator can afford")
     args = parser.parse_args()
 
-    vocabulary = hardware_checkpoint.write(args.checkpoint, args.small)
-    command = [args.binary, "serve", str(args.checkpoint), "--device", args.device]
-    command += ["--served-model-name", MODEL, "--host", "127.0.0.1", "--port", "0"]
-    command += ["--max-total-tokens", "512", "--max-num-seqs", "4"] if args.small else []
-    by_dtype: dict[str, list[Json]] = {}
-    for dtype in ("auto", "float16"):
-        if dtype in by_dtype:
-            continue
-        with serving([*command, "--dtype", dtype]) as url:
-            answers = replies(url, vocabulary, args.small)
-            info = fetch(f"{url}/server_info")
-            by_dtype[info["dtype"]] = answers
-            args.replies.write_text(json.dumps(by_dtype))
-            require(info["kernels"] == "tuned", f"{info['kernels']} kernels served in {info['dtype']}")
+    saved: dict[str, dict[str, list[Json]]] = {}
+    for family in hardware_checkpoint.FAMILIES:
+        vocabulary = hardware_checkpoint.write(args.checkpoints / family, family, args.small)
+        command = [args.binary, "serve", str(args.checkpoints / family), "--device", args.device]
+        command += ["--served-model-name", MODEL, "--host", "127.0.0.1", "--port", "0"]
+        command += ["--max-total-tokens", "512", "--max-num-seqs", "4"] if args.small else []
+        by_dtype = saved.setdefault(family, {})
+        for dtype in ("auto", "float16"):
+            if dtype in by_dtype:
+                continue
+            with serving([*command, "--dtype", dtype]) as url:
+                answers = replies(url, vocabulary, args.small)
+                info = fetch(f"{url}/server_info")
+                by_dtype[info["dtype"]] = answers
+                args.replies.write_text(json.dumps(saved))
+                require(info["kernels"] == "tuned", f"{info['kernels']} kernels served {family} in {info['dtype']}")
     client = "the openai client" if HAS_OPENAI else "plain HTTP, as openai is not installed"
     print(f"tuned {info['backend']} kernels served {' and '.join(by_dtype)} to {client}")
 

@@ -34,7 +34,7 @@ def errors(model: Any, replies: list[dict[str, Any]]) -> dict[str, list[float]]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkpoint", type=Path)
+    parser.add_argument("checkpoints", type=Path)
     parser.add_argument("replies", type=Path)
     args = parser.parse_args()
     for package in ("transformers", "torch"):
@@ -43,16 +43,20 @@ def main() -> int:
             return SKIPPED
     import transformers
 
-    # On the CPU, where no product is rounded to TF32. The weights are bfloat16 on disk, so no cast loses any.
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.checkpoint, attn_implementation="eager")
-    model = model.float().eval()
     figures, is_close = [], True
-    for dtype, replies in json.loads(args.replies.read_bytes()).items():
-        for phase, found in errors(model, replies).items():
-            mean, worst = statistics.fmean(found), max(found)
-            is_within = mean < BOUNDS[dtype][0] and worst < BOUNDS[dtype][1]
-            figures.append(f"{dtype} {phase} {mean:.4f}/{worst:.4f}{'' if is_within else ' (TOO FAR)'}")
-            is_close &= is_within
+    for family, by_dtype in json.loads(args.replies.read_bytes()).items():
+        if importlib.util.find_spec(f"transformers.models.{family}") is None:
+            figures.append(f"{family} skipped, as this version lacks it")
+            continue
+        # On the CPU, where no product is rounded to TF32. The weights are bfloat16 on disk, so no cast loses any.
+        model = transformers.AutoModelForCausalLM.from_pretrained(args.checkpoints / family, attn_implementation="eager")
+        model = model.float().eval()
+        for dtype, replies in by_dtype.items():
+            for phase, found in errors(model, replies).items():
+                mean, worst = statistics.fmean(found), max(found)
+                is_within = mean < BOUNDS[dtype][0] and worst < BOUNDS[dtype][1]
+                figures.append(f"{family} {dtype} {phase} {mean:.4f}/{worst:.4f}{'' if is_within else ' (TOO FAR)'}")
+                is_close &= is_within
     verdict = "" if is_close else "FAILED: "
     print(f"{verdict}mean/worst error against transformers {transformers.__version__}: {', '.join(figures)}")
     return int(not is_close)

@@ -245,7 +245,8 @@ struct TiledExperts {
         auto row_of = [&](u32 row) { return work.input_row(work.pair(min(row, work.tile.rows - 1))); };
         work.template with_layout<Weights>([&]<class Layout>(Layout) INLINED {
             TiledLinear<Format, Layout, Shape>::multiply(
-                work.linear(), row_of, work.weight_rows(first_column), StepRange(work.linear().steps), sums);
+                work.linear(), row_of, work.weight_rows(first_column), StepRange(work.linear().steps), sums,
+                Shape::DOWN == 1 ? work.tile.rows : Shape::ROWS);
         });
         if (Linear::warp_row() >= work.tile.rows) return;
         u32 rows[Linear::DOWN][arch::LANE_ROWS];
@@ -277,11 +278,11 @@ struct PlainExperts {
     }
 };
 
-// Half of Linear's large tile, in as much shared memory. A prompt of 2,048 tokens brings 64 to each of 256
-// experts.
+// Half of Linear's large tile, in as much shared memory. A prompt of 2,048 tokens brings 64 rows to each of
+// 256 experts on average, so most tiles are part full. Every warp has all the rows, so that all skip the
+// empty ones.
 using ExpertsSmallTile =
-    TileShape<tiles::TileLarge::ROWS / 2, tiles::TileLarge::COLUMNS, tiles::TileLarge::DOWN,
-              tiles::TileLarge::ACROSS, tiles::TileLarge::STAGES * 4 / 3>;
+    TileShape<tiles::TileLarge::ROWS / 2, tiles::TileLarge::COLUMNS, 1, 4, tiles::TileLarge::STAGES * 4 / 3>;
 
 #define EXPERTS_KERNELS(suffix, ...)                                                 \
     KERNEL(experts_stream_##suffix, StreamingExperts<__VA_ARGS__>)                   \

@@ -50,8 +50,10 @@ struct TiledLinear {
             }
         }
 
-        DEVICE void multiply(Tiles& sums) const {
+        DEVICE void multiply(Tiles& sums, u32 rows) const {
             UNROLL for (int m = 0; m < DOWN; ++m) {
+                if (m > 0 && 16u * m >= rows) continue;
+
                 UNROLL for (int n = 0; n < ACROSS; ++n) Format::multiply(sums[m][n], left[m], right[n]);
             }
         }
@@ -62,10 +64,10 @@ struct TiledLinear {
     DEVICE static u32 warp_column() { return arch::warp() % Shape::ACROSS * ACROSS * 16; }
 
     // `row_of` gives the input's row for each of the tile's, and `weight_row_of` the weight's for each
-    // column.
+    // column. A warp multiplies only its first `warp_rows`, rounded up to 16.
     template <class RowOf, class WeightRowOf>
     DEVICE static void multiply(const Arguments& a, RowOf row_of, WeightRowOf weight_row_of, StepRange range,
-                                Tiles& sums) {
+                                Tiles& sums, u32 warp_rows = 16 * DOWN) {
         u32 copy_row = arch::thread() / STEP_CHUNKS, copy_chunk = arch::thread() % STEP_CHUNKS;
         u32 sources[COPIES];
         UNROLL for (int i = 0; i < INPUT_COPIES; ++i) {
@@ -120,19 +122,19 @@ struct TiledLinear {
         NO_UNROLL for (u32 step = range.first; step + 1 < range.end; ++step) {
             u32 next = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
             late.load(stage + input_rows, stage + weight_rows, 1);
-            early.multiply(sums);
+            early.multiply(sums, warp_rows);
             finish_copy(next);
             load_packed(step + 2);
             // Past this, the next stage is whole, and every warp has this one in its registers.
             arch::barrier();
             early.load(next + input_rows, next + weight_rows, 0);
             start_copy(step + STAGES, stage);
-            late.multiply(sums);
+            late.multiply(sums, warp_rows);
             stage = next;
         }
         late.load(stage + input_rows, stage + weight_rows, 1);
-        early.multiply(sums);
-        late.multiply(sums);
+        early.multiply(sums, warp_rows);
+        late.multiply(sums, warp_rows);
     }
 
     DEVICE static void run(const Arguments& a) {

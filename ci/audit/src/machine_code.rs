@@ -11,7 +11,7 @@ use serde::Deserialize;
 use crate::rig::in_repository;
 
 /// How the names of the sources with tuned kernels start.
-const OPS: [&str; 2] = ["linear", "attention"];
+const OPS: [&str; 3] = ["linear", "experts", "attention"];
 
 /// One vendor's tool and mnemonics.
 struct Dialect {
@@ -86,7 +86,7 @@ impl Dialect {
         let has = |line: &str, marks: &[&str]| marks.iter().any(|mark| line.contains(mark));
         // A product's weights are its streaming loads. Attention loads only the cache between its first and last
         // matrix instructions.
-        let is_product = name.starts_with("linear");
+        let is_product = name.starts_with("linear") || name.starts_with("experts");
         let matrices =
             || lines.iter().enumerate().filter(|(_, line)| line.contains(self.matrix)).map(|(at, _)| at);
         let main = if is_product {

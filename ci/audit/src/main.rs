@@ -3,6 +3,7 @@
 
 mod host;
 mod machine_code;
+mod moe;
 mod rig;
 #[cfg(test)]
 mod tests;

@@ -4,6 +4,8 @@
 //! A row of the table has the worst of its launches in each column. The audit fails if a figure passes its limit or
 //! differs from [`RECORD`], if a kernel that it runs has a bank conflict, or if any tuned kernel spills.
 
+mod experts;
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::ops::Range;
@@ -144,11 +146,16 @@ impl Auditor {
             Probe(&mut runner).write(input, &vec![1.0; tokens * program.shape(input).width])?;
             rig::step(&mut runner, &limits, position, tokens)?;
         }
-        let mut launches = take_launches()?;
+        self.take_launches()?.pop().context("no kernel ran")
+    }
+
+    /// The launches since the last call, whose bank conflicts it notes.
+    fn take_launches(&mut self) -> Result<Vec<Launch>> {
+        let launches = take_launches()?;
         for launch in launches.iter().filter(|launch| self.code.contains_key(&launch.kernel)) {
             *self.bank_conflicts.entry(launch.kernel.clone()).or_default() += launch.bank_conflicts;
         }
-        launches.pop().context("no kernel ran")
+        Ok(launches)
     }
 
     /// The payload is in the `allocations` that the launch read most from.
@@ -318,6 +325,9 @@ pub(crate) fn audit(key: &str) -> Result<()> {
         let mut group = KvGroup::with_head_size(1, heads, kv_heads, size, Rope::new(vec![]));
         group.window = window;
         report(name, auditor.row(name, &[], DType::F16, &group, context)?);
+    }
+    for (name, moe) in experts::SHAPES {
+        report(name, auditor.experts(name, moe)?);
     }
     let conflicts = auditor.bank_conflicts.iter().filter(|(_, count)| **count > 0);
     faults.extend(conflicts.map(|(kernel, count)| format!("{kernel} had {count} bank conflicts")));

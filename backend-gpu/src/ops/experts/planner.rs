@@ -183,7 +183,7 @@ impl ExpertsPlanner {
     fn by_rule(&self, sizes: Sizes, rows: usize) -> Choice {
         match sizes.mean_rows(rows) {
             ..=STREAM_ROWS if !self.invariant => Choice::Stream(2),
-            ..=96 => Choice::Small,
+            ..=128 => Choice::Small,
             _ => Choice::Large,
         }
     }

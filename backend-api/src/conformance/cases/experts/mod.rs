@@ -73,7 +73,7 @@ impl Cases for Experts {
 
 fn add_self_test(list: &mut List, encoding: Encoding) {
     let layer = Layer::new(2, 4, 40, 72).encoded(encoding);
-    add_case(list, Tiny, Mode::AsGiven, "brief", layer.clamped().shared(24, encoding), &[1, 5, 11, 70, 194]);
+    add_case(list, Tiny, Mode::AsGiven, "brief", layer.clamped().shared(24, encoding), &[1, 5, 11, 70, 258]);
 }
 
 fn add_brief_router(list: &mut List) {
