@@ -94,6 +94,25 @@ class Machine:
             "max_position_embeddings": 4096,
             "torch_dtype": "bfloat16",
         }
+        return self.dummy(name, config)
+
+    def recurrent_model(self) -> tuple[list[str], Json]:
+        """The same for Qwen3.5-27B's first layers. Only the recurrent ones have their real shape."""
+        config = {
+            "architectures": ["Qwen3_5ForCausalLM"],
+            "num_hidden_layers": KERNEL_LAYERS,
+            "hidden_size": 128,
+            "intermediate_size": 128,
+            "num_attention_heads": 1,
+            "num_key_value_heads": 1,
+            "linear_num_key_heads": int(self.size(16, 1)),
+            "linear_num_value_heads": int(self.size(48, 1)),
+            "vocab_size": 64,
+            "torch_dtype": "bfloat16",
+        }
+        return self.dummy("Qwen3.5-27B", config)
+
+    def dummy(self, name: str, config: Json) -> tuple[list[str], Json]:
         folder = self.args.logs / f"{name}-{config['num_hidden_layers']}"
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "config.json").write_text(json.dumps(config))
@@ -122,10 +141,8 @@ class Machine:
         )
         return float(1e3 * statistics.median(report["tpots_ms"]))
 
-    def steps(
-        self, log: str, name: str, layers: int, batch: str, prompts: str, **variables: str
-    ) -> list[Step]:
-        model, config = self.model(name, layers)
+    def steps(self, log: str, dummy: tuple[list[str], Json], batch: str, prompts: str, **variables: str) -> list[Step]:
+        model, config = dummy
         arguments = [
             "kernels",
             *model,
@@ -224,14 +241,16 @@ def rows(machine: Machine) -> Iterator[Row]:
     packed = {
         (name, bits): machine.token_microseconds(name, f"int{bits}") for name in SHAPES for bits in (8, 4)
     }
-    decodes = {name: machine.steps(f"decode-{name}", name, 1000, "1", "1")[0] for name in SHAPES}
+    decodes = {name: machine.steps(f"decode-{name}", machine.model(name), "1", "1")[0] for name in SHAPES}
     prompts = f"{machine.size(2048, 40)},{machine.size(4096, 48)}"
+    llama = machine.model("Llama-2-7B", KERNEL_LAYERS)
     batch, prefill, longest = machine.steps(
-        "kernels", "Llama-2-7B", KERNEL_LAYERS, machine.size(128, 2), prompts
+        "kernels", llama, machine.size(128, 2), prompts
     )
     own = machine.steps(
-        "kernels-own", "Llama-2-7B", KERNEL_LAYERS, "1", machine.size(2048, 40), EVERYARCH_CUBLAS="off"
+        "kernels-own", llama, "1", machine.size(2048, 40), EVERYARCH_CUBLAS="off"
     )[1]
+    states, chunks = machine.steps("delta-rule", machine.recurrent_model(), machine.size(64, 2), machine.size(2048, 40))
     rival = find_rival(machine.args.device, batch.report)
 
     for name, step in decodes.items():
@@ -260,6 +279,10 @@ def rows(machine: Machine) -> Iterator[Row]:
     yield rate_row("prefill Linear, our own", least_own, products(own), theirs)
     ops = longest.ops("Attention")
     yield rate_row(f"prefill attention, {longest.step['tokens']} tokens", 1.0, ops, rival(longest, ops, True))
+    ops = states.ops("DeltaRule")
+    work = f"decode delta rule, {states.step['sequences']} sequences"
+    yield bandwidth_row(work, 0.8, states, total(ops, "bytes"), total(ops, "microseconds"), None)
+    yield rate_row(f"prefill delta rule, {chunks.step['tokens']} tokens", None, chunks.ops("DeltaRule"), None)
     for when, seconds in starts.items():
         yield Row(f"start to first answer, {when}", "under 5 s", f"{seconds:.1f} s", seconds < 5)
 

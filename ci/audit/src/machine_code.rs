@@ -11,7 +11,7 @@ use serde::Deserialize;
 use crate::rig::in_repository;
 
 /// How the names of the sources with tuned kernels start.
-const OPS: [&str; 3] = ["linear", "experts", "attention"];
+const OPS: [&str; 4] = ["linear", "experts", "attention", "delta_rule"];
 
 /// One vendor's tool and mnemonics.
 struct Dialect {
@@ -85,14 +85,14 @@ impl Dialect {
     fn code(&self, card: &Card, name: &str, launch: &ManifestKernel, lines: &[&str]) -> Code {
         let has = |line: &str, marks: &[&str]| marks.iter().any(|mark| line.contains(mark));
         // A product's weights are its streaming loads. Attention loads only the cache between its first and last
-        // matrix instructions.
+        // matrix instructions. The recurrent delta rule has none.
         let is_product = name.starts_with("linear") || name.starts_with("experts");
         let matrices =
             || lines.iter().enumerate().filter(|(_, line)| line.contains(self.matrix)).map(|(at, _)| at);
         let main = if is_product {
             lines
         } else {
-            &lines[matrices().min().unwrap_or(0)..matrices().max().unwrap_or(0)]
+            &lines[matrices().min().unwrap_or(0)..matrices().max().unwrap_or(lines.len())]
         };
         let counts = |line: &&&str| {
             self.wide_load.iter().all(|mark| line.contains(mark))
@@ -129,7 +129,7 @@ impl Dialect {
     }
 }
 
-/// Every kernel of `Linear` and `Attention`, by name.
+/// Every kernel of the [`OPS`], by name.
 pub(crate) fn read(card: &Card) -> Result<BTreeMap<String, Code>> {
     let (backend, suffix, dialect) = match card.arch {
         Arch::Gfx(_) => ("rocm", "gfx90a.hsaco", AMD),

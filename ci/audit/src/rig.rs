@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use everyarch_backend_api::ops::{Norm, Recurrence};
 use everyarch_backend_api::sampling::Sampling;
 use everyarch_backend_api::{
-    BLOCK_TOKENS, Backend, BlockId, Choice, Limits, Masks, Runner, SlotId, Step, StepResult,
+    Activation, DType, Precision, Program, ProgramBuilder, Rows, StateGroup, BLOCK_TOKENS, Backend, BlockId, Choice, Limits, Masks, Runner, SlotId, Step, StepResult,
 };
 use everyarch_emulator_device::{Arch, CARDS, Card};
 use everyarch_engine::{Checkpoint, CheckpointOptions, LoadFormat};
@@ -64,6 +65,40 @@ pub(crate) fn llama(layers: usize, hidden: usize, inner: usize, vocabulary: usiz
         "architectures": ["LlamaForCausalLM"], "model_type": "llama", "torch_dtype": "float16",
         "num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": inner,
         "num_attention_heads": hidden / 128, "vocab_size": vocabulary, "max_position_embeddings": 4096,
+    })
+}
+
+/// The size of keys and of values that the delta rule is tuned for.
+pub(crate) const DELTA_HEAD: usize = 128;
+
+/// One recurrent layer, with its input and its result.
+pub(crate) fn delta_rule(
+    dtype: DType,
+    [key_heads, value_heads]: [usize; 2],
+) -> Result<(Program, everyarch_backend_api::Value, everyarch_backend_api::Value)> {
+    let p = ProgramBuilder::new(dtype);
+    let group = StateGroup { layers: 1, key_heads, value_heads, key_size: DELTA_HEAD, value_size: DELTA_HEAD, taps: 4 };
+    let input = p.input(Rows::Tokens, group.channels() + value_heads * (DELTA_HEAD + 2), Precision::Model);
+    let recurrence = Recurrence {
+        layer: p.state_layer(group),
+        convolution: p.gain(group.channels() * group.taps),
+        log_rates: p.bias(value_heads),
+        step_biases: p.bias(value_heads),
+        norm: Norm { gain: p.gain(DELTA_HEAD), epsilon: 1e-6 },
+        gate: Activation::Silu,
+    };
+    let out = p.delta_rule(input, input, recurrence);
+    Ok((p.finish()?, input, out))
+}
+
+/// The config of a Qwen3.5 with one recurrent layer and one of attention, and a key head for each rank.
+#[cfg(test)]
+pub(crate) fn qwen3_5(ranks: usize) -> Value {
+    json!({
+        "architectures": ["Qwen3_5ForCausalLM"], "num_hidden_layers": 2, "full_attention_interval": 2,
+        "hidden_size": 128, "intermediate_size": 512 * ranks, "num_attention_heads": 2 * ranks,
+        "num_key_value_heads": ranks, "head_dim": 64, "linear_num_key_heads": ranks,
+        "linear_num_value_heads": 2 * ranks, "vocab_size": 64,
     })
 }
 

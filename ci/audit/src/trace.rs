@@ -21,6 +21,7 @@ pub(crate) struct Launch {
     pub(crate) kernel: String,
     pub(crate) busy_blocks: u32,
     pub(crate) bank_conflicts: u64,
+    pub(crate) bytes_written: f64,
     pub(crate) reads: Vec<Reads>,
 }
 

@@ -4,6 +4,7 @@
 //! A row of the table has the worst of its launches in each column. The audit fails if a figure passes its limit or
 //! differs from [`RECORD`], if a kernel that it runs has a bank conflict, or if any tuned kernel spills.
 
+mod delta_rule;
 mod experts;
 
 use std::collections::BTreeMap;
@@ -328,6 +329,9 @@ pub(crate) fn audit(key: &str) -> Result<()> {
     }
     for (name, moe) in experts::SHAPES {
         report(name, auditor.experts(name, moe)?);
+    }
+    for (name, heads) in delta_rule::SHAPES {
+        report(name, auditor.delta_rule(name, heads)?);
     }
     let conflicts = auditor.bank_conflicts.iter().filter(|(_, count)| **count > 0);
     faults.extend(conflicts.map(|(kernel, count)| format!("{kernel} had {count} bank conflicts")));

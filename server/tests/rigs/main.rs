@@ -1,6 +1,7 @@
 //! Each workload's model at its full size, planned and allocated on its emulated rig. The stand-in
 //! drivers come from `cargo build --release --workspace`.
 
+mod experts_and_state;
 mod unfilled;
 
 use std::process::Command;

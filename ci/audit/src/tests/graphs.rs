@@ -4,6 +4,7 @@ use everyarch_backend_api::sampling::Sampling;
 use everyarch_backend_api::{
     BlockId, BlockTables, Choice, Limits, Masks, Sampled, Shard, SlotId, Step, StepResult, Weights,
 };
+use serde_json::Value;
 
 use super::{Host, invariant, on};
 use crate::rig;
@@ -13,14 +14,11 @@ const PROMPTS: [usize; 3] = [5, 14, 3];
 const DRAFTS: [[usize; 3]; 3] = [[4, 3, 2], [1, 8, 1], [2, 2, 2]];
 
 /// Every answer to the drafts, and how many steps were replayed.
-fn check_drafts(host: &Host, graphs: bool) -> (Vec<Sampled>, Option<u64>) {
-    // Three rows of eight query heads are more than a decode kernel's tile.
-    let (ranks, mut config) = (host.cards.len(), rig::llama(2, 64, 64, 32));
-    config["num_attention_heads"] = (8 * ranks).into();
-    (config["num_key_value_heads"], config["head_dim"]) = (ranks.into(), 64.into());
-    let programs = host.programs(&config);
+fn check_drafts(host: &Host, config: &Value, graphs: bool) -> (Vec<Sampled>, Option<u64>) {
+    let programs = host.programs(config);
     let shards = Vec::from_iter(programs.iter().map(|program| Shard { program, weights: Weights::Random }));
-    let limits = Limits { tokens: 32, sequences: 3, outputs: 16, context: 32, blocks: 6 };
+    let blocks = PROMPTS.len() * BlockTables::blocks(programs[0].caches(), 32, 32);
+    let limits = Limits { tokens: 32, sequences: 3, outputs: 16, context: 32, blocks };
     let mut settings = invariant();
     settings.graphs = graphs;
     let mut runner = host.open().prepare_shards(&shards, &limits, settings).unwrap();
@@ -51,7 +49,15 @@ fn check_drafts(host: &Host, graphs: bool) -> (Vec<Sampled>, Option<u64>) {
 }
 
 fn assert_drafts_replay(host: &Host) {
-    let [(replayed, replays), (launched, none)] = [true, false].map(|graphs| check_drafts(host, graphs));
+    // Three rows of eight query heads are more than a decode kernel's tile.
+    let (ranks, mut config) = (host.cards.len(), rig::llama(2, 64, 64, 32));
+    config["num_attention_heads"] = (8 * ranks).into();
+    (config["num_key_value_heads"], config["head_dim"]) = (ranks.into(), 64.into());
+    assert_drafts_replay_in(host, &config);
+}
+
+pub(super) fn assert_drafts_replay_in(host: &Host, config: &Value) {
+    let [(replayed, replays), (launched, none)] = [true, false].map(|graphs| check_drafts(host, config, graphs));
     assert_eq!((replays, none), (Some(DRAFTS.len() as u64), Some(0)));
     assert_eq!(replayed.len(), DRAFTS.as_flattened().iter().sum::<usize>());
     assert!(replayed.iter().all(|sample| sample.token.is_some() && sample.logprob < 0.0));

@@ -2,6 +2,7 @@
 //! `cargo build --release --workspace` makes their drivers.
 
 mod cublas;
+mod delta_rule;
 mod experts;
 mod graphs;
 mod launches;

@@ -73,6 +73,7 @@ fn trace_launch(kernel: &str, counters: &Counters) {
         "kernel": kernel,
         "busy_blocks": counters.busy_blocks,
         "bank_conflicts": counters.bank_conflicts,
+        "bytes_written": counters.global_bytes_written,
         "reads": Vec::from_iter(counters.reads.values().map(describe)),
     });
     append_to_file_in(TRACE_VARIABLE, &format!("{line}\n"));

@@ -113,6 +113,7 @@ fn add_numerics(list: &mut List) {
         ("strong-decay", Tokens::StrongDecay),
         ("slow-decay", Tokens::SlowDecay),
         ("parallel-keys", Tokens::ParallelKeys),
+        ("large-values", Tokens::LargeValues),
     ] {
         let setup = |setup| Setup { tokens, poisoned: false, ..setup };
         add_case(list, Tiny, AsGiven, name, tuned(1, 1), setup(Setup::new(alone(0, [70, 1, 1]))));

@@ -122,6 +122,8 @@ pub(super) enum Tokens {
     /// One key comes again and again, and replaces most of its value. The powers of a chunk's triangular matrix
     /// are then huge, though its inverse is not.
     ParallelKeys,
+    /// Values are near f16's largest, so their convolution and the state pass it.
+    LargeValues,
 }
 
 impl Tokens {
@@ -137,6 +139,9 @@ impl Tokens {
             // A query at right angles to its key gives a result near zero, whose rounding the norm magnifies.
             row[query] = 0.8 * row[query] + 0.6 * row[keys + query];
         }
+        if self == Self::LargeValues {
+            row[2 * keys..group.channels()].iter_mut().for_each(|value| *value *= 30_000.0);
+        }
         let gates = (0..2 * heads).map(|index| {
             let (is_b, noise) = (index < heads, random.value());
             match (self, is_b, random.below(8)) {
@@ -148,7 +153,7 @@ impl Tokens {
                 (Self::ParallelKeys, true, _) => noise + 3.0,
                 (Self::SlowDecay | Self::ParallelKeys, false, _) => noise - 10.0,
                 (_, true, _) => noise,
-                (Self::Ordinary, false, _) => 1.5 * noise - 3.0,
+                (Self::Ordinary | Self::LargeValues, false, _) => 1.5 * noise - 3.0,
             }
         });
         [row, gates.collect()].map(|values| values.into_iter().map(|value| format.exact(value)).collect())
