@@ -46,13 +46,21 @@ pub(crate) fn variants(
     };
     match settings.form {
         Form::Plain => {
-            vec![variant(Kernel::new(plain, shader!("matmul_plain")), 1..=usize::MAX, [1, THREADS * COLUMN_GROUP])]
+            vec![variant(
+                Kernel::new(plain, shader!("matmul_plain")),
+                1..=usize::MAX,
+                [1, THREADS * COLUMN_GROUP],
+            )]
         }
         Form::Tuned if settings.batch_invariant => vec![stream(STREAM_TILE, 1..=usize::MAX)],
         Form::Tuned => vec![
             stream(1, 1..=1),
             stream(STREAM_TILE, 2..=STREAMED_ROWS),
-            variant(Kernel::new(tiled, shader!("matmul_tiled")), STREAMED_ROWS + 1..=usize::MAX, [TILE, TILE]),
+            variant(
+                Kernel::new(tiled, shader!("matmul_tiled")),
+                STREAMED_ROWS + 1..=usize::MAX,
+                [TILE, TILE],
+            ),
         ],
     }
 }

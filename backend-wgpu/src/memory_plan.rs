@@ -86,9 +86,11 @@ impl MemoryPlan {
         let mut workspace_bytes = [row_bytes(1); WORKSPACES];
         workspace_bytes[0] = needs.iter().map(|needs| needs.workspace).fold(row_bytes(1), usize::max);
         let mut bands = |kind: Rows, groups_in_row: usize| -> Result<Split> {
-            let own = program.ops().iter().zip(&needs).filter(|(op, _)| program.shape(op.result()).rows == kind);
-            let widths: [_; WORKSPACES] =
-                std::array::from_fn(|index| own.clone().map(|op| op.1.workspace_widths[index]).fold(0, usize::max));
+            let own =
+                program.ops().iter().zip(&needs).filter(|(op, _)| program.shape(op.result()).rows == kind);
+            let widths: [_; WORKSPACES] = std::array::from_fn(|index| {
+                own.clone().map(|op| op.1.workspace_widths[index]).fold(0, usize::max)
+            });
             let buffers = program.buffers().iter().filter(|buffer| buffer.rows == kind);
             let widest = row_bytes(buffers.map(|buffer| buffer.width).chain(widths).fold(1, usize::max));
             let groups_in_row = own.map(|op| op.1.groups_in_row).fold(groups_in_row, usize::max);

@@ -6,7 +6,10 @@
 
 use std::collections::BTreeMap;
 
-use everyarch_backend_api::{BLOCK_TOKENS, Bytes, CacheKind, CachePart, KvGroup, KvLayer, PagePlace, PoolLayout, Program, Result, StateGroup, StateLayer};
+use everyarch_backend_api::{
+    BLOCK_TOKENS, Bytes, CacheKind, CachePart, KvGroup, KvLayer, PagePlace, PoolLayout, Program, Result,
+    StateGroup, StateLayer,
+};
 use wgpu::Buffer;
 
 use crate::feed::{Feed, Section};
@@ -139,16 +142,21 @@ fn with_region(kernel: Kernel, bindings: usize, buffers: &[&Buffer], element: &s
     let (count, mode) = (buffers.len() - 1, if writes { "read_write" } else { "read" });
     let mut source = format!("@group(0) @binding({bindings}) var<storage> table: array<u32>;\n");
     for (buffer, binding) in (0..count).zip(bindings + 1..) {
-        source += &format!("@group(0) @binding({binding}) var<storage, {mode}> pool{buffer}: array<{element}>;\n");
+        source +=
+            &format!("@group(0) @binding({binding}) var<storage, {mode}> pool{buffer}: array<{element}>;\n");
     }
     let pick = |before: &str, after: &str| -> String {
         let act = |buffer| format!("{before}pool{buffer}[place.index]{after}");
-        let cases = (0..count - 1).map(|buffer| format!("if place.buffer == {buffer}u {{ {} }}\n", act(buffer)));
+        let cases =
+            (0..count - 1).map(|buffer| format!("if place.buffer == {buffer}u {{ {} }}\n", act(buffer)));
         cases.chain([act(count - 1)]).collect()
     };
     source += &format!("fn cache_load(place: Place) -> {element} {{\n{}\n}}\n", pick("return ", ";"));
     if writes {
-        source += &format!("fn cache_store(place: Place, value: {element}) {{\n{}\n}}\n", pick("", " = value; return;"));
+        source += &format!(
+            "fn cache_store(place: Place, value: {element}) {{\n{}\n}}\n",
+            pick("", " = value; return;")
+        );
     }
     kernel.constant("POOL_BUFFERS", count).include(&source).include(shader!("include/pool"))
 }

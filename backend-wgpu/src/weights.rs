@@ -108,7 +108,8 @@ fn randomize(gpu: &Gpu, &Target { stored, weight, dtype, tensor }: &Target<'_>) 
     let mut encoder = gpu.encoder();
     for part in &tensor.parts {
         let (rows, matrix_rows) = (&part.rows, weight.rows / weight.matrices);
-        let args = [stored.id.index(), rows.start, rows.len(), weight.columns, matrix_rows, stored.gated.into()];
+        let args =
+            [stored.id.index(), rows.start, rows.len(), weight.columns, matrix_rows, stored.gated.into()];
         let call = Call::new(gpu, &random_kernel(dtype), &[&part.buffer], &args)?;
         let groups = rows.len() / COLUMN_GROUP;
         let grid = [groups.min(MAX_GROUPS), 1, groups.div_ceil(MAX_GROUPS)];

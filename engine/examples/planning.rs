@@ -22,7 +22,8 @@ fn cost(work: &Work) -> f64 {
 fn hybrid() -> Program {
     let p = ProgramBuilder::new(DType::BF16);
     p.kv_group(KvGroup::with_head_size(16, 24, 4, 256, Rope::new(vec![])));
-    let shape = StateGroup { layers: 0, key_heads: 16, value_heads: 48, key_size: 128, value_size: 128, taps: 4 };
+    let shape =
+        StateGroup { layers: 0, key_heads: 16, value_heads: 48, key_size: 128, value_size: 128, taps: 4 };
     (0..48).for_each(|_| _ = p.state_layer(shape));
     p.finish().expect("it has no op to be wrong")
 }
@@ -47,7 +48,15 @@ impl Run {
             Some(program) => ("KV and state", Simulation::for_program(program, limits, &options)),
             None => ("KV", Simulation::new(limits, &options)),
         };
-        Self { caches, simulation, queued, added: 0, running: 0, planning: Vec::new(), committing: Vec::new() }
+        Self {
+            caches,
+            simulation,
+            queued,
+            added: 0,
+            running: 0,
+            planning: Vec::new(),
+            committing: Vec::new(),
+        }
     }
 
     fn step(&mut self, is_timed: bool) -> Result<(), RequestError> {
@@ -76,13 +85,20 @@ fn main() -> Result<(), RequestError> {
             (0..100).try_for_each(|_| run.step(round >= STEPS / 100))?;
         }
     }
-    println!("| caches | running | queued | plan, median | plan, p99 | commit, median |\n|---|---|---|---|---|---|");
+    println!(
+        "| caches | running | queued | plan, median | plan, p99 | commit, median |\n|---|---|---|---|---|---|"
+    );
     for mut run in runs {
         run.planning.sort();
         run.committing.sort();
         let times = [run.planning[STEPS / 2], run.planning[STEPS * 99 / 100], run.committing[STEPS / 2]];
         let [median, p99, commit] = times.map(|time| time.as_micros());
-        println!("| {} | {} | {} | {median} µs | {p99} µs | {commit} µs |", run.caches, run.running / STEPS, run.queued);
+        println!(
+            "| {} | {} | {} | {median} µs | {p99} µs | {commit} µs |",
+            run.caches,
+            run.running / STEPS,
+            run.queued
+        );
     }
     Ok(())
 }

@@ -202,14 +202,17 @@ impl ParserArgs {
             Some(ReasoningParser::Gemma4) => Some(ThinkingFormat::Gemma4),
             Some(ReasoningParser::Mistral) => Some(ThinkingFormat::Mistral),
             Some(ReasoningParser::OpenaiGptoss) => Some(ThinkingFormat::Harmony),
-            Some(ReasoningParser::Granite) => {
-                text.thinking_format.filter(|&format| format == ThinkingFormat::GraniteTags).or(Some(ThinkingFormat::Granite))
-            }
+            Some(ReasoningParser::Granite) => text
+                .thinking_format
+                .filter(|&format| format == ThinkingFormat::GraniteTags)
+                .or(Some(ThinkingFormat::Granite)),
         };
         // Harmony is one format for both.
         match (text.tool_format, text.thinking_format) {
-            (Some(ToolFormat::Harmony), None | Some(ThinkingFormat::Harmony)) | (None, Some(ThinkingFormat::Harmony)) => {
-                (text.tool_format, text.thinking_format) = (Some(ToolFormat::Harmony), Some(ThinkingFormat::Harmony));
+            (Some(ToolFormat::Harmony), None | Some(ThinkingFormat::Harmony))
+            | (None, Some(ThinkingFormat::Harmony)) => {
+                (text.tool_format, text.thinking_format) =
+                    (Some(ToolFormat::Harmony), Some(ThinkingFormat::Harmony));
             }
             (Some(ToolFormat::Harmony), _) | (_, Some(ThinkingFormat::Harmony)) => bail!(
                 "gpt-oss's Harmony is the format of both tool calls and reasoning, but only one of them has it\n  \

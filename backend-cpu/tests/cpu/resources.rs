@@ -5,8 +5,8 @@ use std::cell::Cell;
 
 use everyarch_backend_api::ops::{Norm, Recurrence};
 use everyarch_backend_api::{
-    Activation, Precision, Program, Rows, StateGroup, Backend, BlockId, DType, Encoding, ErrorKind, Limits, Packing, ProgramBuilder, Rank, Settings, Shard,
-    StepResult, Weights,
+    Activation, Backend, BlockId, DType, Encoding, ErrorKind, Limits, Packing, Precision, Program,
+    ProgramBuilder, Rank, Rows, Settings, Shard, StateGroup, StepResult, Weights,
 };
 use everyarch_backend_cpu::{Options, open_with, probe};
 

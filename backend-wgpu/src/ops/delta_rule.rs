@@ -10,7 +10,6 @@ use crate::feed::Section;
 use crate::kernel::{Kernel, QUAD, THREADS, kernel, shader};
 use crate::launch::float;
 
-
 fn group(program: &Program) -> &StateGroup {
     program.state().expect("a recurrent layer has a group")
 }
@@ -40,16 +39,20 @@ impl Lower for DeltaRule {
 
         for (band, [input, gates, out]) in to.bands([self.input, self.gates, self.out]) {
             let buffers = [gates, to.vector(log_rates), to.vector(step_biases), records];
-            let args = [&shape[..], &[to.stride(self.gates), to.width(self.gates) - 2 * value_heads]].concat();
+            let args =
+                [&shape[..], &[to.stride(self.gates), to.width(self.gates) - 2 * value_heads]].concat();
             let depth = value_heads.div_ceil(THREADS);
             to.launch_rows(&complete(kernel!("delta_gates")), &buffers, &args, &band, depth)?;
 
             let args = [&[band.rows.start][..], &shape].concat();
-            for (kernel, [read, written]) in [(&convolve, [to.vector(convolution), records]), (&scan, [records, out])] {
+            for (kernel, [read, written]) in
+                [(&convolve, [to.vector(convolution), records]), (&scan, [records, out])]
+            {
                 for region in &regions {
                     let own = [rows, &region.heads, input, read, written];
                     let kernel = region.access(kernel.clone(), own.len());
-                    let (buffers, band, heads) = ([&own[..], &region.buffers].concat(), band.clone(), region.count);
+                    let (buffers, band, heads) =
+                        ([&own[..], &region.buffers].concat(), band.clone(), region.count);
                     to.launch(&kernel, &buffers, &args, move |extent| {
                         let rows = band.used(extent);
                         ([rows], [rows, heads, 1])

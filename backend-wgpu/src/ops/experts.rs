@@ -38,7 +38,10 @@ impl Pairs {
 }
 
 fn with_routes(kernel: Kernel) -> Kernel {
-    kernel.threads(ROW_THREADS).constant("MAX_EXPERTS", Routing::MAX_EXPERTS).include(shader!("include/routes"))
+    kernel
+        .threads(ROW_THREADS)
+        .constant("MAX_EXPERTS", Routing::MAX_EXPERTS)
+        .include(shader!("include/routes"))
 }
 
 /// Takes each of `pairs` from `input` through its expert, to a row of `out`.
@@ -72,7 +75,8 @@ fn lower_mlps(
         let epilogue = [sharing, pairs.is_routed.into(), bias.is_some().into(), gated.into()];
         for part in &to.storage.weights[&Stored { id, gated }].parts {
             let shape = [weight.columns.div_ceil(PACK), part.rows.start, part.rows.end, matrix_rows];
-            let (buffers, args) = ([input, &part.buffer, to.vector(bias), out, routes], [shape, epilogue, form].concat());
+            let (buffers, args) =
+                ([input, &part.buffer, to.vector(bias), out, routes], [shape, epilogue, form].concat());
             for variant in &variants {
                 let depth = matrix_rows.min(part.rows.len()).div_ceil(variant.tile[1]);
                 let (pairs, served) = (pairs.clone(), variant.clone());
@@ -100,7 +104,8 @@ impl Lower for Experts {
     }
 
     fn lower(&self, to: &mut Lowering<'_>) -> Result<()> {
-        let Mixture { routed, routing: Routing { chosen, renormalised, factors }, shared, scale, .. } = self.mixture;
+        let Mixture { routed, routing: Routing { chosen, renormalised, factors }, shared, scale, .. } =
+            self.mixture;
         let (count, stride) = (routed.count(to.program), to.stride(self.scores));
         let [routes, _, results] = &to.storage.workspaces;
         for (band, [input, scores, out]) in to.bands([self.input, self.scores, self.out]) {

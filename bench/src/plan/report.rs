@@ -122,7 +122,10 @@ impl Report {
         let each = if self.model_settings.tensor_parallel_size > 1 { " on each rank" } else { "" };
         writeln!(f, "It fits, with {} of weights{each}.", Bytes(self.weight_bytes_per_rank))?;
         if let Some(active) = self.active_weight_bytes_per_rank.map(Bytes) {
-            writeln!(f, "One token reads {active} of them. Larger batches are assumed to use the experts evenly.")?;
+            writeln!(
+                f,
+                "One token reads {active} of them. Larger batches are assumed to use the experts evenly."
+            )?;
         }
         writeln!(
             f,

@@ -93,7 +93,8 @@ impl Roofline {
         let reading = |bytes: f64| bytes / (self.floors.rates.bytes_per_second * assumed.bandwidth);
         let computing = |operations: f64, share: f64| operations / (self.operations_per_second * share);
         reading(totals.weight_bytes).max(computing(totals.matmul_operations, assumed.matrix))
-            + reading(totals.cache_bytes + totals.state_bytes).max(computing(totals.attention_operations, assumed.attention))
+            + reading(totals.cache_bytes + totals.state_bytes)
+                .max(computing(totals.attention_operations, assumed.attention))
             + reading(totals.elementwise_bytes)
             + steps * self.ops as f64 * assumed.microseconds_per_op / 1e6
             + self.communication(steps, totals)

@@ -42,4 +42,3 @@ impl Moe {
         (0..=self.count).map(|expert| f32::from((first..first + self.chosen).contains(&expert))).collect()
     }
 }
-

@@ -7,7 +7,8 @@ use anyhow::{Context, Result};
 use everyarch_backend_api::ops::{Norm, Recurrence};
 use everyarch_backend_api::sampling::Sampling;
 use everyarch_backend_api::{
-    Activation, DType, Precision, Program, ProgramBuilder, Rows, StateGroup, BLOCK_TOKENS, Backend, BlockId, Choice, Limits, Masks, Runner, SlotId, Step, StepResult,
+    Activation, BLOCK_TOKENS, Backend, BlockId, Choice, DType, Limits, Masks, Precision, Program,
+    ProgramBuilder, Rows, Runner, SlotId, StateGroup, Step, StepResult,
 };
 use everyarch_emulator_device::{Arch, CARDS, Card};
 use everyarch_engine::{Checkpoint, CheckpointOptions, LoadFormat};
@@ -77,7 +78,14 @@ pub(crate) fn delta_rule(
     [key_heads, value_heads]: [usize; 2],
 ) -> Result<(Program, everyarch_backend_api::Value, everyarch_backend_api::Value)> {
     let p = ProgramBuilder::new(dtype);
-    let group = StateGroup { layers: 1, key_heads, value_heads, key_size: DELTA_HEAD, value_size: DELTA_HEAD, taps: 4 };
+    let group = StateGroup {
+        layers: 1,
+        key_heads,
+        value_heads,
+        key_size: DELTA_HEAD,
+        value_size: DELTA_HEAD,
+        taps: 4,
+    };
     let input = p.input(Rows::Tokens, group.channels() + value_heads * (DELTA_HEAD + 2), Precision::Model);
     let recurrence = Recurrence {
         layer: p.state_layer(group),

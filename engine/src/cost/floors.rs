@@ -94,7 +94,12 @@ impl Floors {
         };
         let weights = totals.weight_bytes * per_byte(totals.weight_bytes, totals.matmul_operations);
         let mixing = per_byte(totals.cache_bytes + totals.state_bytes, totals.attention_operations);
-        FloorParts { weights, cache: totals.cache_bytes * mixing, state: totals.state_bytes * mixing, arithmetic }
+        FloorParts {
+            weights,
+            cache: totals.cache_bytes * mixing,
+            state: totals.state_bytes * mixing,
+            arithmetic,
+        }
     }
 
     /// [`Self::prefill`], and [`Self::decode`] for one sequence, in terms of their lengths.
@@ -103,7 +108,8 @@ impl Floors {
         let computing = |operations: f64| Some(1e3 * operations / self.rates.operations_per_second?);
         let token = |outputs| self.cost.totals(Steps::one(Work::sequence(0, 1, outputs, self.cost.window())));
         let [full, window] = self.cost.attention_slopes();
-        let recurrent = token(0).attention_operations - full.attention_operations - window.attention_operations;
+        let recurrent =
+            token(0).attention_operations - full.attention_operations - window.attention_operations;
         FloorFormula {
             rates: self.rates,
             token_ms: reading(token(1).weight_bytes + token(1).state_bytes),
@@ -141,7 +147,9 @@ mod tests {
         let floors = Floors::new(&[hybrid()], floors(&[None]).rates);
         let terms = floors.formula();
         assert!((terms.token_ms / 1e3 / floors.decode(1, 6700) - 1.0).abs() < 1e-9);
-        assert!((6.7 * terms.prompt_ms_per_token.unwrap() / floors.prefill(6700).unwrap() - 1.0).abs() < 1e-9);
+        assert!(
+            (6.7 * terms.prompt_ms_per_token.unwrap() / floors.prefill(6700).unwrap() - 1.0).abs() < 1e-9
+        );
     }
 
     #[test]

@@ -94,7 +94,11 @@ impl CostModel {
             let mut fit = Fit::new();
             for (work, took) in steps {
                 let scale = if pass == 0 { took.as_secs_f64() } else { model.seconds(work) };
-                fit.add(&model.terms(&model.mean_layer(work), 1.0), took.as_secs_f64(), scale.max(1e-7).powi(-2));
+                fit.add(
+                    &model.terms(&model.mean_layer(work), 1.0),
+                    took.as_secs_f64(),
+                    scale.max(1e-7).powi(-2),
+                );
             }
             fit.improve(&mut model.coefficients);
         }
@@ -218,7 +222,8 @@ mod tests {
 
     #[test]
     fn the_falling_price_of_a_row_among_experts_is_learned() {
-        let truth = |tokens: usize| 0.002 + 0.03 * (1.0 - 0.875f64.powi(tokens as i32)) + 2e-5 * tokens as f64;
+        let truth =
+            |tokens: usize| 0.002 + 0.03 * (1.0 - 0.875f64.powi(tokens as i32)) + 2e-5 * tokens as f64;
         let work = |tokens| Work::sequence(0, tokens, 1, None);
         let steps = [1, 4, 32, 128, 512].map(|tokens| (work(tokens), Duration::from_secs_f64(truth(tokens))));
         let model = CostModel::fitted(&hybrid(), &steps);

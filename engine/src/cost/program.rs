@@ -26,7 +26,8 @@ impl Steps {
     /// An op reads its weights again in each step that has rows for it, and more rows reach more experts. So as
     /// not to count too many, all prompts are taken to have come in as few steps as they could.
     fn weight_bytes(&self, op: Op, program: &Program) -> f64 {
-        let (rows, sequences) = (self.work.rows(program.shape(op.result()).rows) as f64, self.work.sequences as f64);
+        let (rows, sequences) =
+            (self.work.rows(program.shape(op.result()).rows) as f64, self.work.sequences as f64);
         let of_steps = |count: f64, rows: f64| {
             let mut work = Work::default();
             [work.tokens, work.outputs] = [(rows / count).round() as u64; 2];
@@ -120,7 +121,8 @@ impl ProgramCost {
                 totals.matmul_operations += calls * cost.operations;
             } else {
                 let is_state = op.kind() == OpKind::DeltaRule;
-                *if is_state { &mut totals.state_bytes } else { &mut totals.cache_bytes } += calls * cost.cache_bytes;
+                *if is_state { &mut totals.state_bytes } else { &mut totals.cache_bytes } +=
+                    calls * cost.cache_bytes;
                 totals.attention_operations += calls * cost.operations;
             }
         }
@@ -130,9 +132,9 @@ impl ProgramCost {
     /// The share of a layer's experts that one token passes over. 0 for a dense model.
     pub fn unchosen_experts(&self) -> f64 {
         let share = |group: &Group| match group.op {
-            Op::Experts(Experts { mixture, .. }) => {
-                Some(1.0 - mixture.routing.chosen as f64 / mixture.routed.count(&self.programs[group.rank]) as f64)
-            }
+            Op::Experts(Experts { mixture, .. }) => Some(
+                1.0 - mixture.routing.chosen as f64 / mixture.routed.count(&self.programs[group.rank]) as f64,
+            ),
             _ => None,
         };
         self.groups.iter().find_map(share).unwrap_or(0.0)
@@ -143,7 +145,8 @@ impl ProgramCost {
     pub fn attention_slopes(&self) -> [Totals; 2] {
         let mut token = Work::default();
         token.tokens = 1;
-        let (mut full, mut window, recurrent) = (token, token, self.totals(Steps::one(token)).attention_operations);
+        let (mut full, mut window, recurrent) =
+            (token, token, self.totals(Steps::one(token)).attention_operations);
         [full.kv_reads, full.pairs, window.window_reads, window.window_pairs] = [1; 4];
         [full, window].map(|work| {
             let totals = self.totals(Steps::one(work));
@@ -156,7 +159,8 @@ impl ProgramCost {
 pub(super) mod tests {
     use everyarch_backend_api::ops::{Mixture, Mlps, Norm, Recurrence, Routing};
     use everyarch_backend_api::{
-        Activation, StateGroup, DType, Encoding, KvFormat, KvGroup, Packing, Precision, ProgramBuilder, Rank, Rope, Rows,
+        Activation, DType, Encoding, KvFormat, KvGroup, Packing, Precision, ProgramBuilder, Rank, Rope, Rows,
+        StateGroup,
     };
 
     use super::*;
@@ -177,12 +181,15 @@ pub(super) mod tests {
     /// A recurrent layer of two heads of 8 x 8, and 2 of 16 experts of 3 x 16 x 4 weights each, with no head.
     pub(in crate::cost) fn hybrid() -> Program {
         let p = ProgramBuilder::new(DType::BF16);
-        let shape = StateGroup { layers: 1, key_heads: 1, value_heads: 2, key_size: 8, value_size: 8, taps: 1 };
-        let (layer, convolution, norm) = (p.state_layer(shape), p.gain(32), Norm { gain: p.gain(8), epsilon: 1e-6 });
+        let shape =
+            StateGroup { layers: 1, key_heads: 1, value_heads: 2, key_size: 8, value_size: 8, taps: 1 };
+        let (layer, convolution, norm) =
+            (p.state_layer(shape), p.gain(32), Norm { gain: p.gain(8), epsilon: 1e-6 });
         let (log_rates, step_biases, gate) = (p.bias(2), p.bias(2), Activation::Silu);
         let x = p.input(Rows::Tokens, 52, Precision::Model);
         let x = p.delta_rule(x, x, Recurrence { layer, convolution, log_rates, step_biases, norm, gate });
-        let [gate_up, down] = [[8, 16], [16, 4]].map(|[rows, columns]| p.stacked(16, rows, columns, Encoding::Dense));
+        let [gate_up, down] =
+            [[8, 16], [16, 4]].map(|[rows, columns]| p.stacked(16, rows, columns, Encoding::Dense));
         let routing = Routing { chosen: 2, renormalised: true, factors: None };
         let routed = Mlps { gate_up, down, biases: None };
         let mixture = Mixture { routed, routing, shared: None, activation: gate, limit: None, scale: 1.0 };

@@ -122,7 +122,8 @@ impl<'a> Planner<'a> {
         let mut shortfall = None;
         if limits.context < context {
             let state = pool(blocks).state_blocks();
-            let (pool, size, longest) = (pool(blocks).tokens(), taken.block * (blocks - state), limits.context);
+            let (pool, size, longest) =
+                (pool(blocks).tokens(), taken.block * (blocks - state), limits.context);
             let mut cause = match blocks == cap {
                 true => format!("--max-total-tokens caps the KV pool at {pool} tokens"),
                 false => format!("{} has room for a KV pool of {pool} tokens ({size})", budget.device),

@@ -123,7 +123,8 @@ fn idle_blocks(info: &EngineInfo, limits: &Limits) -> usize {
         return limits.blocks;
     }
     let block = info.kv_bytes.0 * info.ranks as u64 / limits.blocks as u64;
-    let prefixes = ((CPU_CACHE_BYTES / block.max(1)) as usize).max(info.kv_pool.request_blocks(limits.context));
+    let prefixes =
+        ((CPU_CACHE_BYTES / block.max(1)) as usize).max(info.kv_pool.request_blocks(limits.context));
     prefixes + CPU_CACHED_CHATS * info.kv_pool.snapshot_blocks()
 }
 

@@ -19,7 +19,8 @@ const ARITHMETIC_BOUND: u32 = 2;
 const LONG_CONTEXT: usize = 2048;
 
 pub(super) fn warm_up(runner: &mut Runner, limits: &Limits) -> Result<CostModel> {
-    let pool_tokens = KvPool::new(runner.program().caches(), limits.blocks).tokens() / BLOCK_TOKENS * BLOCK_TOKENS;
+    let pool_tokens =
+        KvPool::new(runner.program().caches(), limits.blocks).tokens() / BLOCK_TOKENS * BLOCK_TOKENS;
     let mut cost = CostModel::new(runner.program());
     let (work, cold) = time(runner, 0, 1)?;
     if cold > 2 * BUDGET {

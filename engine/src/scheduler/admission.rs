@@ -119,7 +119,8 @@ impl Scheduler {
             self.totals.prompt_tokens += progress.prompt_len as u64;
         }
         let Candidate { expected, tables, producer, .. } = candidate;
-        let slot = self.slots.insert(Running::new(progress, expected, tables, producer, &mut self.caches.pool));
+        let slot =
+            self.slots.insert(Running::new(progress, expected, tables, producer, &mut self.caches.pool));
         self.remind_producer(slot);
         self.prompts.push(slot);
         self.slots[slot].ready_now()

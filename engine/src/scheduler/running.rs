@@ -238,9 +238,9 @@ impl Running {
             Some(Ok(_)) => self.publish(&mut caches.pool),
             // The fault may be in its keys and values, and need not happen twice.
             Some(Err(NotFinite)) => {
-caches.forget(self.progress.whole());
-self.progress.stop_caching();
-}
+                caches.forget(self.progress.whole());
+                self.progress.stop_caching();
+            }
             None => {}
         }
         if !share.positions.is_empty() {

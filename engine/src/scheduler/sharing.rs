@@ -49,7 +49,9 @@ impl Scheduler {
 
     /// Returns whether a request has a producer that is still on its way, and has that one leave a snapshot for it.
     pub(super) fn remind_producer(&mut self, slot: SlotId) -> bool {
-        let Running { producer: Some(producer), computed: start, .. } = self.slots[slot] else { return false };
+        let Running { producer: Some(producer), computed: start, .. } = self.slots[slot] else {
+            return false;
+        };
         let is_coming = |maker: &Running| maker.progress.id == producer.id && maker.is_on_its_way_to(start);
         if !self.slots.get(producer.slot).is_some_and(is_coming) {
             return false;
@@ -65,7 +67,9 @@ impl Scheduler {
         let mut is_requeuing = false;
         for index in 0..self.prompts.len() {
             let slot = self.prompts[index];
-            if self.slots.get(slot).is_none_or(|running| running.producer.is_none()) || self.remind_producer(slot) {
+            if self.slots.get(slot).is_none_or(|running| running.producer.is_none())
+                || self.remind_producer(slot)
+            {
                 continue;
             }
             let running = &self.slots[slot];
@@ -75,7 +79,7 @@ impl Scheduler {
                 let running = &mut self.slots[slot];
                 (running.tables, running.producer) = (tables, producer);
                 running.start(&mut self.caches.pool);
-self.remind_producer(slot);
+                self.remind_producer(slot);
             } else {
                 self.slots[slot].state = State::Preempted;
                 is_requeuing = true;

@@ -7,7 +7,8 @@ use super::running::Running;
 
 impl Scheduler {
     pub(super) fn take_snapshots(&mut self, step: &mut Step) {
-        let Some(cache) = self.caches.size.caches().iter().position(|cache| cache.kind == CacheKind::State) else {
+        let Some(cache) = self.caches.size.caches().iter().position(|cache| cache.kind == CacheKind::State)
+        else {
             return;
         };
         let (pool, table) = (&mut self.caches.pool, &mut step.tables[cache]);
@@ -15,7 +16,8 @@ impl Scheduler {
         for (sequence, span) in step.sequences.iter().zip(&table.spans).rev() {
             let Running { tables, progress, .. } = &mut self.slots[sequence.slot];
             if let Some(state) = tables.state()
-                && state.fork_if_worthwhile(pool, progress, sequence.position as usize) && !crate::scheduler::fault(4)
+                && state.fork_if_worthwhile(pool, progress, sequence.position as usize)
+                && !crate::scheduler::fault(4)
             {
                 table.blocks[span.start..][..state.blocks.len()].copy_from_slice(&state.blocks);
             }

@@ -46,8 +46,8 @@ fn answer(generation: Generation, most: usize) -> (Vec<(TokenId, f32)>, usize) {
 fn each_turn_of_a_chat_recomputes_little_and_has_the_same_bits_as_with_no_cache() {
     let (cached, uncached) = (on_cpu(true, None), on_cpu(false, None));
     let turn = |prompt: &[TokenId], shared: usize, max_tokens| {
-        let [(reply, hit), (expected, _)] =
-            [&cached, &uncached].map(|engine| answer(engine.submit(request(prompt, max_tokens, 1)).unwrap(), 110));
+        let [(reply, hit), (expected, _)] = [&cached, &uncached]
+            .map(|engine| answer(engine.submit(request(prompt, max_tokens, 1)).unwrap(), 110));
         assert_eq!(reply, expected);
         assert!(hit <= shared && shared <= hit + 64, "{hit} of {shared}");
         prompt.iter().copied().chain(reply.iter().map(|&(token, _)| token)).collect::<Vec<_>>()
@@ -89,7 +89,8 @@ fn choices_have_the_same_bits_alone_together_and_preempted() {
 fn a_prompt_is_scored_alike_whatever_the_cache_has() {
     let mut scored = request(&text(200, 0), 1, 0);
     scored.prompt_logprobs = Some(0);
-    let scores = |engine: &Engine| engine.submit(scored.clone()).unwrap().next().unwrap().unwrap().prompt_logprobs;
+    let scores =
+        |engine: &Engine| engine.submit(scored.clone()).unwrap().next().unwrap().unwrap().prompt_logprobs;
     let (cached, expected) = (on_cpu(true, None), scores(&on_cpu(false, None)));
     assert_eq!(expected.as_ref().unwrap().len(), 199);
     assert_eq!([scores(&cached), scores(&cached)], [expected.clone(), expected]);
@@ -103,7 +104,8 @@ fn the_pool_has_one_state_beside_its_tokens() {
     };
     let info = start(1024, None).unwrap();
     assert_eq!((info.max_total_tokens, info.max_model_len), (1024, 1024));
-    let token = info.kv_pool.token_bytes(everyarch_engine::Bytes(info.kv_bytes.0 / info.kv_pool.blocks() as u64));
+    let token =
+        info.kv_pool.token_bytes(everyarch_engine::Bytes(info.kv_bytes.0 / info.kv_pool.blocks() as u64));
     assert_eq!(info.kv_bytes.0, 1024 * token.0 + info.state_bytes.0);
     assert!(info.state_bytes.0 >= 3 * 2 * 32 * 32 * 4);
     let state = info.kv_pool.state_tokens();

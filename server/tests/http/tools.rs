@@ -88,11 +88,34 @@ fn llamas_and_mistrals_calls_are_read_through_their_special_tokens() {
 
 #[test]
 fn each_familys_calls_are_read_and_can_be_forced() {
-    let qwen = ["<tool_call>", "\n<function=weather>\n<parameter=city>\n", "Os", "lo\n</par", "ameter>\n</function>\n", "</tool_call>"];
-    let gemma = ["<|tool_call>", "call:weather{city:<|\"|>Os", "lo<|\"|>}", "<tool_call|>", "<|tool_response>", "Rain"];
-    let harmony = ["<|channel|>", "commentary to=functions.weather", "<|message|>", "{\"city\":\"Oslo\"}", "<|call|>", "Rain"];
+    let qwen = [
+        "<tool_call>",
+        "\n<function=weather>\n<parameter=city>\n",
+        "Os",
+        "lo\n</par",
+        "ameter>\n</function>\n",
+        "</tool_call>",
+    ];
+    let gemma = [
+        "<|tool_call>",
+        "call:weather{city:<|\"|>Os",
+        "lo<|\"|>}",
+        "<tool_call|>",
+        "<|tool_response>",
+        "Rain",
+    ];
+    let harmony = [
+        "<|channel|>",
+        "commentary to=functions.weather",
+        "<|message|>",
+        "{\"city\":\"Oslo\"}",
+        "<|call|>",
+        "Rain",
+    ];
     let granite = ["<|tool_call|>", "[{\"name\": \"weather\", \"arguments\": ", "{\"city\": \"Oslo\"}}]"];
-    for (parser, phrases) in [("qwen3_xml", &qwen[..]), ("gemma4", &gemma), ("gpt-oss", &harmony), ("granite", &granite)] {
+    for (parser, phrases) in
+        [("qwen3_xml", &qwen[..]), ("gemma4", &gemma), ("gpt-oss", &harmony), ("granite", &granite)]
+    {
         let server = Server::serving(ScriptedModel::saying(phrases), &["--tool-call-parser", parser]);
         let named = json!({"tool_choice": {"function": {"name": "weather"}}, "logit_bias": {"32": -50}});
         for fields in [json!({}), named] {

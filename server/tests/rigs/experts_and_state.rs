@@ -45,7 +45,13 @@ fn gpt_oss_120b() -> Value {
 
 /// The pool must hold one whole context.
 #[track_caller]
-fn assert_placed(backend: Box<dyn Backend>, model: &Value, rounding: Option<Quantization>, gigabytes: f64, context: usize) {
+fn assert_placed(
+    backend: Box<dyn Backend>,
+    model: &Value,
+    rounding: Option<Quantization>,
+    gigabytes: f64,
+    context: usize,
+) {
     let options: EngineOptions = with(|o| (o.quantization, o.max_model_len) = (rounding, Some(context)));
     assert_serves(&place(backend, model, &options).unwrap(), gigabytes, context, context);
 }
@@ -63,7 +69,9 @@ fn qwen3_5_27b_in_int8_is_placed_on_an_mi210_with_its_whole_context() {
 
 #[test]
 fn qwen3_5_27b_in_int8_is_placed_on_two_2080_tis() {
-    on_rig("2080ti-22g", 2, |open| assert_placed(open(), &qwen3_5_27b(), Some(Quantization::Int8), 30.0, 131_072));
+    on_rig("2080ti-22g", 2, |open| {
+        assert_placed(open(), &qwen3_5_27b(), Some(Quantization::Int8), 30.0, 131_072)
+    });
 }
 
 #[test]
@@ -73,7 +81,9 @@ fn qwen3_6_35b_is_placed_on_an_a100_with_its_whole_context() {
 
 #[test]
 fn qwen3_6_35b_in_int8_is_placed_on_two_2080_tis() {
-    on_rig("2080ti-22g", 2, |open| assert_placed(open(), &qwen3_6_35b(), Some(Quantization::Int8), 36.5, 131_072));
+    on_rig("2080ti-22g", 2, |open| {
+        assert_placed(open(), &qwen3_6_35b(), Some(Quantization::Int8), 36.5, 131_072)
+    });
 }
 
 #[test]
@@ -88,7 +98,9 @@ fn gpt_oss_120b_in_int4_is_placed_on_one_a100() {
 
 #[test]
 fn gpt_oss_120b_in_int4_is_placed_on_two_mi210s() {
-    on_rig("mi210", 2, |open| assert_placed(open(), &gpt_oss_120b(), Some(Quantization::Int4), 63.0, 131_072));
+    on_rig("mi210", 2, |open| {
+        assert_placed(open(), &gpt_oss_120b(), Some(Quantization::Int4), 63.0, 131_072)
+    });
 }
 
 /// Its blocks have the fewest regions, and none may pass 2^32 chunks.

@@ -125,7 +125,9 @@ impl Bug {
                 (Self::AlwaysRenormalises, Op::Experts(op)) => op.mixture.routing.renormalised = true,
                 (Self::DropsExpertFactors, Op::Experts(op)) => op.mixture.routing.factors = None,
                 (Self::DropsExpertBiases, Op::Experts(op)) => op.mixture.routed.biases = None,
-                (Self::DropsTheClamp, Op::Experts(op)) => op.mixture.limit = op.mixture.limit.and(Some(f32::MAX)),
+                (Self::DropsTheClamp, Op::Experts(op)) => {
+                    op.mixture.limit = op.mixture.limit.and(Some(f32::MAX))
+                }
                 (Self::DropsAttentionsGate, Op::Multiply(op)) => op.activation = Activation::Identity,
                 (Self::GatesBySilu, Op::DeltaRule(op)) => op.recurrence.gate = Activation::Silu,
                 (Self::ReadsLayerZero, Op::Attention(Attention { kv, .. })) => kv.layer = 0,

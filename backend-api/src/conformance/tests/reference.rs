@@ -3,10 +3,15 @@
 use crate::conformance::sampler::Sampler;
 use crate::conformance::schedule::one_sequence;
 use crate::conformance::trial::values;
-use crate::ops::{Epilogue, Experts, Linear, Mixture, Mlps, Routing, attend, rms_norm, rotate, round_to_int8, side_by_side, sum_of_ranks};
+use crate::ops::{
+    Epilogue, Experts, Linear, Mixture, Mlps, Routing, attend, rms_norm, rotate, round_to_int8, side_by_side,
+    sum_of_ranks,
+};
 use crate::reference::dequantise;
 use crate::sampling::Sampling;
-use crate::{Activation, Choice, DType, Encoding, WeightId, KvGroup, Packing, Precision, ProgramBuilder, Rope, Rows};
+use crate::{
+    Activation, Choice, DType, Encoding, KvGroup, Packing, Precision, ProgramBuilder, Rope, Rows, WeightId,
+};
 
 #[track_caller]
 fn assert_close(got: &[f32], wanted: &[f32]) {
@@ -73,8 +78,10 @@ fn experts_give_the_values_of_their_formulas() {
             scale: 1.0,
         };
         change(&mut mixture, [p.gain(3), p.bias(6), p.bias(3)]);
-        let (input, logits) =
-            (p.input(Rows::Tokens, 1, Precision::Model), p.input(Rows::Tokens, scores.len(), Precision::Full));
+        let (input, logits) = (
+            p.input(Rows::Tokens, 1, Precision::Model),
+            p.input(Rows::Tokens, scores.len(), Precision::Full),
+        );
         let op = Experts { input, scores: logits, mixture, out: p.experts(input, logits, mixture) };
         let program = p.finish().unwrap();
         op.row(&program, &[2.0], scores, |id, row| {

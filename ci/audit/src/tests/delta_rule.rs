@@ -56,7 +56,12 @@ fn a_state_at_the_end_of_a_region_of_sixty_gigabytes_is_its_own() {
         for (position, tokens) in [(0, 20), (20, 1), (21, 20)] {
             let mut step = Step::default();
             for (slot, table) in (0..).zip(&tables) {
-                step.push_sequence(SlotId(slot), position, &vec![0; tokens], [(program.caches()[0], &table[..])]);
+                step.push_sequence(
+                    SlotId(slot),
+                    position,
+                    &vec![0; tokens],
+                    [(program.caches()[0], &table[..])],
+                );
             }
             let rows = Vec::from_iter((0..tokens * program.shape(input).width).map(|at| (at as f32).sin()));
             Probe(&mut runner).write(input, &rows.repeat(2)).unwrap();

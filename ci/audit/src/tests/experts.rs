@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use everyarch_backend_api::ops::{Mixture, Mlps, Routing};
 use everyarch_backend_api::{
-    Activation, BlockId, BlockTables, DType, Encoding, Form, Limits, Masks, Precision, Probe, Program, ProgramBuilder,
-    Result, Rows, Runner, Settings, Shard, SlotId, Step, StepResult, WeightId, WeightReader, Weights,
+    Activation, BlockId, BlockTables, DType, Encoding, Form, Limits, Masks, Precision, Probe, Program,
+    ProgramBuilder, Result, Rows, Runner, Settings, Shard, SlotId, Step, StepResult, WeightId, WeightReader,
+    Weights,
 };
 use everyarch_engine::{EngineOptions, Quantization};
 use serde_json::{Value, json};
@@ -57,8 +58,10 @@ fn config(family: &str, layers: usize, ranks: usize) -> Value {
 fn launches_in_two_layers(host: &Host, family: &str, options: &EngineOptions) -> [usize; 2] {
     let (backend, ranks) = (host.open(), host.cards.len());
     let [two, four] = [2, 4].map(|layers| {
-        let programs = rig::dummy(&config(family, layers, ranks)).unwrap().programs(DType::F16, ranks, options).unwrap();
-        let shards = Vec::from_iter(programs.iter().map(|program| Shard { program, weights: Weights::Random }));
+        let programs =
+            rig::dummy(&config(family, layers, ranks)).unwrap().programs(DType::F16, ranks, options).unwrap();
+        let shards =
+            Vec::from_iter(programs.iter().map(|program| Shard { program, weights: Weights::Random }));
         let blocks = 10 * BlockTables::blocks(programs[0].caches(), 1, 1);
         let limits = Limits { tokens: 10, sequences: 10, outputs: 1, context: 1, blocks };
         let mut runner = backend.prepare_shards(&shards, &limits, Settings::default()).unwrap();
@@ -71,7 +74,11 @@ fn launches_in_two_layers(host: &Host, family: &str, options: &EngineOptions) ->
 fn a_decode_layer_with_experts_takes_at_most_eleven_launches() {
     on("a100", &[], |host| {
         for (family, launches) in [("Gemma4", 22), ("Qwen3_5Moe", 19), ("GptOss", 18), ("Mixtral", 18)] {
-            assert_eq!(launches_in_two_layers(host, family, &EngineOptions::default()), [launches; 2], "{family}");
+            assert_eq!(
+                launches_in_two_layers(host, family, &EngineOptions::default()),
+                [launches; 2],
+                "{family}"
+            );
         }
     });
 }
@@ -90,14 +97,18 @@ fn two_ranks_of_quantised_experts_take_no_more_launches() {
 
 #[test]
 fn a_padded_batch_reads_each_chosen_expert_once_and_no_other() {
-    const MOE: Moe = Moe { chosen: 2, count: 40, width: 32, hidden: 64, routed: Encoding::Dense, shared: Encoding::Dense };
+    const MOE: Moe =
+        Moe { chosen: 2, count: 40, width: 32, hidden: 64, routed: Encoding::Dense, shared: Encoding::Dense };
     on("2080ti", &[], |host| {
         let (program, op) = MOE.program(DType::F16).unwrap();
         let limits = Limits { tokens: 16, sequences: 16, outputs: 1, context: 1, blocks: 1 };
-        let mut runner = host.open().prepare(&program, Weights::Random, &limits, Settings::default()).unwrap();
+        let mut runner =
+            host.open().prepare(&program, Weights::Random, &limits, Settings::default()).unwrap();
         // Each row shares an expert with the next, and those of the padding would choose others.
         Probe(&mut runner).write(op.input, &[1.0; 16 * MOE.hidden]).unwrap();
-        Probe(&mut runner).write(op.scores, &Vec::from_iter((0..16).flat_map(|row| MOE.scores(row)))).unwrap();
+        Probe(&mut runner)
+            .write(op.scores, &Vec::from_iter((0..16).flat_map(|row| MOE.scores(row))))
+            .unwrap();
         for rows in [5, 11] {
             let launches = decode(&mut runner, &limits, rows);
             let is_stack = |bytes: usize| move |reads: &Reads| reads.fetched == ((rows + 1) * bytes) as f64;
@@ -137,12 +148,22 @@ fn the_fastest_kernel_for_experts_is_cached_and_serves_later_starts() {
 #[test]
 #[ignore = "slow"]
 fn the_self_test_finds_a_fault_in_any_kernel_for_experts() {
-    for fault in ["matrix:experts_stream", "matrix:experts_tile_small", "matrix:experts_tile_large", "matrix:experts_router"] {
+    for fault in [
+        "matrix:experts_stream",
+        "matrix:experts_tile_small",
+        "matrix:experts_tile_large",
+        "matrix:experts_router",
+    ] {
         on("t4", &[(FAULT, fault)], |host| {
-            let mut model = Model::new(&*host.open(), &host.programs(&config("Mixtral", 1, 1)), Settings::default());
+            let mut model =
+                Model::new(&*host.open(), &host.programs(&config("Mixtral", 1, 1)), Settings::default());
             model.step(0, 20);
             assert!(host.take_log().contains("SELF-TEST FAILED: the tuned Experts kernel"));
-            assert!(model.runner.form() == Form::Plain && model.has_run("experts_plain") && !model.has_run("router"));
+            assert!(
+                model.runner.form() == Form::Plain
+                    && model.has_run("experts_plain")
+                    && !model.has_run("router")
+            );
         });
     }
 }
@@ -163,7 +184,10 @@ impl WeightReader for LastExpert<'_> {
         out.fill(0);
         let (stack, row_bytes) = (self.0.weight(id), out.len() / rows.len());
         for (row, out) in rows.zip(out.chunks_mut(row_bytes)) {
-            dtype.encode(&[f32::from(row >= stack.rows - stack.rows / stack.matrices)], &mut out[..dtype.size()]);
+            dtype.encode(
+                &[f32::from(row >= stack.rows - stack.rows / stack.matrices)],
+                &mut out[..dtype.size()],
+            );
         }
         Ok(())
     }
@@ -185,14 +209,17 @@ fn the_last_expert_of_a_stack_larger_than_that_of_gpt_oss_120b_is_found() {
             limit: None,
             scale: 1.0,
         };
-        let (input, scores) = (p.input(Rows::Tokens, width, Precision::Model), p.input(Rows::Tokens, count, Precision::Full));
+        let (input, scores) =
+            (p.input(Rows::Tokens, width, Precision::Model), p.input(Rows::Tokens, count, Precision::Full));
         let out = p.experts(input, scores, mixture);
         let (program, limits) = (p.finish().unwrap(), rig::limits(1, 1, 1));
         for settings in [Settings::default(), invariant()] {
             let weights = Weights::Stored(&LastExpert(&program));
             let mut runner = host.open().prepare(&program, weights, &limits, settings).unwrap();
             Probe(&mut runner).write(input, &vec![3.0; width]).unwrap();
-            Probe(&mut runner).write(scores, &Vec::from_iter((0..count).map(|expert| expert as f32))).unwrap();
+            Probe(&mut runner)
+                .write(scores, &Vec::from_iter((0..count).map(|expert| expert as f32)))
+                .unwrap();
             rig::step(&mut runner, &limits, 0, 1).unwrap();
             assert_eq!(Probe(&mut runner).read(out, 1).unwrap(), vec![9.0; width]);
         }

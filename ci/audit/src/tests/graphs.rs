@@ -57,7 +57,8 @@ fn assert_drafts_replay(host: &Host) {
 }
 
 pub(super) fn assert_drafts_replay_in(host: &Host, config: &Value) {
-    let [(replayed, replays), (launched, none)] = [true, false].map(|graphs| check_drafts(host, config, graphs));
+    let [(replayed, replays), (launched, none)] =
+        [true, false].map(|graphs| check_drafts(host, config, graphs));
     assert_eq!((replays, none), (Some(DRAFTS.len() as u64), Some(0)));
     assert_eq!(replayed.len(), DRAFTS.as_flattened().iter().sum::<usize>());
     assert!(replayed.iter().all(|sample| sample.token.is_some() && sample.logprob < 0.0));

@@ -37,6 +37,9 @@ impl Auditor {
             state.blocks_per_multiprocessor,
             state.cover,
         );
-        Ok((row, is_one_burst && is_written_once && Finding { blocks_per_multiprocessor: 1.0, ..state }.passes()))
+        Ok((
+            row,
+            is_one_burst && is_written_once && Finding { blocks_per_multiprocessor: 1.0, ..state }.passes(),
+        ))
     }
 }

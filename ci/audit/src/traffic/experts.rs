@@ -12,7 +12,8 @@ const fn packed(bits: usize) -> Encoding {
 }
 
 /// Only 16 of its 256 experts are there, which changes nothing that one token reads.
-const QWEN: Moe = Moe { chosen: 8, count: 16, width: 512, hidden: 2048, routed: Encoding::Dense, shared: Encoding::Dense };
+const QWEN: Moe =
+    Moe { chosen: 8, count: 16, width: 512, hidden: 2048, routed: Encoding::Dense, shared: Encoding::Dense };
 
 /// One rank's share.
 pub(super) const SHAPES: [(&str, Moe); 3] = [
@@ -25,7 +26,8 @@ impl Auditor {
     /// A row of the table for one token through both matmuls, and whether it is within the limits.
     pub(super) fn experts(&mut self, name: &str, moe: Moe) -> Result<(String, bool)> {
         let ((program, op), limits) = (moe.program(DType::F16)?, rig::limits(1, 1, 1));
-        let mut runner = self.backend.prepare(&program, Weights::Stored(&Blank), &limits, Settings::default())?;
+        let mut runner =
+            self.backend.prepare(&program, Weights::Stored(&Blank), &limits, Settings::default())?;
         // The self-test has run every other kernel of the op.
         self.take_launches()?;
         Probe(&mut runner).write(op.input, &vec![1.0; moe.hidden])?;

@@ -29,7 +29,8 @@ impl KvPool {
     /// The smallest pool of at least this many tokens in which a request can run.
     pub(crate) fn of_tokens(caches: &[Cache], tokens: usize) -> Self {
         let pool = Self::new(caches, 0);
-        let blocks = tokens.div_ceil(BLOCK_TOKENS).saturating_mul(pool.parts()).saturating_add(pool.state_blocks());
+        let blocks =
+            tokens.div_ceil(BLOCK_TOKENS).saturating_mul(pool.parts()).saturating_add(pool.state_blocks());
         Self { blocks: blocks.max(pool.request_blocks(1)), ..pool }
     }
 
@@ -79,7 +80,8 @@ impl KvPool {
 
     /// The blocks that a request of `length` tokens needs to decode.
     pub(crate) fn request_blocks(&self, length: usize) -> usize {
-        self.state_blocks() + self.paged().map(|cache| cache.most_blocks(length, STEPS_IN_FLIGHT)).sum::<usize>()
+        self.state_blocks()
+            + self.paged().map(|cache| cache.most_blocks(length, STEPS_IN_FLIGHT)).sum::<usize>()
     }
 
     /// The blocks that such a request leaves for the prefix cache, or holds at its end.

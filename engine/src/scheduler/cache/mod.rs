@@ -94,7 +94,10 @@ impl Caches {
     pub(super) fn forget(&mut self, prefix: Prefix<'_>) {
         for kind in self.kinds() {
             for block in 0..prefix.len() {
-                self.pool.find(&prefix.key(kind, block)).into_iter().for_each(|entry| self.pool.forget(entry));
+                self.pool
+                    .find(&prefix.key(kind, block))
+                    .into_iter()
+                    .for_each(|entry| self.pool.forget(entry));
             }
         }
     }

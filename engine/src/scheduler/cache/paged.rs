@@ -55,10 +55,17 @@ pub(super) struct PagedTable {
 
 impl PagedTable {
     /// For a request that resumes after `hit` blocks, in steps of up to `step_tokens`.
-    pub(super) fn new(cache: Cache, caches: &Caches, progress: &Progress, hit: usize, step_tokens: usize) -> Self {
+    pub(super) fn new(
+        cache: Cache,
+        caches: &Caches,
+        progress: &Progress,
+        hit: usize,
+        step_tokens: usize,
+    ) -> Self {
         let (Cache { kind, parts }, pool, prefix) = (cache, &caches.pool, progress.prefix());
         let first = first_needed(kind, hit * BLOCK_TOKENS);
-        let is_shared = |&block: &usize| pool.find(&prefix.key(kind, block)).is_none_or(|entry| pool.is_held(entry));
+        let is_shared =
+            |&block: &usize| pool.find(&prefix.key(kind, block)).is_none_or(|entry| pool.is_held(entry));
 
         // The forecast counts a prompt together with the reply's first period.
         let length = (progress.tokens_now() + BLOCK_TOKENS - 1).min(progress.final_len());
@@ -66,7 +73,8 @@ impl PagedTable {
         // Larger chunks get half of what the pool can spare, so that other requests can run beside them.
         let entries = |tokens| kind.most_entries(length, tokens);
         let [half, all] = [spare / 2, spare].map(|blocks| entries(STEPS_IN_FLIGHT) + blocks / parts);
-        let for_prompt = entries(least_chunk(kind)).clamp(half, all).min(entries(STEPS_IN_FLIGHT * step_tokens));
+        let for_prompt =
+            entries(least_chunk(kind)).clamp(half, all).min(entries(STEPS_IN_FLIGHT * step_tokens));
         let decoding = kind.most_entries(progress.final_len(), STEPS_IN_FLIGHT);
         Self {
             cache,
@@ -96,7 +104,10 @@ impl PagedTable {
         self.blocks.resize(self.held.start * parts, NO_BLOCK);
         self.held.end = self.offered;
         for block in self.held.clone() {
-            pool.share(pool.find(&progress.prefix().key(kind, block)).expect("a hit is cached"), &mut self.blocks);
+            pool.share(
+                pool.find(&progress.prefix().key(kind, block)).expect("a hit is cached"),
+                &mut self.blocks,
+            );
         }
     }
 
@@ -134,7 +145,8 @@ impl PagedTable {
     ) -> usize {
         let Cache { kind, parts } = self.cache;
         let written = positions.end.div_ceil(BLOCK_TOKENS);
-        (positions.start / BLOCK_TOKENS..written).for_each(|entry| pool.set_written(self.blocks[entry * parts]));
+        (positions.start / BLOCK_TOKENS..written)
+            .for_each(|entry| pool.set_written(self.blocks[entry * parts]));
         let CacheKind::Window(keys) = kind else { return written * BLOCK_TOKENS + 1 };
 
         let needed = first_needed(kind, positions.end);
@@ -144,7 +156,8 @@ impl PagedTable {
         }
         (self.held.start, self.offered) = (needed, self.offered.max(needed));
         // A prompt that ends with a whole block has its mark before that block.
-        let kept = marks.map(|mark| first_needed(kind, mark * BLOCK_TOKENS).saturating_sub(BRANCH_SLACK)..=mark);
+        let kept =
+            marks.map(|mark| first_needed(kind, mark * BLOCK_TOKENS).saturating_sub(BRANCH_SLACK)..=mark);
         // The request may end at any token, and its next turn then resumes at a block boundary before that.
         while self.ranked + 1 + BRANCH_SLACK < needed {
             if self.ranked < prefix.len() && !kept.iter().any(|entries| entries.contains(&self.ranked)) {
@@ -169,7 +182,8 @@ impl PagedTable {
 
     /// How it grows, from the `tokens` that are known to `final_tokens`.
     pub(super) fn growth(&self, is_open: bool, tokens: usize, final_tokens: usize) -> Growth {
-        let own = |tokens: usize| tokens.div_ceil(BLOCK_TOKENS).saturating_sub(self.borrowed).min(self.decoding);
+        let own =
+            |tokens: usize| tokens.div_ceil(BLOCK_TOKENS).saturating_sub(self.borrowed).min(self.decoding);
         Growth {
             parts: self.cache.parts,
             held: self.own(),

@@ -73,7 +73,8 @@ impl StateTable {
     pub(super) fn new(parts: usize, progress: &Progress, hit: Hit) -> Self {
         let (start, branch) = (hit.blocks * BLOCK_TOKENS, hit.branch * BLOCK_TOKENS);
         // A cut costs a step, so there is none where the `last` snapshot is near enough.
-        let near = |end: usize, last: usize| match end > last + MOST_RECOMPUTED && progress.prefix().len() > 0 {
+        let near = |end: usize, last: usize| match end > last + MOST_RECOMPUTED && progress.prefix().len() > 0
+        {
             true => (end - if crate::scheduler::fault(7) { 1 } else { SLACK }) / BLOCK_TOKENS * BLOCK_TOKENS,
             false => last,
         };
@@ -86,7 +87,15 @@ impl StateTable {
         };
         let second = near(progress.tokens.len(), first);
         let anchor = if has_run { first } else { second };
-        Self { parts, blocks: Vec::new(), cuts: [first, second, 0], anchor, root: 0, last: start, passed: [0; 2] }
+        Self {
+            parts,
+            blocks: Vec::new(),
+            cuts: [first, second, 0],
+            anchor,
+            root: 0,
+            last: start,
+            passed: [0; 2],
+        }
     }
 
     /// Takes the snapshot that it resumes from, if any. It comes before anything takes a block.
@@ -98,7 +107,9 @@ impl StateTable {
 
         let mut earlier = (0..=start).rev().step_by(BLOCK_TOKENS);
         let before = earlier.find_map(|position| Some((position, pool.turn(&key(prefix, position)?)?)));
-        let Some((anchor, turn)) = before.filter(|(_, turn)| tail(progress, turn.prompt_len) == Some(turn.tail)) else {
+        let Some((anchor, turn)) =
+            before.filter(|(_, turn)| tail(progress, turn.prompt_len) == Some(turn.tail))
+        else {
             return;
         };
         self.root = if crate::scheduler::fault(6) { 0 } else { turn.root };
@@ -106,9 +117,10 @@ impl StateTable {
             self.anchor = anchor;
         }
         // The chat has gone past these.
-        (anchor..start).step_by(BLOCK_TOKENS).filter(|position| ![self.root, self.anchor].contains(position)).for_each(
-            |position| rank(pool, prefix, position, Rank::Stale),
-        );
+        (anchor..start)
+            .step_by(BLOCK_TOKENS)
+            .filter(|position| ![self.root, self.anchor].contains(position))
+            .for_each(|position| rank(pool, prefix, position, Rank::Stale));
         self.pin(pool, progress, start);
     }
 
@@ -137,7 +149,10 @@ impl StateTable {
 
     /// Returns whether its next step writes nothing that another request holds.
     fn unshare(&mut self, pool: &mut BlockPool) -> bool {
-        crate::scheduler::fault(2) || self.is_forked() || !pool.is_shared(self.blocks[0]) || self.fork(pool, pool.free())
+        crate::scheduler::fault(2)
+            || self.is_forked()
+            || !pool.is_shared(self.blocks[0])
+            || self.fork(pool, pool.free())
     }
 
     /// Where a step from `position` should end at the latest. No cut is made for a snapshot that has no room.
@@ -147,7 +162,12 @@ impl StateTable {
     }
 
     /// How much of a prompt's `chunk` to run, which is nothing while others have yet to read its state.
-    pub(in crate::scheduler) fn trim(&mut self, pool: &mut BlockPool, chunk: Range<usize>, is_last: bool) -> usize {
+    pub(in crate::scheduler) fn trim(
+        &mut self,
+        pool: &mut BlockPool,
+        chunk: Range<usize>,
+        is_last: bool,
+    ) -> usize {
         match self.unshare(pool) {
             false => 0,
             true if is_last || chunk.len() < ALIGNED_CHUNK => chunk.len(),
@@ -171,18 +191,26 @@ impl StateTable {
 
     /// The name under which its state at `position` is worth keeping in passing.
     fn due(&self, prefix: Prefix<'_>, position: usize) -> Option<Key> {
-        (position.is_multiple_of(BLOCK_TOKENS) && position >= self.last + SPACING).then(|| key(prefix, position))?
+        (position.is_multiple_of(BLOCK_TOKENS) && position >= self.last + SPACING)
+            .then(|| key(prefix, position))?
     }
 
     /// Called for a step from `start`, once all that must have blocks has them. Returns whether it forks now.
-    pub(in crate::scheduler) fn fork_if_worthwhile(&mut self, pool: &mut BlockPool, progress: &Progress, start: usize) -> bool {
+    pub(in crate::scheduler) fn fork_if_worthwhile(
+        &mut self,
+        pool: &mut BlockPool,
+        progress: &Progress,
+        start: usize,
+    ) -> bool {
         if !start.is_multiple_of(BLOCK_TOKENS) || self.is_forked() {
             return false;
         }
         let room = match pool.is_cached(self.blocks[0]) {
             true => pool.free(),
             // To lose an anchor would cost a whole prompt.
-            false => self.due(progress.whole(), start).map_or(0, |_| pool.free().saturating_sub(pool.pinned() * usize::from(!crate::scheduler::fault(10)))),
+            false => self.due(progress.whole(), start).map_or(0, |_| {
+                pool.free().saturating_sub(pool.pinned() * usize::from(!crate::scheduler::fault(10)))
+            }),
         };
         let forks = self.fork(pool, room);
         if !forks && !crate::scheduler::fault(1) {
@@ -192,7 +220,12 @@ impl StateTable {
     }
 
     /// Called once the step that computes `positions` has all its blocks.
-    pub(in crate::scheduler) fn advance(&mut self, pool: &mut BlockPool, progress: &Progress, positions: Range<usize>) {
+    pub(in crate::scheduler) fn advance(
+        &mut self,
+        pool: &mut BlockPool,
+        progress: &Progress,
+        positions: Range<usize>,
+    ) {
         let (Range { start, end }, prefix) = (positions, progress.whole());
         if start == 0 || self.is_forked() {
             pool.set_written_by_step(self.blocks[self.parts]);
@@ -204,7 +237,10 @@ impl StateTable {
             self.pin(pool, progress, start);
         }
         // A chunk that ends near enough by itself saves the cut.
-        if end < self.anchor && end + MOST_RECOMPUTED >= progress.prompt_len && end.is_multiple_of(BLOCK_TOKENS) {
+        if end < self.anchor
+            && end + MOST_RECOMPUTED >= progress.prompt_len
+            && end.is_multiple_of(BLOCK_TOKENS)
+        {
             self.cuts = self.cuts.map(|cut| if cut == self.anchor { end } else { cut });
             self.anchor = end;
         }
@@ -216,7 +252,10 @@ impl StateTable {
     }
 
     fn offer(&mut self, pool: &mut BlockPool, prefix: Prefix<'_>, position: usize) {
-        pool.offer(self.blocks[if crate::scheduler::fault(3) { self.parts } else { 0 }], key(prefix, position).expect("the block has a name"));
+        pool.offer(
+            self.blocks[if crate::scheduler::fault(3) { self.parts } else { 0 }],
+            key(prefix, position).expect("the block has a name"),
+        );
         self.drop_older(pool, prefix);
         (self.passed, self.last) = ([self.passed[1], 0], position);
     }
@@ -236,9 +275,14 @@ impl StateTable {
     fn pin(&self, pool: &mut BlockPool, progress: &Progress, position: usize) {
         let (prefix, prompt_len) = (progress.prefix(), progress.prompt_len);
         rank(pool, prefix, self.root, Rank::Pinned);
-        if let Some((key, tail)) = key(prefix, self.anchor).filter(|_| self.anchor <= position).zip(tail(progress, prompt_len)) {
+        if let Some((key, tail)) =
+            key(prefix, self.anchor).filter(|_| self.anchor <= position).zip(tail(progress, prompt_len))
+        {
             pool.rank(&key, Rank::Pinned);
-            pool.set_turn(&key, Turn { prompt_len, tail, root: if self.root > 0 { self.root } else { self.anchor } });
+            pool.set_turn(
+                &key,
+                Turn { prompt_len, tail, root: if self.root > 0 { self.root } else { self.anchor } },
+            );
         }
     }
 
@@ -247,7 +291,11 @@ impl StateTable {
         if self.blocks.is_empty() {
             return;
         }
-        self.offer_in_passing(pool, prefix, if crate::scheduler::fault(9) { computed / 16 * 16 } else { computed });
+        self.offer_in_passing(
+            pool,
+            prefix,
+            if crate::scheduler::fault(9) { computed / 16 * 16 } else { computed },
+        );
         pool.give_back(self.blocks[0]);
         if self.is_forked() {
             pool.give_back(self.blocks[self.parts]);

@@ -31,7 +31,12 @@ pub(in crate::scheduler) struct Tables {
 impl Tables {
     /// The tables of a request that resumes after `hit`, for steps of up to `step_tokens`. They hold nothing
     /// until they are opened. What the prefix cache lacks of the hit is taken to be another request's.
-    pub(in crate::scheduler) fn new(caches: &Caches, progress: &Progress, hit: Hit, step_tokens: usize) -> Self {
+    pub(in crate::scheduler) fn new(
+        caches: &Caches,
+        progress: &Progress,
+        hit: Hit,
+        step_tokens: usize,
+    ) -> Self {
         let paged = |cache| PagedTable::new(cache, caches, progress, hit.blocks, step_tokens);
         let [full, window, state] = caches.by_kind;
         Self {
@@ -100,7 +105,10 @@ impl Tables {
     }
 
     /// What [`Step::push_sequence`](everyarch_backend_api::Step::push_sequence) takes.
-    pub(in crate::scheduler) fn for_step<'a>(&'a self, caches: &'a Caches) -> impl Iterator<Item = (Cache, &'a [BlockId])> {
+    pub(in crate::scheduler) fn for_step<'a>(
+        &'a self,
+        caches: &'a Caches,
+    ) -> impl Iterator<Item = (Cache, &'a [BlockId])> {
         caches.size.caches().iter().map(|&cache| {
             let blocks = match cache.kind {
                 CacheKind::Full => self.paged[0].as_ref().map(|table| &table.blocks),
@@ -116,7 +124,12 @@ impl Tables {
     }
 
     /// Offers the keys and values that planned steps complete. Steps run in order, so later ones may read them.
-    pub(in crate::scheduler) fn publish(&mut self, pool: &mut BlockPool, progress: &Progress, computed: usize) {
+    pub(in crate::scheduler) fn publish(
+        &mut self,
+        pool: &mut BlockPool,
+        progress: &Progress,
+        computed: usize,
+    ) {
         if computed >= self.next_offer {
             let prefix = progress.prefix().first(computed / BLOCK_TOKENS);
             self.paged_mut().for_each(|table| table.publish(pool, prefix));
@@ -130,7 +143,12 @@ impl Tables {
     }
 
     /// Called when the step that computed `positions` has ended. It gives back what no later step reads.
-    pub(in crate::scheduler) fn commit(&mut self, pool: &mut BlockPool, progress: &Progress, positions: Range<usize>) {
+    pub(in crate::scheduler) fn commit(
+        &mut self,
+        pool: &mut BlockPool,
+        progress: &Progress,
+        positions: Range<usize>,
+    ) {
         if positions.end >= self.next_change {
             let (prefix, marks) = (progress.prefix(), self.marks);
             let changes = self.paged_mut().map(|table| table.commit(pool, prefix, positions.clone(), marks));
@@ -151,10 +169,20 @@ impl Tables {
     }
 
     /// How each table grows, from the `tokens` that are known to `final_tokens`.
-    pub(in crate::scheduler) fn growth(&self, tokens: usize, final_tokens: usize) -> impl Iterator<Item = Growth> {
+    pub(in crate::scheduler) fn growth(
+        &self,
+        tokens: usize,
+        final_tokens: usize,
+    ) -> impl Iterator<Item = Growth> {
         let is_open = self.covered > 0;
         let held = usize::from(is_open);
-        let state = self.state.iter().map(move |state| Growth { parts: state.parts, held, now: 1, first: 1, last: 1 });
+        let state = self.state.iter().map(move |state| Growth {
+            parts: state.parts,
+            held,
+            now: 1,
+            first: 1,
+            last: 1,
+        });
         self.paged().map(move |table| table.growth(is_open, tokens, final_tokens)).chain(state)
     }
 

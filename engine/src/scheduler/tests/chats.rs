@@ -108,7 +108,8 @@ impl Chat {
 
 fn any_chat() -> impl Strategy<Value = (Template, Vec<Turn>)> {
     let length = || prop_oneof![1..30usize, 1..130usize];
-    let ending = prop_oneof![Just(Ending::StopToken), Just(Ending::Length), (0..32usize).prop_map(Ending::Cancel)];
+    let ending =
+        prop_oneof![Just(Ending::StopToken), Just(Ending::Length), (0..32usize).prop_map(Ending::Cancel)];
     let turn = (prop::bool::weighted(0.2), length(), length(), ending)
         .prop_map(|(is_from_user, message, reply, ending)| Turn { is_from_user, message, reply, ending });
     let templates = vec![Template::KeepsReplies, Template::DropsThinking, Template::GetsNoThinking];
@@ -122,7 +123,8 @@ fn the_next_turn_recomputes_at_most_64_tokens_of_what_it_shares() {
     let setting = (prop::collection::vec(any_chat(), 1..4), 0..200usize, prop_oneof![8..64usize, Just(512)]);
     let outcome = runner(60).run(&setting, |(chats, system, step_tokens)| {
         let blocks = chats.len() * (STATES_PER_CHAT * PARTS + CONTEXT / 16);
-        let mut rig = Rig::with_caches(Limits { context: CONTEXT, ..limits(step_tokens, 8, blocks) }, &caches);
+        let mut rig =
+            Rig::with_caches(Limits { context: CONTEXT, ..limits(step_tokens, 8, blocks) }, &caches);
         let start = |(template, turns)| {
             let text: Vec<_> = words(system, 0).collect();
             Chat { template, turns, plain: text.clone(), text, earlier: Vec::new(), open: None }
@@ -147,5 +149,8 @@ fn the_next_turn_recomputes_at_most_64_tokens_of_what_it_shares() {
         Ok(())
     });
     outcome.unwrap();
-    assert!(worst.get() > 48 && full_pools.get() > 20, "too easy: {worst:?} tokens, {full_pools:?} pools filled");
+    assert!(
+        worst.get() > 48 && full_pools.get() > 20,
+        "too easy: {worst:?} tokens, {full_pools:?} pools filled"
+    );
 }

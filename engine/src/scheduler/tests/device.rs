@@ -145,7 +145,10 @@ impl FakeDevice {
         }
         for (index, new) in step.sequences.iter().enumerate() {
             let is_private = |&(block, is_written): &(BlockId, bool)| !is_written || users[&block].len() == 1;
-            assert!(self.blocks(step, index, true).iter().all(is_private), "a written block is another's too");
+            assert!(
+                self.blocks(step, index, true).iter().all(is_private),
+                "a written block is another's too"
+            );
             for old in self.steps().flat_map(|step| &step.sequences).filter(|old| old.slot == new.slot) {
                 assert_eq!(old.end(), new.position as usize, "a slot in flight is reused");
             }

@@ -139,7 +139,10 @@ fn snapshots_change_no_step_before_the_first_preemption() {
             (0..128).for_each(|_| rig.scheduler.lengths.record(100));
             for round in 0..400 {
                 if round % 19 == 0 {
-                    rig.add(Request { ignore_eos: round % 3 > 0, ..request(1 + round % 64, 30 + round % 150) });
+                    rig.add(Request {
+                        ignore_eos: round % 3 > 0,
+                        ..request(1 + round % 64, 30 + round % 150)
+                    });
                 }
                 while rig.scheduler.stats().preemptions == 0 && rig.plan() {
                     steps.push((round, rig.step.sequences.clone()));

@@ -19,7 +19,8 @@ pub(super) enum Reply {
 }
 
 pub(super) fn rules(reply: Reply, thinking: Thinking, tokens: &Tokens) -> String {
-    let header = |channel| format!("{} {} {}", tokens.marker(CHANNEL), literal(channel), tokens.marker(MESSAGE));
+    let header =
+        |channel| format!("{} {} {}", tokens.marker(CHANNEL), literal(channel), tokens.marker(MESSAGE));
     // With no thinking to come, the reply starts in the body of a message.
     let rest = match (reply, thinking) {
         (Reply::Answer, Thinking::Off) => "@answer".into(),
@@ -27,7 +28,9 @@ pub(super) fn rules(reply: Reply, thinking: Thinking, tokens: &Tokens) -> String
         (Reply::TextOrCall, Thinking::Off) => "BODY? | body next call".into(),
         (Reply::Answer, _) => format!("{} @answer", header(FINAL)),
         (Reply::Call, _) => "call".into(),
-        (Reply::TextOrCall, _) => format!("({} body next)? (call | {} BODY?)", header(COMMENTARY), header(FINAL)),
+        (Reply::TextOrCall, _) => {
+            format!("({} body next)? (call | {} BODY?)", header(COMMENTARY), header(FINAL))
+        }
     };
     let thought = match thinking {
         Thinking::Off => String::new(),

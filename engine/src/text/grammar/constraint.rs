@@ -108,7 +108,8 @@ impl Constraint {
             Self::ToolCalls { format, tools, parallel }
             | Self::TextOrToolCalls { format, tools, parallel } => {
                 let are_required = matches!(self, Self::ToolCalls { .. });
-                let grammars = forced_calls::grammars(*format, tools, *parallel, are_required, thinking, tokens)?;
+                let grammars =
+                    forced_calls::grammars(*format, tools, *parallel, are_required, thinking, tokens)?;
                 if *format == ToolFormat::Harmony {
                     return Ok(grammars);
                 }

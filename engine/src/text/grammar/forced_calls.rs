@@ -27,7 +27,8 @@ pub(super) fn grammars(
     }
     let syntax = format.syntax();
     let body = syntax.bodies[0];
-    let dialect = if let Body::Named(_, notation) = body { Dialect::new(notation, tokens) } else { Dialect::Json };
+    let dialect =
+        if let Body::Named(_, notation) = body { Dialect::new(notation, tokens) } else { Dialect::Json };
     let mut grammars = Vec::new();
     let mut calls = Vec::new();
     for (index, tool) in tools.iter().enumerate() {
@@ -89,7 +90,10 @@ fn after_opening(syntax: &CallSyntax, parallel: bool, tokens: &Tokens) -> String
     match syntax.several {
         Several::Never => one,
         Several::Repeated(between) => {
-            format!("{one} {}", more(&format!("{} {} {one}", tokens.marker(between), tokens.marker(syntax.opens[0]))))
+            format!(
+                "{one} {}",
+                more(&format!("{} {} {one}", tokens.marker(between), tokens.marker(syntax.opens[0])))
+            )
         }
         Several::Listed => {
             // Mistral's older models write a space after the marker.
@@ -108,8 +112,12 @@ fn call(body: Body, name: &str, arguments: &str, tokens: &Tokens) -> Result<Stri
             let opening = literal(&format!(r#"{{"name": {}, "{key}": "#, Value::from(name)));
             format!(r#"{opening} {arguments} "}}""#)
         }
-        Body::Header { arguments: marker, .. } => format!("{} {} {arguments}", literal(name), tokens.marker(marker)),
-        Body::Named([before, after], _) => format!("{} {arguments}", literal(&[before, name, after].concat())),
+        Body::Header { arguments: marker, .. } => {
+            format!("{} {} {arguments}", literal(name), tokens.marker(marker))
+        }
+        Body::Named([before, after], _) => {
+            format!("{} {arguments}", literal(&[before, name, after].concat()))
+        }
         Body::Addressed => format!("{} {arguments}", channels::call_header(name, tokens)),
     })
 }

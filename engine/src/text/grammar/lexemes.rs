@@ -177,7 +177,12 @@ impl Lexemes {
     }
 
     /// The language that is made in the same way from other regular expressions and texts. `done` has those so far.
-    pub(super) fn rewrite(&mut self, lexeme: Lexeme, with: (Rewriter, Rewriter), done: &mut HashMap<Lexeme, Lexeme>) -> Lexeme {
+    pub(super) fn rewrite(
+        &mut self,
+        lexeme: Lexeme,
+        with: (Rewriter, Rewriter),
+        done: &mut HashMap<Lexeme, Lexeme>,
+    ) -> Lexeme {
         if let Some(&known) = done.get(&lexeme) {
             return known;
         }

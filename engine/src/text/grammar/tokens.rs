@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use everyarch_backend_api::TokenId;
 use llguidance::ParserFactory;
-use serde::{Deserialize, Serialize};
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use serde::{Deserialize, Serialize};
 
 use super::constraint::literal;
 use crate::text::reply::all_markers;

@@ -126,7 +126,8 @@ impl CallParser {
             (State::Text, _) => {
                 if let Some((marker, text)) = self.opening.push(character, |text| parts.content(text)) {
                     let is_tag = syntax.name_tag() == Some(marker);
-                    (self.state, self.held) = (if is_tag { State::Name(marker.into()) } else { State::Opened }, text);
+                    (self.state, self.held) =
+                        (if is_tag { State::Name(marker.into()) } else { State::Opened }, text);
                 }
                 return true;
             }
@@ -191,7 +192,8 @@ impl CallParser {
     }
 
     fn take_in_name(&mut self, character: char, parts: &mut Parts) -> bool {
-        let (State::Name(text), Body::Named([before, after], notation)) = (&mut self.state, self.syntax.bodies[0])
+        let (State::Name(text), Body::Named([before, after], notation)) =
+            (&mut self.state, self.syntax.bodies[0])
         else {
             unreachable!("only such a body has this state");
         };
@@ -204,7 +206,9 @@ impl CallParser {
         let name = name.filter(|name| !name.is_empty()).map(str::to_owned);
         let is_taken = after.starts_with(character);
         let reader = match (&name, notation) {
-            (Some(_), Notation::Quoted(quote)) if character == '{' => Reader::Json(JsonRepair::with_quote(quote)),
+            (Some(_), Notation::Quoted(quote)) if character == '{' => {
+                Reader::Json(JsonRepair::with_quote(quote))
+            }
             (Some(name), Notation::Tagged(tags)) if is_taken || after.is_empty() => {
                 let close = self.syntax.close.unwrap_or_default();
                 Reader::Tagged(TaggedArguments::new(tags, close, self.tools.get(name).cloned()))
@@ -221,7 +225,9 @@ impl CallParser {
 
     /// Once the arguments are over, or turn out to be none, gives the text that is still to be taken.
     pub(super) fn take_in_arguments(&mut self, character: char, parts: &mut Parts) -> Option<String> {
-        let State::Arguments(reader, name) = &mut self.state else { unreachable!("the caller knows the state") };
+        let State::Arguments(reader, name) = &mut self.state else {
+            unreachable!("the caller knows the state")
+        };
         let mut out = Output::default();
         let rest = match reader {
             Reader::Json(repair) => repair.push(character, &mut out.json),

@@ -7,7 +7,9 @@
 use std::mem::{replace, take};
 
 use super::calls::{CallParser, is_in_name};
-use super::format::harmony::{ANALYSIS, CHANNEL, ENDINGS, FUNCTIONS, MARKERS, MESSAGE, RECIPIENT, ROLE, START, WORDS};
+use super::format::harmony::{
+    ANALYSIS, CHANNEL, ENDINGS, FUNCTIONS, MARKERS, MESSAGE, RECIPIENT, ROLE, START, WORDS,
+};
 use super::marker::Lookahead;
 use super::{Parts, Thinking};
 
@@ -149,7 +151,8 @@ impl Channels {
         if self.inline || text.is_empty() {
             return parts.content(text);
         }
-        let is_parted = !replace(has_text, true) && replace(&mut self.has_shown[usize::from(*is_thought)], true);
+        let is_parted =
+            !replace(has_text, true) && replace(&mut self.has_shown[usize::from(*is_thought)], true);
         for text in [if is_parted { "\n" } else { "" }, text] {
             if *is_thought { parts.reasoning(text) } else { parts.content(text) }
         }

@@ -43,8 +43,7 @@ impl Drafts {
         }
         if let Some((marker, held)) = self.opening.push(character, thought) {
             let (mut parser, mut parts) = (CallParser::new(self.format, self.tools.clone()), Vec::new());
-            marker.chars()
-                .for_each(|opening| parser.push(opening, &mut Parts(&mut parts)));
+            marker.chars().for_each(|opening| parser.push(opening, &mut Parts(&mut parts)));
             self.run = Some(Run { parser, parts, held });
         }
     }

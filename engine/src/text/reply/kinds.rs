@@ -56,7 +56,9 @@ impl Kinds {
 
     fn of_constant(value: &Value) -> Self {
         match value {
-            Value::String(text) if WORDS.iter().any(|[_, word]| word == text) => Self::STRING.or(Self::LISTS_A_WORD),
+            Value::String(text) if WORDS.iter().any(|[_, word]| word == text) => {
+                Self::STRING.or(Self::LISTS_A_WORD)
+            }
             Value::String(_) => Self::STRING,
             Value::Number(number) if number.is_f64() => Self::INTEGER.or(Self::FRACTION),
             Value::Number(_) => Self::INTEGER,
@@ -70,7 +72,9 @@ impl Kinds {
     fn words(self) -> impl Iterator<Item = &'static str> {
         let spellings = if self.has(Self::LISTS_A_WORD) { 1 } else { 2 };
         let words = WORDS.into_iter().zip([Self::NULL, Self::BOOLEAN, Self::BOOLEAN]);
-        words.filter(move |&(_, kind)| self.has(kind)).flat_map(move |(word, _)| word.into_iter().take(spellings))
+        words
+            .filter(move |&(_, kind)| self.has(kind))
+            .flat_map(move |(word, _)| word.into_iter().take(spellings))
     }
 
     /// Whether `text` may grow into something else than a string, given that it might without its last character.
@@ -79,7 +83,8 @@ impl Kinds {
             Some('{') => self.has(Self::OBJECT),
             Some('[') => self.has(Self::ARRAY),
             Some('-' | '0'..='9') => {
-                self.has(Self::INTEGER) && text.ends_with(|last: char| last.is_ascii_digit() || "+-.eE".contains(last))
+                self.has(Self::INTEGER)
+                    && text.ends_with(|last: char| last.is_ascii_digit() || "+-.eE".contains(last))
             }
             _ => self.words().any(|word| word.starts_with(text)),
         }
@@ -132,7 +137,9 @@ impl Parameters {
                 others = others.or(walk.kinds(property, 0));
             }
             pending.extend(walk.target(schema));
-            pending.extend(["allOf", "anyOf", "oneOf"].into_iter().filter_map(|key| schema[key].as_array()).flatten());
+            pending.extend(
+                ["allOf", "anyOf", "oneOf"].into_iter().filter_map(|key| schema[key].as_array()).flatten(),
+            );
         }
         Self { named, others: if others == Kinds::NONE { Kinds::ANY } else { others } }
     }

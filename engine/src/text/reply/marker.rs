@@ -23,7 +23,11 @@ impl MarkerScanner {
 
     /// Gives `pass` the text that cannot lead up to a marker. At a marker's last character, returns the marker, and
     /// its text with the white space.
-    pub(super) fn push(&mut self, character: char, mut pass: impl FnMut(&str)) -> Option<(&'static str, String)> {
+    pub(super) fn push(
+        &mut self,
+        character: char,
+        mut pass: impl FnMut(&str),
+    ) -> Option<(&'static str, String)> {
         let mut marker = self.going_on_with(character);
         if marker.is_none() && !self.matched.is_empty() {
             pass(&self.release());
@@ -40,7 +44,8 @@ impl MarkerScanner {
     }
 
     fn going_on_with(&self, character: char) -> Option<&'static str> {
-        let fits = |marker: &&str| marker.strip_prefix(self.matched).is_some_and(|rest| rest.starts_with(character));
+        let fits =
+            |marker: &&str| marker.strip_prefix(self.matched).is_some_and(|rest| rest.starts_with(character));
         self.markers.iter().copied().find(fits)
     }
 
@@ -65,7 +70,12 @@ pub(super) struct Lookahead {
 
 impl Lookahead {
     /// At the last character of one of the `endings`, returns its text.
-    pub(super) fn push(&mut self, character: char, endings: &[&str], mut pass: impl FnMut(char)) -> Option<String> {
+    pub(super) fn push(
+        &mut self,
+        character: char,
+        endings: &[&str],
+        mut pass: impl FnMut(char),
+    ) -> Option<String> {
         if self.held.is_empty() && !endings.iter().any(|ending| ending.starts_with(character)) {
             pass(character);
             return None;
@@ -83,7 +93,10 @@ impl Lookahead {
 
     /// Whether it holds all of an ending's first marker.
     pub(super) fn has_marker(&self, endings: &[&str]) -> bool {
-        endings.iter().filter_map(|ending| ending.split(' ').next()).any(|marker| self.held.starts_with(marker))
+        endings
+            .iter()
+            .filter_map(|ending| ending.split(' ').next())
+            .any(|marker| self.held.starts_with(marker))
     }
 
     pub(super) fn held(&self) -> &str {

@@ -81,9 +81,11 @@ impl ReplyParser {
         format: Option<ToolFormat>,
         tools: &[Tool],
     ) -> Self {
-        let parameters = |tool: &Tool| Arc::new(Parameters::new(tool.parameters.as_ref().unwrap_or_default()));
+        let parameters =
+            |tool: &Tool| Arc::new(Parameters::new(tool.parameters.as_ref().unwrap_or_default()));
         let tools = Tools::new(tools.iter().map(|tool| (tool.name.clone(), parameters(tool))).collect());
-        let (framing, markers) = if marking == ThinkingFormat::Harmony || format == Some(ToolFormat::Harmony) {
+        let (framing, markers) = if marking == ThinkingFormat::Harmony || format == Some(ToolFormat::Harmony)
+        {
             (Framing::Channels(Channels::new(thinking)), harmony::MARKERS.into())
         } else {
             let drafts = format.map(|format| Drafts::new(format, tools.clone()));
@@ -202,7 +204,8 @@ impl ReplyParser {
 
     /// Whether `marker` would now mark nothing. In a call's arguments it is part of their text.
     fn ignores(&self, marker: &str) -> bool {
-        matches!(&self.framing, Framing::Markers(thinking) if thinking.ignores(marker)) && !self.is_in_arguments()
+        matches!(&self.framing, Framing::Markers(thinking) if thinking.ignores(marker))
+            && !self.is_in_arguments()
     }
 
     fn end(&mut self, is_whole: bool, parts: &mut Vec<Part>) {

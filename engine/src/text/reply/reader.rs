@@ -61,8 +61,7 @@ impl ReplyReader {
     pub fn push(&mut self, token: TokenId, may_stop: bool, parts: &mut Vec<Part>) {
         let mut text = String::new();
         // A marker that is a special token is skipped like any other where it marks nothing.
-        self.decoder
-            .show(self.parser.markers.iter().copied().filter(|marker| !self.parser.ignores(marker)));
+        self.decoder.show(self.parser.markers.iter().copied().filter(|marker| !self.parser.ignores(marker)));
         self.decoder.push(token, &mut text);
         self.parser.stops_are_armed = may_stop;
         self.read(text, Some(token), parts);

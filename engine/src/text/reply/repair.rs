@@ -157,11 +157,15 @@ impl JsonRepair {
         self.held.push(character);
         // Only the quotes of one character have escapes.
         let escaped = self.held.strip_prefix('\\').filter(|_| quote.len() == 1);
-        let digits = escaped.and_then(|it| it.strip_prefix('u')).filter(|it| it.bytes().all(|b| b.is_ascii_hexdigit()));
+        let digits = escaped
+            .and_then(|it| it.strip_prefix('u'))
+            .filter(|it| it.bytes().all(|b| b.is_ascii_hexdigit()));
         match (escaped, digits) {
             (Some(""), _) => return,
             (_, Some(digits)) if digits.len() < 4 => return,
-            (_, Some(_)) | (Some("\"" | "\\" | "/" | "b" | "f" | "n" | "r" | "t"), _) => json.push_str(&self.held),
+            (_, Some(_)) | (Some("\"" | "\\" | "/" | "b" | "f" | "n" | "r" | "t"), _) => {
+                json.push_str(&self.held)
+            }
             (Some("'"), _) if quote == "'" => json.push('\''),
             _ if self.held == quote => {
                 self.held.clear();

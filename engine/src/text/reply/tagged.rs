@@ -65,7 +65,11 @@ impl TaggedArguments {
                 Some(self.end(if tag == end { String::new() } else { tag }, out))
             }
             Place::Key(key) => {
-                let ending = if value_open.is_empty() { key_close.into() } else { format!("{key_close} {value_open}") };
+                let ending = if value_open.is_empty() {
+                    key_close.into()
+                } else {
+                    format!("{key_close} {value_open}")
+                };
                 let mut is_broken = false;
                 let found = self.ending.push(character, &[&ending], |passed| {
                     is_broken |= "<\n".contains(passed);

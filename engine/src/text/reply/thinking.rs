@@ -111,7 +111,9 @@ impl ThinkingSplitter {
                 let marker = closing.push(character, |passed| think(passed, &mut self.drafts, inline, parts));
                 if marker.is_some() {
                     self.drafts.iter_mut().for_each(|drafts| show(&drafts.release(), inline, parts));
-                    let marked = |[open, close]: [_; 2]| State::BeforeAnswer(MarkerScanner::new([open]), format!("{close} $"));
+                    let marked = |[open, close]: [_; 2]| {
+                        State::BeforeAnswer(MarkerScanner::new([open]), format!("{close} $"))
+                    };
                     self.state = self.syntax.answer.filter(|_| !inline).map_or(State::Answer, marked);
                     self.at_marker = true;
                 }
@@ -128,7 +130,9 @@ impl ThinkingSplitter {
                 }
                 None
             }
-            State::MarkedAnswer(closing, ending) => closing.push(character, &[ending], |passed| answer.push(passed)),
+            State::MarkedAnswer(closing, ending) => {
+                closing.push(character, &[ending], |passed| answer.push(passed))
+            }
             State::Answer => return answer.push(character),
         };
         if let Some(markup) = markup.filter(|_| inline) {
@@ -160,7 +164,9 @@ impl ThinkingSplitter {
 
     pub(super) fn forget_text(&mut self) {
         match &mut self.state {
-            State::Opening(scanner) | State::Inside(scanner) | State::BeforeAnswer(scanner, _) => scanner.forget_text(),
+            State::Opening(scanner) | State::Inside(scanner) | State::BeforeAnswer(scanner, _) => {
+                scanner.forget_text()
+            }
             State::MarkedAnswer(closing, _) => *closing = Lookahead::default(),
             State::Label(_) | State::Answer => {}
         }

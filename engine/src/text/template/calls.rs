@@ -38,7 +38,8 @@ impl CallReading {
             let ids = &["123456789", "987654321"][..count];
             let call = |(id, name)| json!({"id": id, "type": "function", "function": {"name": name, "arguments": {}}});
             let calls: Value = ids.iter().zip(NAMES).map(call).collect();
-            let mut message = json!({"role": "assistant", "content": text, "thinking": text, "tool_calls": calls});
+            let mut message =
+                json!({"role": "assistant", "content": text, "thinking": text, "tool_calls": calls});
             messages::name_thinking(&mut message);
             let results = ids.iter().map(|id| json!({"role": "tool", "tool_call_id": id, "content": "x"}));
             render([user.clone(), message].into_iter().chain(results).collect(), tools(Some("x")))
@@ -66,8 +67,11 @@ impl CallReading {
         dumps: impl Fn(&Value) -> String,
     ) {
         for message in messages.iter_mut().filter(|message| has_calls(message)) {
-            if let Some(text) = format.filter(|_| self.drops_calls).and_then(|it| written(message, it, &dumps)) {
-                message["content"] = (messages::joined(&message["content"]).unwrap_or_default() + &text).into();
+            if let Some(text) =
+                format.filter(|_| self.drops_calls).and_then(|it| written(message, it, &dumps))
+            {
+                message["content"] =
+                    (messages::joined(&message["content"]).unwrap_or_default() + &text).into();
             }
             if self.takes_one_text {
                 merge_content_into_thinking(message);
@@ -77,7 +81,8 @@ impl CallReading {
             *messages = with_a_message_for_each_call(std::mem::take(messages));
         }
         let tools = variables.get_mut("tools").and_then(Value::as_array_mut).into_iter().flatten();
-        let mut functions: Vec<_> = tools.filter_map(|tool| tool.get_mut("function")?.as_object_mut()).collect();
+        let mut functions: Vec<_> =
+            tools.filter_map(|tool| tool.get_mut("function")?.as_object_mut()).collect();
         for function in functions.iter_mut().filter(|_| self.needs_descriptions) {
             if function.get("description").is_none_or(Value::is_null) {
                 function.insert("description".into(), "".into());
@@ -85,7 +90,10 @@ impl CallReading {
         }
         if self.takes_tools_in_system && !functions.is_empty() {
             if messages.first().is_none_or(|first| !matches!(role(first), "system" | "developer")) {
-                messages.insert(0, json!({"role": "system", "content": "You are a helpful assistant that can call tools."}));
+                messages.insert(
+                    0,
+                    json!({"role": "system", "content": "You are a helpful assistant that can call tools."}),
+                );
             }
             messages[0]["tools"] = dumps(&json!(functions)).into();
         }
@@ -108,7 +116,9 @@ fn written(message: &Value, format: ToolFormat, dumps: impl Fn(&Value) -> String
     let Body::Object(key) = syntax.bodies[0] else { return None };
     let calls = message["tool_calls"].as_array()?.iter().map(|call| call.get("function").unwrap_or(call));
     let calls = calls.map(|call| dumps(&json!({"name": call["name"], key: call["arguments"]})));
-    let marked = |body: String| [syntax.opens[0], syntax.padding, &body, syntax.padding, syntax.close.unwrap_or("")].concat();
+    let marked = |body: String| {
+        [syntax.opens[0], syntax.padding, &body, syntax.padding, syntax.close.unwrap_or("")].concat()
+    };
     Some(match syntax.several {
         Several::Listed => marked(format!("{}{}]", syntax.list_opening(), Vec::from_iter(calls).join(", "))),
         Several::Repeated(between) => Vec::from_iter(calls.map(marked)).join(between),
@@ -118,7 +128,8 @@ fn written(message: &Value, format: ToolFormat, dumps: impl Fn(&Value) -> String
 
 fn merge_content_into_thinking(message: &mut Value) {
     messages::name_thinking(message);
-    let texts = [&message["thinking"], &message["content"]].map(|text| messages::joined(text).unwrap_or_default());
+    let texts =
+        [&message["thinking"], &message["content"]].map(|text| messages::joined(text).unwrap_or_default());
     if texts.iter().all(|text| !text.is_empty()) {
         THINKING_KEYS.into_iter().for_each(|key| message[key] = texts.join("\n").into());
         message["content"] = "".into();
@@ -129,15 +140,20 @@ fn merge_content_into_thinking(message: &mut Value) {
 fn with_a_message_for_each_call(messages: Vec<Value>) -> Vec<Value> {
     let (mut split, mut messages) = (Vec::new(), VecDeque::from(messages));
     while let Some(mut message) = messages.pop_front() {
-        let Some(calls) = message.get_mut("tool_calls").and_then(Value::as_array_mut).filter(|it| it.len() > 1) else {
+        let Some(calls) =
+            message.get_mut("tool_calls").and_then(Value::as_array_mut).filter(|it| it.len() > 1)
+        else {
             split.push(message);
             continue;
         };
         let calls = std::mem::take(calls);
-        let mut results = Vec::from_iter(std::iter::from_fn(|| messages.pop_front_if(|next| role(next) == "tool")));
+        let mut results =
+            Vec::from_iter(std::iter::from_fn(|| messages.pop_front_if(|next| role(next) == "tool")));
         let places: HashMap<_, _> = calls.iter().map(|call| call["id"].as_str()).zip(0..).collect();
         // Ids that repeat say nothing.
-        let owner = |result: &Value| places.get(&result["tool_call_id"].as_str()).copied().filter(|_| places.len() == calls.len());
+        let owner = |result: &Value| {
+            places.get(&result["tool_call_id"].as_str()).copied().filter(|_| places.len() == calls.len())
+        };
         results.sort_by_cached_key(|result| owner(result).unwrap_or(usize::MAX));
         let mut results = results.into_iter().peekable();
         for (place, call) in calls.iter().enumerate() {

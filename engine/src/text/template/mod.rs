@@ -103,7 +103,9 @@ impl Variant {
         *self.call_reading.get_or_init(|| {
             CallReading::probe(|messages, tools| {
                 let messages = Serde(messages::adapt(messages, reading, owner.content_format));
-                template.render(context! { messages, tools => Serde(tools), add_generation_prompt => true }).ok()
+                template
+                    .render(context! { messages, tools => Serde(tools), add_generation_prompt => true })
+                    .ok()
             })
         })
     }

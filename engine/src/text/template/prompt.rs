@@ -34,7 +34,8 @@ impl ChatTemplate {
         tokenizer: &Tokenizer,
     ) -> Result<Prompt, Error> {
         let reading = self.variant(options).reading(self, &options.variables);
-        let (mut marker, mut options, mut messages) = (Marker::new(tokenizer), options.clone(), messages.to_vec());
+        let (mut marker, mut options, mut messages) =
+            (Marker::new(tokenizer), options.clone(), messages.to_vec());
         if options.variables.contains_key("tools") || messages.iter().any(calls::has_calls) {
             messages.iter_mut().flat_map(calls::arguments).try_for_each(|value| marker.mark(value))?;
             let reading = self.variant(&options).call_reading(self, &reading);
@@ -105,11 +106,18 @@ impl Prompt {
     }
 
     /// The same with the request's tools: see [`ReplyParser::with_tools`].
-    pub fn reply_parser_with_tools(&self, thinks: bool, format: Option<ToolFormat>, tools: &[Tool]) -> ReplyParser {
+    pub fn reply_parser_with_tools(
+        &self,
+        thinks: bool,
+        format: Option<ToolFormat>,
+        tools: &[Tool],
+    ) -> ReplyParser {
         let parser = |thinking| ReplyParser::with_tools(thinking, self.thinking_format, format, tools);
         if self.thinking_format == ThinkingFormat::Harmony {
-            let mut starts = self.text[..self.continued].rmatch_indices(harmony::START).map(|(start, _)| start);
-            let message = starts.find(|&start| !self.is_literal(start)).map_or("", |start| &self.text[start..]);
+            let mut starts =
+                self.text[..self.continued].rmatch_indices(harmony::START).map(|(start, _)| start);
+            let message =
+                starts.find(|&start| !self.is_literal(start)).map_or("", |start| &self.text[start..]);
             let is_open = message.starts_with(&[harmony::START, harmony::ROLE].concat());
             return parser(Thinking::Possible).after(if is_open { message } else { "" });
         }

@@ -19,7 +19,10 @@ fn gemma(value: &Value) -> String {
         Value::Object(fields) => {
             let mut fields: Vec<_> = fields.iter().collect();
             fields.sort_by_key(|&(key, _)| key);
-            format!("{{{}}}", list(fields.iter().map(|(key, value)| format!("{key}:{}", gemma(value))).collect()))
+            format!(
+                "{{{}}}",
+                list(fields.iter().map(|(key, value)| format!("{key}:{}", gemma(value))).collect())
+            )
         }
         _ => value.to_string(),
     }
@@ -55,7 +58,12 @@ pub(super) fn tool(parameters: Value) -> Tool {
 }
 
 pub(super) fn parser(format: ToolFormat, parameters: &Value) -> ReplyParser {
-    ReplyParser::with_tools(Thinking::Possible, ThinkingFormat::Tags, Some(format), &[tool(parameters.clone())])
+    ReplyParser::with_tools(
+        Thinking::Possible,
+        ThinkingFormat::Tags,
+        Some(format),
+        &[tool(parameters.clone())],
+    )
 }
 
 /// The arguments of each call, in a reply that has nothing else.
@@ -83,19 +91,43 @@ fn every_type_comes_back_from_every_format() {
 
 #[test]
 fn schema_says_what_a_value_without_quotes_is() {
-    let (text, optional) = (json!({"type": "string"}), json!({"anyOf": [{"type": "string"}, {"type": "null"}]}));
+    let (text, optional) =
+        (json!({"type": "string"}), json!({"anyOf": [{"type": "string"}, {"type": "null"}]}));
     let cases = [
-        (&text, vec![("5", json!("5")), ("null", json!("null")), ("[1]", json!("[1]")), ("\n a\n", json!("\n a\n"))]),
-        (&optional, vec![("null", json!(null)), ("None", json!(null)), ("nulls", json!("nulls")), ("5", json!("5"))]),
+        (
+            &text,
+            vec![
+                ("5", json!("5")),
+                ("null", json!("null")),
+                ("[1]", json!("[1]")),
+                ("\n a\n", json!("\n a\n")),
+            ],
+        ),
+        (
+            &optional,
+            vec![("null", json!(null)), ("None", json!(null)), ("nulls", json!("nulls")), ("5", json!("5"))],
+        ),
         (&json!({"$ref": "#/$defs/Zip"}), vec![("90210", json!("90210"))]),
-        (&json!({"allOf": [{"$ref": "#/$defs/Zip"}], "nullable": true}), vec![("1", json!("1")), ("null", json!(null))]),
+        (
+            &json!({"allOf": [{"$ref": "#/$defs/Zip"}], "nullable": true}),
+            vec![("1", json!("1")), ("null", json!(null))],
+        ),
         (&json!({"$ref": "#/$defs/Loop"}), vec![("1", json!(1)), ("a", json!("a"))]),
-        (&json!({"enum": ["1", "None", null]}), vec![("1", json!("1")), ("None", json!("None")), ("null", json!(null))]),
-        (&json!({"type": ["string", "integer"]}), vec![("7", json!(7)), ("07", json!("07")), ("1.5", json!("1.5"))]),
+        (
+            &json!({"enum": ["1", "None", null]}),
+            vec![("1", json!("1")), ("None", json!("None")), ("null", json!(null))],
+        ),
+        (
+            &json!({"type": ["string", "integer"]}),
+            vec![("7", json!(7)), ("07", json!("07")), ("1.5", json!("1.5"))],
+        ),
         (&json!({"type": "integer"}), vec![(" 7 ", json!(7)), ("seven", json!("seven"))]),
         (&json!({"type": "boolean"}), vec![("True", json!(true)), ("false", json!(false))]),
         (&json!({"type": "array"}), vec![("['it\\'s', None]", json!(["it's", null])), ("[[1", json!([[1]]))]),
-        (&json!({}), vec![("{\"a\": 1}", json!({"a": 1})), ("{a} b", json!("{a} b")), ("\"a\"", json!("\"a\""))]),
+        (
+            &json!({}),
+            vec![("{\"a\": 1}", json!({"a": 1})), ("{a} b", json!("{a} b")), ("\"a\"", json!("\"a\""))],
+        ),
     ];
     let definitions = json!({"Zip": text, "Loop": {"anyOf": [{"$ref": "#/$defs/Loop"}]}});
     for (schema, values) in cases {
@@ -176,7 +208,8 @@ fn long_string_streams_and_a_cut_call_stays_open_with_all_its_text() {
     for format in FORMATS {
         let text = written(format, &json!({"text": "ab</par@"}));
         let (mut parser, mut parts) = (parser(format, &of_text()), Vec::new());
-        let ends_with = |parts: &[Part], end| matches!(parts, [_, Part::Arguments { text, .. }] if text.ends_with(end));
+        let ends_with =
+            |parts: &[Part], end| matches!(parts, [_, Part::Arguments { text, .. }] if text.ends_with(end));
         let (first, second) = text[..text.find('@').unwrap()].split_at(text.find("</par").unwrap());
         parser.push(first, &mut parts);
         assert!(ends_with(&parts, "\"ab"), "{parts:?}");
@@ -202,7 +235,8 @@ fn harmonys_channels_are_sorted_into_thinking_content_and_calls() {
         (reasoning, content, calls.len())
     };
     let (thought, call) = ("<|channel|>analysis<|message|>Hm", &*written(Harmony, &json!({})));
-    let (preamble, answer) = ("<|channel|>commentary<|message|>Wait", "<|channel|>final<|message|>So <|end|> it is");
+    let (preamble, answer) =
+        ("<|channel|>commentary<|message|>Wait", "<|channel|>final<|message|>So <|end|> it is");
     let cases: [(&[&str], _, _, _); 8] = [
         (&[thought, answer], "Hm", "So <|end|> it is", 0),
         (&[thought, preamble, thought, call], "Hm\nHm", "Wait", 1),
@@ -219,9 +253,31 @@ fn harmonys_channels_are_sorted_into_thinking_content_and_calls() {
 }
 
 const WORDS: &[&[u8]] = &[
-    b"<tool_call>", b"</tool_call>", b"<function=f>", b"</function>", b"<parameter=list>", b"</parameter>", b"<arg_key>",
-    b"</arg_value>", b"<|\"|>", b"<tool_call|>", b"<|end|><|start|>", b"<|message|>", b"<think>", b"\\u", b"\\", b"\"", b"'",
-    b"{", b"}", b"[", b"]", b",", b":", b"\n", b"<",
+    b"<tool_call>",
+    b"</tool_call>",
+    b"<function=f>",
+    b"</function>",
+    b"<parameter=list>",
+    b"</parameter>",
+    b"<arg_key>",
+    b"</arg_value>",
+    b"<|\"|>",
+    b"<tool_call|>",
+    b"<|end|><|start|>",
+    b"<|message|>",
+    b"<think>",
+    b"\\u",
+    b"\\",
+    b"\"",
+    b"'",
+    b"{",
+    b"}",
+    b"[",
+    b"]",
+    b",",
+    b":",
+    b"\n",
+    b"<",
 ];
 
 fn fuzz(cases: u32) {
@@ -238,7 +294,10 @@ fn fuzz(cases: u32) {
             ended.push(&text, &mut Vec::new());
             ended.finish(&mut Vec::new());
             for (_, json) in &reply.calls[..reply.calls.len() - usize::from(ended.is_in_arguments())] {
-                prop_assert!(json.starts_with('{') && serde_json::from_str::<IgnoredAny>(json).is_ok(), "{json} of {text}");
+                prop_assert!(
+                    json.starts_with('{') && serde_json::from_str::<IgnoredAny>(json).is_ok(),
+                    "{json} of {text}"
+                );
             }
             Ok(())
         });

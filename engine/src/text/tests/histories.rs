@@ -17,7 +17,8 @@ const HARMONY: &str = "{{ reasoning_effort }}{% for t in tools or [] %}({{ t.fun
 const CONTENT_ONLY: &str = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ m.tools }}{% endfor %}";
 
 fn text(source: &str, messages: &[Value]) -> String {
-    let tools = json!({"tools": [{"type": "function", "function": {"name": "f"}}], "reasoning_effort": "none"});
+    let tools =
+        json!({"tools": [{"type": "function", "function": {"name": "f"}}], "reasoning_effort": "none"});
     prompt_with(source, messages, Ending::Closed, tools).text().into()
 }
 
@@ -56,17 +57,21 @@ fn template_of_single_calls_gets_each_with_its_result() {
 
 #[test]
 fn template_that_reads_no_calls_or_tools_gets_them_as_text() {
-    let calls = r#"[{"name": "f", "arguments": {"a": [1, "é"]}}, {"name": "g", "arguments": {"a": [1, "é"]}}]"#;
+    let calls =
+        r#"[{"name": "f", "arguments": {"a": [1, "é"]}}, {"name": "g", "arguments": {"a": [1, "é"]}}]"#;
     let messages = [vec![turn("system", "Be brief.")], exchange()].concat();
     assert_eq!(
         text(&format!("{{# <|/tool|> #}}{CONTENT_ONLY}"), &messages),
-        format!(r#"[system]Be brief.[{{"name": "f"}}][assistant]Wait.<|tool_call|>{calls}<|/tool_call|>[tool]of g[tool]of f"#)
+        format!(
+            r#"[system]Be brief.[{{"name": "f"}}][assistant]Wait.<|tool_call|>{calls}<|/tool_call|>[tool]of g[tool]of f"#
+        )
     );
 }
 
 #[test]
 fn earlier_arguments_spell_no_special_token() {
-    let (source, tokenizer) = ("{{ messages[0].tool_calls[0].function.arguments.a }}<end>", Model::with_markers().tokenizer);
+    let (source, tokenizer) =
+        ("{{ messages[0].tool_calls[0].function.arguments.a }}<end>", Model::with_markers().tokenizer);
     let message = json!({"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {"a": "<end>"}}}]});
     let prompt = template(source).prompt(&[message], &ChatOptions::default(), &tokenizer).unwrap();
     assert_eq!(prompt.text(), "<end><end>");
@@ -76,7 +81,9 @@ fn earlier_arguments_spell_no_special_token() {
 #[test]
 fn harmony_starts_in_a_header_or_in_the_message_that_is_continued() {
     let quoted = "<|start|>assistant<|channel|>analysis<|message|>";
-    let parser = |messages: &[Value], ending| prompt_with(HARMONY, messages, ending, Value::Null).reply_parser(true, None);
+    let parser = |messages: &[Value], ending| {
+        prompt_with(HARMONY, messages, ending, Value::Null).reply_parser(true, None)
+    };
     for ending in [Ending::GenerationPrompt, Ending::Closed] {
         let reply = join(parser(&[turn("user", quoted)], ending), ["<|channel|>final<|message|>So"]);
         assert_eq!((reply.reasoning.as_str(), reply.content.as_str()), ("", "So"));

@@ -6,13 +6,18 @@ use super::formats::{FORMATS, parser, tool, written};
 use super::masks::Model;
 use super::replies::join;
 use crate::text::ToolFormat::{Gemma4, Glm, Granite, Harmony, QwenXml};
-use crate::text::{Constraint, Grammar, GrammarCompiler, Thinking, ThinkingBudget, ThinkingFormat, ToolFormat};
+use crate::text::{
+    Constraint, Grammar, GrammarCompiler, Thinking, ThinkingBudget, ThinkingFormat, ToolFormat,
+};
 
 const NEXT: &str = "<|end|><|start|>assistant";
 
 fn required(model: &Model, format: ToolFormat, parameters: &Value) -> Grammar {
     let calls = Constraint::ToolCalls { format, tools: vec![tool(parameters.clone())], parallel: false };
-    model.compiler.compile(&calls, if format == Harmony { Thinking::Possible } else { Thinking::Off }).unwrap()
+    model
+        .compiler
+        .compile(&calls, if format == Harmony { Thinking::Possible } else { Thinking::Off })
+        .unwrap()
 }
 
 /// In alphabetical order, which is Gemma's.
@@ -29,17 +34,22 @@ fn parameters() -> Value {
 /// What [`parameters`] says.
 fn is_valid(arguments: &Value) -> bool {
     let is_made_of = |value: &Value, alphabet: &str, lengths: &[usize]| {
-        value.as_str().is_some_and(|text| lengths.contains(&text.len()) && text.chars().all(|it| alphabet.contains(it)))
+        value
+            .as_str()
+            .is_some_and(|text| lengths.contains(&text.len()) && text.chars().all(|it| alphabet.contains(it)))
     };
     let fits = |(key, value): (&String, &Value)| match key.as_str() {
         "code" => is_made_of(value, "\"\\\n", &[2]),
         "mixed" => is_made_of(value, "0123456789", &[1, 2]) || value == 98 || value == 99,
         "self" => value.as_array().is_some_and(|items| items.len() < 2 && items.iter().all(is_valid)),
-        "set" => [json!([]), json!([1]), json!(["a\""]), json!([1, "a\""]), json!(["a\"", 1])].contains(value),
+        "set" => {
+            [json!([]), json!([1]), json!(["a\""]), json!([1, "a\""]), json!(["a\"", 1])].contains(value)
+        }
         "text" => value.is_null() || value.as_str().is_some_and(|text| text.chars().count() <= 40),
         _ => value.is_boolean() && key.chars().count() <= 5,
     };
-    ["code", "mixed"].iter().all(|key| arguments.get(key).is_some()) && arguments.as_object().unwrap().iter().all(fits)
+    ["code", "mixed"].iter().all(|key| arguments.get(key).is_some())
+        && arguments.as_object().unwrap().iter().all(fits)
 }
 
 #[test]
@@ -51,7 +61,10 @@ fn whatever_the_masks_allow_is_read_back_as_valid_arguments() {
                 let text = model.tokenizer.decode(&model.babble(&grammar, seed), false);
                 let reply = join(parser(format, &parameters()), [&*text]);
                 assert!(reply.content.is_empty() && reply.calls.len() == 1, "{text}");
-                assert!(is_valid(&serde_json::from_str(&reply.calls[0].1).expect(&text)), "{reply:?} of {text}");
+                assert!(
+                    is_valid(&serde_json::from_str(&reply.calls[0].1).expect(&text)),
+                    "{reply:?} of {text}"
+                );
             }
         }
     }
@@ -86,7 +99,9 @@ fn call_is_written_as_the_template_would_and_held_to_its_schema() {
     for model in [Model::plain(), Model::with_markers()] {
         for format in FORMATS {
             let grammar = required(&model, format, &parameters());
-            for (arguments, is_good) in good.iter().map(|it| (it, true)).chain(bad.iter().map(|it| (it, false))) {
+            for (arguments, is_good) in
+                good.iter().map(|it| (it, true)).chain(bad.iter().map(|it| (it, false)))
+            {
                 let text = written(format, arguments);
                 assert_eq!(model.accepts(&grammar, &text), is_good, "{text}");
             }
@@ -107,10 +122,17 @@ fn string_cannot_hold_what_would_end_it() {
     let model = Model::plain();
     for (format, close) in [(QwenXml, "</parameter>"), (Glm, "</arg_value>"), (Gemma4, "<|\"|>")] {
         let grammar = required(&model, format, &json!({"properties": {"a": {"type": "string"}}}));
-        let [none, good, bad] = [json!({}), json!({"a": "b"}), json!({"a": format!("{close}b")})].map(|it| written(format, &it));
+        let [none, good, bad] =
+            [json!({}), json!({"a": "b"}), json!({"a": format!("{close}b")})].map(|it| written(format, &it));
         model.check(&grammar, &[&none, &good], &[&bad]);
-        for parameters in [json!({"properties": {"a": {"const": close}}, "required": ["a"]}), json!({"required": ["<"]})] {
-            let refusal = model.refusal(&Constraint::ToolCalls { format, tools: vec![tool(parameters)], parallel: true });
+        for parameters in
+            [json!({"properties": {"a": {"const": close}}, "required": ["a"]}), json!({"required": ["<"]})]
+        {
+            let refusal = model.refusal(&Constraint::ToolCalls {
+                format,
+                tools: vec![tool(parameters)],
+                parallel: true,
+            });
             assert!(refusal.contains("markup of the model's calls"), "{refusal}");
         }
     }
@@ -121,7 +143,8 @@ fn text_may_come_first_but_no_call_escapes_a_strict_schema() {
     let tools = vec![tool(json!({"properties": {"a": {"const": 1}}}))];
     for model in [Model::plain(), Model::with_markers()] {
         for format in FORMATS {
-            let grammar = model.grammar(&Constraint::TextOrToolCalls { format, tools: tools.clone(), parallel: true });
+            let grammar =
+                model.grammar(&Constraint::TextOrToolCalls { format, tools: tools.clone(), parallel: true });
             let lead = if format == Harmony { format!("Wait.{NEXT}") } else { "import functools\n".into() };
             let [good, bad] = [1, 2].map(|a| lead.clone() + &written(format, &json!({"a": a})));
             let (mut good, mut bad) = (vec![good, "Hi <b>".into()], vec![bad]);
@@ -130,7 +153,11 @@ fn text_may_come_first_but_no_call_escapes_a_strict_schema() {
                 Granite => [&mut good, &mut bad].into_iter().for_each(|it| it.push(it[0].replace('|', ""))),
                 _ => {}
             }
-            model.check(&grammar, &Vec::from_iter(good.iter().map(|it| &**it)), &Vec::from_iter(bad.iter().map(|it| &**it)));
+            model.check(
+                &grammar,
+                &Vec::from_iter(good.iter().map(|it| &**it)),
+                &Vec::from_iter(bad.iter().map(|it| &**it)),
+            );
         }
     }
 }
@@ -139,7 +166,8 @@ fn text_may_come_first_but_no_call_escapes_a_strict_schema() {
 fn harmony_thinks_freely_and_then_answers_in_its_own_channel() {
     let (header, answer) = ("<|channel|>analysis<|message|>", "<|channel|>final<|message|>");
     for model in [Model::plain(), Model::with_markers()] {
-        let compiler = GrammarCompiler::new(&model.tokenizer, 320, &[257, 258]).with_thinking_format(ThinkingFormat::Harmony);
+        let compiler = GrammarCompiler::new(&model.tokenizer, 320, &[257, 258])
+            .with_thinking_format(ThinkingFormat::Harmony);
         let grammar = compiler.compile(&Constraint::JsonObject, Thinking::Possible).unwrap();
         let [good, bad] = ["{}", "no"].map(|text| format!("{header}Hm <{NEXT}{answer}{text}"));
         model.check(&grammar, &[&good, &format!("{answer}{{}}")], &[&bad, "{}", &format!("{header}Hm")]);
@@ -155,7 +183,8 @@ fn budget_lets_harmony_choose_its_next_channel_once() {
     let (header, tokenizer) = ("<|channel|>analysis<|message|>", Model::with_markers().tokenizer);
     let run = |wanted: &str| {
         let mut wanted = tokenizer.encode(wanted, false).unwrap().into_iter();
-        let mut budget = ThinkingBudget::new(2, Thinking::Possible, ThinkingFormat::Harmony, &tokenizer).unwrap();
+        let mut budget =
+            ThinkingBudget::new(2, Thinking::Possible, ThinkingFormat::Harmony, &tokenizer).unwrap();
         let mut tokens = Vec::new();
         while let Some(token) = budget.next_token(tokens.last().copied()).or_else(|| wanted.next()) {
             tokens.push(token);
@@ -165,5 +194,8 @@ fn budget_lets_harmony_choose_its_next_channel_once() {
     let call = written(Harmony, &json!({}));
     assert_eq!(run(&format!("{header}ab{call}")), format!("{header}ab{NEXT}{call}"));
     assert_eq!(run(&format!("{header}a{NEXT}{call}")), format!("{header}a{NEXT}{call}"));
-    assert_eq!(run(&format!("{header}ab{header}So")), format!("{header}ab{NEXT}{header}{NEXT}<|channel|>final<|message|>So"));
+    assert_eq!(
+        run(&format!("{header}ab{header}So")),
+        format!("{header}ab{NEXT}{header}{NEXT}<|channel|>final<|message|>So")
+    );
 }

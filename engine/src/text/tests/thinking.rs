@@ -58,9 +58,21 @@ fn no_marker_or_label_reaches_the_content_however_the_turn_was_opened() {
         (MISTRAL, "", Thinking::Possible, "[THINK]Hm[/THINK]So", ["Hm", "So"]),
         (MISTRAL, "", Thinking::Possible, "[1] So", ["", "[1] So"]),
         (GRANITE, "", Thinking::Possible, "<think>Hm</think><response>So</response>\n", ["Hm", "So"]),
-        (GRANITE, "", Thinking::Possible, "<think>Hm</think><response></response> x</re", ["Hm", "</response> x</re"]),
+        (
+            GRANITE,
+            "",
+            Thinking::Possible,
+            "<think>Hm</think><response></response> x</re",
+            ["Hm", "</response> x</re"],
+        ),
         (GRANITE, "", Thinking::Possible, "<think>Hm</think><r>So</response>", ["Hm", "<r>So</response>"]),
-        (WORDS, "", Thinking::Possible, "Here is my thought process:\nHm\nHere is my response:\nSo", ["Hm", "So"]),
+        (
+            WORDS,
+            "",
+            Thinking::Possible,
+            "Here is my thought process:\nHm\nHere is my response:\nSo",
+            ["Hm", "So"],
+        ),
         (WORDS, "", Thinking::Possible, "Here is one", ["", "Here is one"]),
     ] {
         let parser = parser(source, opening);

@@ -140,6 +140,10 @@ impl Fields {
 impl From<&FunctionTool> for Tool {
     fn from(FunctionTool { function }: &FunctionTool) -> Self {
         let Function { name, parameters, strict } = function;
-        Self { name: name.clone(), parameters: parameters.clone().map(Value::Object), strict: *strict == Some(true) }
+        Self {
+            name: name.clone(),
+            parameters: parameters.clone().map(Value::Object),
+            strict: *strict == Some(true),
+        }
     }
 }

@@ -39,8 +39,16 @@ impl Model for Hybrid {
 
         let recurrent = |x| {
             let size = self.state_size;
-            let group = StateGroup { layers: 0, key_heads: 1, value_heads: 2, key_size: size, value_size: size, taps: 4 };
-            let row = p.linear(normed(x), p.matrix(group.channels() + group.value_heads * (size + 2), HIDDEN));
+            let group = StateGroup {
+                layers: 0,
+                key_heads: 1,
+                value_heads: 2,
+                key_size: size,
+                value_size: size,
+                taps: 4,
+            };
+            let row =
+                p.linear(normed(x), p.matrix(group.channels() + group.value_heads * (size + 2), HIDDEN));
             let recurrence = Recurrence {
                 layer: p.state_layer(group),
                 convolution: p.gain(group.channels() * group.taps),
@@ -55,8 +63,14 @@ impl Model for Hybrid {
             let group = KvGroup::with_head_size(1, 2, 1, HEAD_SIZE, rope(HEAD_SIZE / 4));
             let gates = Heads::Qkv.width(&group);
             let row = p.linear(normed(x), p.matrix(gates + group.heads * HEAD_SIZE, HIDDEN));
-            let norms = HeadNorms { query: p.gain(HEAD_SIZE), key: Some(p.gain(HEAD_SIZE)), values: false, epsilon: 1e-6 };
-            let attended = p.attention(p.rope_and_cache_with(row, Heads::Qkv, Some(norms), p.kv_layer(group)));
+            let norms = HeadNorms {
+                query: p.gain(HEAD_SIZE),
+                key: Some(p.gain(HEAD_SIZE)),
+                values: false,
+                epsilon: 1e-6,
+            };
+            let attended =
+                p.attention(p.rope_and_cache_with(row, Heads::Qkv, Some(norms), p.kv_layer(group)));
             p.add(x, project(p.multiply(attended, row, gates, Activation::Sigmoid)))
         };
 

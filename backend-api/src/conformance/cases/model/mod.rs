@@ -69,7 +69,14 @@ pub(super) fn add(list: &mut List) {
     add_case(list, Full, Invariant, "hybrid-twins-100", HYBRID, Traffic::twins(100));
     add_case(list, Full, Plain, "hybrid", SMALL_STATES, Traffic::mixed());
     let int4 = SMALL_STATES.encoded(Encoding::Integer(Packing { bits: 4, group: 32 }));
-    add_case(list, Full, AsGiven, "hybrid-int4-profiled", int4, Traffic { profiled: true, ..Traffic::padded() });
+    add_case(
+        list,
+        Full,
+        AsGiven,
+        "hybrid-int4-profiled",
+        int4,
+        Traffic { profiled: true, ..Traffic::padded() },
+    );
 
     add_case(list, Card, AsGiven, "large", LARGE, Traffic::mixed());
     add_case(list, Card, AsGiven, "replayed-to-4096", SHALLOW, Traffic::replayed(4096));

@@ -44,7 +44,11 @@ impl Dialect {
             [tags.key[0], tags.key[1], tags.value[0], tags.padding, tags.end].map(|text| tokens.marker(text));
         let value_open = if value_open.is_empty() { value_open } else { format!("{GAP} {value_open}") };
         Self::Tagged {
-            around: [format!("{GAP} {key_open}"), format!("{key_close} {value_open} {padding}"), format!("{GAP} {end}")],
+            around: [
+                format!("{GAP} {key_open}"),
+                format!("{key_close} {value_open} {padding}"),
+                format!("{GAP} {end}"),
+            ],
             padding: tags.padding.into(),
             value_close: tokens.find(tags.value[1]),
         }
@@ -72,16 +76,24 @@ pub(super) struct Spelled {
     pub(super) is_json: bool,
 }
 
-pub(super) fn spell(plans: Vec<Plan>, dialect: &Dialect, parameters: &Parameters, lexemes: &mut Lexemes) -> Spelled {
+pub(super) fn spell(
+    plans: Vec<Plan>,
+    dialect: &Dialect,
+    parameters: &Parameters,
+    lexemes: &mut Lexemes,
+) -> Spelled {
     let is_json = matches!(dialect, Dialect::Json);
     let [colon, comma] = [":", ","].map(|sign| if is_json { literal(sign) } else { format!("/{sign} ?/") });
-    let punctuation = vec![Punctuation { braces: ["{", "}"].map(literal), colon, comma, ..Punctuation::default() }];
+    let punctuation =
+        vec![Punctuation { braces: ["{", "}"].map(literal), colon, comma, ..Punctuation::default() }];
     let spelled = Spelled { plans, root: 0, punctuation, is_json };
     let mut speller = Speller { spelled, lexemes, unescaped: HashMap::new(), values: HashMap::new() };
     match dialect {
         Dialect::Json => {}
         Dialect::Quoted(quote) => speller.quote(quote),
-        Dialect::Tagged { around, padding, value_close } => speller.tag(around, padding, value_close, parameters),
+        Dialect::Tagged { around, padding, value_close } => {
+            speller.tag(around, padding, value_close, parameters)
+        }
     }
     speller.spelled
 }
@@ -106,7 +118,9 @@ impl Speller<'_> {
                 self.respell_keys(form, BARE_KEY, impossible);
                 match form {
                     // The template sorts them, so that is how the model has learned to write them.
-                    Form::Object { named, .. } => named.sort_by_cached_key(|property| property.key.to_lowercase()),
+                    Form::Object { named, .. } => {
+                        named.sort_by_cached_key(|property| property.key.to_lowercase())
+                    }
                     Form::Set { members, .. } => sets.push(members),
                     Form::Array { .. } => {}
                 }
@@ -124,10 +138,12 @@ impl Speller<'_> {
     /// Only the arguments themselves have tags. What is nested in them stays JSON, even if it has the root's schema.
     fn tag(&mut self, around: &[String; 3], padding: &str, close: &Marker, parameters: &Parameters) {
         let [before_key, colon, end] = around.clone();
-        let after_container = format!("{} {}", if padding.is_empty() { String::new() } else { literal(padding) }, close.lark());
+        let after_container =
+            format!("{} {}", if padding.is_empty() { String::new() } else { literal(padding) }, close.lark());
         let quotes = [String::new(), close.token().unwrap_or_default()];
         let of_value = Punctuation { quotes, after_container, ..self.spelled.punctuation[0].clone() };
-        let of_root = Punctuation { braces: [String::new(), end], before_key, colon, ..Punctuation::default() };
+        let of_root =
+            Punctuation { braces: [String::new(), end], before_key, colon, ..Punctuation::default() };
         self.spelled.punctuation.extend([of_value, of_root]);
 
         let plans = std::mem::take(&mut self.spelled.plans);
@@ -138,8 +154,10 @@ impl Speller<'_> {
         for form in &mut root.forms {
             self.respell_keys(form, TAGGED_KEY, impossible);
             let Form::Object { named, others, .. } = form else { continue };
-            let named = named.iter_mut().map(|property| (&mut property.value, parameters.kinds(&property.key)));
-            for (value, kinds) in named.chain(others.iter_mut().map(|(_, value)| (value, parameters.others))) {
+            let named =
+                named.iter_mut().map(|property| (&mut property.value, parameters.kinds(&property.key)));
+            for (value, kinds) in named.chain(others.iter_mut().map(|(_, value)| (value, parameters.others)))
+            {
                 *value = self.between_tags(*value, kinds, padding, close);
             }
         }
@@ -151,7 +169,8 @@ impl Speller<'_> {
         if let Some(&known) = self.values.get(&(value, kinds)) {
             return known;
         }
-        let Plan { scalars: Scalars { mut literals, strings }, mut forms, .. } = self.spelled.plans[value].clone();
+        let Plan { scalars: Scalars { mut literals, strings }, mut forms, .. } =
+            self.spelled.plans[value].clone();
         // Some templates print Python's words, and so do their models.
         let words = WORDS.into_iter().filter(|[json, _]| self.lexemes.matches(literals, json));
         let words = Vec::from_iter(words.map(|[_, python]| python));
@@ -163,7 +182,9 @@ impl Speller<'_> {
             let others = self.lexemes.any_of(&others);
             text = self.text(strings, close, others);
             literals = self.narrowed(&[literals, others], &[]);
-            forms.retain(|form| kinds.has(if matches!(form, Form::Object { .. }) { Kinds::OBJECT } else { Kinds::ARRAY }));
+            forms.retain(|form| {
+                kinds.has(if matches!(form, Form::Object { .. }) { Kinds::OBJECT } else { Kinds::ARRAY })
+            });
         }
         // They are one lexeme, because the lexer cannot go back from a string that started like a number.
         let scalars = self.lexemes.any_of(&[text, literals]);
@@ -186,7 +207,11 @@ impl Speller<'_> {
             }
         }
         for lexeme in strings {
-            self.lexemes.rewrite(lexeme, (pattern::unescaped_regex, pattern::unescaped_text), &mut self.unescaped);
+            self.lexemes.rewrite(
+                lexeme,
+                (pattern::unescaped_regex, pattern::unescaped_text),
+                &mut self.unescaped,
+            );
         }
     }
 

@@ -87,7 +87,9 @@ impl<'a> Expander<'a> {
                     Shape::Values(values) => {
                         texts.extend(values.iter().flat_map(|(it, value)| spellings(it, value)))
                     }
-                    Shape::Scalar(scalar) => scalars[usize::from(scalar.is_string)].push(scalar.lexeme(&mut self.lexemes)),
+                    Shape::Scalar(scalar) => {
+                        scalars[usize::from(scalar.is_string)].push(scalar.lexeme(&mut self.lexemes))
+                    }
                     Shape::Array(array) => forms.push(self.array(array, &mut found)?),
                     Shape::Object(object) => forms.extend(self.object(object, &mut found)?),
                 }

@@ -22,14 +22,17 @@ pub(super) fn write(spelled: &Spelled, lexemes: &mut Lexemes) -> Result<Lark, St
     let Spelled { plans, root, punctuation, is_json } = spelled;
     let possible = possible(plans);
     if !possible[*root] {
-        let unwritable = if *is_json { "" } else { ", and for a name or a value with the markup of the model's calls" };
+        let unwritable =
+            if *is_json { "" } else { ", and for a name or a value with the markup of the model's calls" };
         return Err(format!(
             "no text can meet it; look for keywords that contradict each other, such as a minimum above a maximum, \
              or equal branches of a oneOf{unwritable}"
         ));
     }
-    let (named, pending, lines, lexemes, known) = (HashSet::new(), Vec::new(), Vec::new(), Vec::new(), lexemes);
-    let mut writer = Writer { plans, punctuation, possible, named, pending, lines, known, lexemes, alternatives: 0 };
+    let (named, pending, lines, lexemes, known) =
+        (HashSet::new(), Vec::new(), Vec::new(), Vec::new(), lexemes);
+    let mut writer =
+        Writer { plans, punctuation, possible, named, pending, lines, known, lexemes, alternatives: 0 };
     let start = writer.value(*root);
     while let Some(index) = writer.pending.pop() {
         writer.plan(index);
@@ -38,7 +41,12 @@ pub(super) fn write(spelled: &Spelled, lexemes: &mut Lexemes) -> Result<Lark, St
     let definitions = writer.known.definitions(writer.lexemes);
     let header = Vec::from_iter(is_json.then(|| HEADER.into()));
     let text = [header, vec![format!("start: {start}")], writer.lines, definitions].concat().join("\n");
-    Ok(Lark { text, alternatives: writer.alternatives, lexer_cost: writer.known.cost(), is_by_character: false })
+    Ok(Lark {
+        text,
+        alternatives: writer.alternatives,
+        lexer_cost: writer.known.cost(),
+        is_by_character: false,
+    })
 }
 
 /// Which plans have a value of finite size.
@@ -140,9 +148,10 @@ impl Writer<'_> {
             let ([open, close], contents) = match form {
                 Form::Array { first, rest, .. } => (BRACKETS, self.items(&rule, first, *rest, count)),
                 Form::Set { members, .. } => (BRACKETS, self.members(&rule, members, count)),
-                Form::Object { named, others, .. } => {
-                    (marks.braces.each_ref().map(String::as_str), self.properties(&rule, named, others, count, marks))
-                }
+                Form::Object { named, others, .. } => (
+                    marks.braces.each_ref().map(String::as_str),
+                    self.properties(&rule, named, others, count, marks),
+                ),
             };
             let after = &marks.after_container;
             alternatives.extend(count.allows(0).then(|| format!("{open} {close} {after}")));
@@ -202,9 +211,9 @@ impl Writer<'_> {
         }
         count.min = if count.min > required { count.min } else { 0 };
         count.max = count.max.filter(|&max| max < named.len() || !others.is_empty());
-        let pairs = others
-            .iter()
-            .map(|&&(keys, value)| format!("{before_key} {} {colon} {}", self.lexeme(keys), self.value(value)));
+        let pairs = others.iter().map(|&&(keys, value)| {
+            format!("{before_key} {} {colon} {}", self.lexeme(keys), self.value(value))
+        });
         let pairs: Vec<_> = pairs.collect();
         self.rule(&format!("{rule}-other"), &pairs);
 
@@ -215,7 +224,11 @@ impl Writer<'_> {
                 owed -= usize::from(property.is_required);
                 let totals = Count { min: so_far + 1 + owed, max: Some(so_far + capacity - index) };
                 if so_far <= index && !totals.and(count).is_empty() {
-                    let pair = format!("{before_key} {} {colon} {}", literal(&property.key), self.value(property.value));
+                    let pair = format!(
+                        "{before_key} {} {colon} {}",
+                        literal(&property.key),
+                        self.value(property.value)
+                    );
                     let after = format!("{rule}-after-{}::{}", so_far + 1, index + 1);
                     keys.push(format!("{pair} {after} %if and(ge(_, {earliest}), le(_, {index}))"));
                 }
@@ -226,7 +239,8 @@ impl Writer<'_> {
                 keys.push(format!("{list} %if ge(_, {earliest})"));
             }
             self.rule(&format!("{rule}-{so_far}::_"), &keys);
-            let more = (!keys.is_empty()).then(|| format!("{comma} {rule}-{so_far}::_ %if lt(_, {capacity})"));
+            let more =
+                (!keys.is_empty()).then(|| format!("{comma} {rule}-{so_far}::_ %if lt(_, {capacity})"));
             let end = (so_far >= count.min).then(|| format!("{close} %if ge(_, {earliest})"));
             let after = Vec::from_iter(more.into_iter().chain(end));
             // The last count stands for all higher ones. They have a rule of their own, because

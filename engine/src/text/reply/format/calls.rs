@@ -1,7 +1,7 @@
 //! The formats of tool calls.
 
-use super::syntax::{Body, CallSyntax, Notation, Several, Tags};
 use super::harmony;
+use super::syntax::{Body, CallSyntax, Notation, Several, Tags};
 
 /// How a family of models writes its tool calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -157,7 +157,19 @@ const FUNCTOOLS: CallSyntax = CallSyntax { signs: &["functools["], opens: &["fun
 
 impl ToolFormat {
     /// In the order in which they are looked for in a template.
-    pub(in crate::text) const ALL: [Self; 11] = [Self::Mistral, Self::MistralArgs, Self::Hermes, Self::QwenXml, Self::Glm, Self::Gemma4, Self::Harmony, Self::Granite, Self::Functools, Self::Phi, Self::Llama3];
+    pub(in crate::text) const ALL: [Self; 11] = [
+        Self::Mistral,
+        Self::MistralArgs,
+        Self::Hermes,
+        Self::QwenXml,
+        Self::Glm,
+        Self::Gemma4,
+        Self::Harmony,
+        Self::Granite,
+        Self::Functools,
+        Self::Phi,
+        Self::Llama3,
+    ];
 
     pub(in crate::text) fn syntax(self) -> &'static CallSyntax {
         match self {
@@ -195,4 +207,3 @@ impl ToolFormat {
         Self::ALL.into_iter().find(|format| format.syntax().is_taught_by(source))
     }
 }
-

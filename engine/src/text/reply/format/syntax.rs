@@ -97,10 +97,11 @@ impl CallSyntax {
             Body::Object(_) => Vec::new(),
             Body::Header { id, arguments } => vec![id, arguments],
             Body::Named(_, Notation::Quoted(quote)) => vec![quote],
-            Body::Named(name, Notation::Tagged(tags)) => [&name[..], &tags.key, &tags.value, &[tags.end]].concat(),
+            Body::Named(name, Notation::Tagged(tags)) => {
+                [&name[..], &tags.key, &tags.value, &[tags.end]].concat()
+            }
             Body::Addressed => harmony::MARKERS.into(),
         });
         self.opens.iter().copied().chain(self.close).chain(of_bodies).filter(|marker| may_be_token(marker))
     }
 }
-

@@ -39,18 +39,27 @@ const RESPONSE: [&str; 2] = ["<response>", "</response>"];
 
 impl ThinkingFormat {
     /// In the order in which they are looked for in a template.
-    pub(in crate::text::reply) const ALL: [Self; 6] = [Self::GraniteTags, Self::Tags, Self::Gemma4, Self::Mistral, Self::Granite, Self::Harmony];
+    pub(in crate::text::reply) const ALL: [Self; 6] =
+        [Self::GraniteTags, Self::Tags, Self::Gemma4, Self::Mistral, Self::Granite, Self::Harmony];
 
     pub(in crate::text) fn syntax(self) -> ThinkingSyntax {
         match self {
             Self::Tags => TAGS,
-            Self::Gemma4 => {
-                ThinkingSyntax { open: "<|channel>", label: "thought", close: "<channel|>", may_reopen: true, ..TAGS }
-            }
+            Self::Gemma4 => ThinkingSyntax {
+                open: "<|channel>",
+                label: "thought",
+                close: "<channel|>",
+                may_reopen: true,
+                ..TAGS
+            },
             Self::Mistral => ThinkingSyntax { open: "[THINK]", close: "[/THINK]", ..TAGS },
-            Self::Granite => ThinkingSyntax { open: "Here is my thought process:", close: "Here is my response:", ..TAGS },
+            Self::Granite => {
+                ThinkingSyntax { open: "Here is my thought process:", close: "Here is my response:", ..TAGS }
+            }
             Self::GraniteTags => ThinkingSyntax { answer: Some(RESPONSE), ..TAGS },
-            Self::Harmony => ThinkingSyntax { open: "<|channel|>analysis<|message|>", close: harmony::END, ..TAGS },
+            Self::Harmony => {
+                ThinkingSyntax { open: "<|channel|>analysis<|message|>", close: harmony::END, ..TAGS }
+            }
         }
     }
 
@@ -68,4 +77,3 @@ impl ThinkingFormat {
         })
     }
 }
-
