@@ -1,4 +1,4 @@
-//! The five workloads that `plan` and `bench` know by name, and the requests that a load stands for.
+//! The workloads that `plan` and `bench` know by name, and the requests that a load stands for.
 
 use std::sync::LazyLock;
 
@@ -179,6 +179,8 @@ mod tests {
             ("mi210", 512, 32),
             ("a100", 249, 237),
             ("2080TI", 247, 152),
+            ("2080ti-27b", 4096, 128),
+            ("2080ti-moe", 4096, 128),
         ];
         for (name, input, output) in reported {
             let arrivals = Workload::named(name).unwrap().load.arrivals(0);

@@ -39,7 +39,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "SHARE", value_parser = share)]
     matrix_efficiency: Option<f64>,
 
-    /// A preset of model, GPUs and load: l20, a100-pair, mi210, a100 or 2080ti
+    /// A preset of model, GPUs and load: l20, a100-pair, mi210, a100, 2080ti, 2080ti-27b, 2080ti-moe or mi210-27b
     #[arg(long, value_name = "NAME", value_parser = Workload::named, help_heading = "Load")]
     workload: Option<&'static Workload>,
 

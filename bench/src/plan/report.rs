@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use everyarch_backend_api::{Bytes, CacheKind, DeviceInfo};
+use everyarch_backend_api::{Bytes, DeviceInfo};
 use everyarch_engine::cost::{Link, Rates, Steps};
 use serde::Serialize;
 
@@ -67,7 +67,7 @@ impl Report {
         let ((input, output), alone) = (deployment.lengths(), deployment.alone());
         let ttft_floor_ms = floors.prefill(input).map(|seconds| 1e3 * seconds);
         let tpot_floor_ms = 1e3 * floors.decode(1, input + output / 2);
-        let state = program.caches().iter().find(|cache| cache.kind == CacheKind::State);
+        let state = deployment.kv_pool().state_blocks();
         let communication = roofline.as_ref().filter(|_| link.is_some());
         Self {
             version: FORMAT_VERSION,
@@ -91,7 +91,7 @@ impl Report {
             kv_bytes_per_token: deployment.kv_pool().token_bytes(sizing.footprint.block * ranks).0,
             active_weight_bytes_per_rank: (floors.cost.unchosen_experts() > 0.0)
                 .then(|| floors.cost.totals(alone[1]).weight_bytes as u64),
-            state_bytes_per_request: state.map(|cache| (sizing.footprint.block * ranks * cache.parts).0),
+            state_bytes_per_request: (state > 0).then(|| (sizing.footprint.block * ranks * state).0),
             sliding_window: program.window(),
             kv_tokens: deployment.kv_pool().tokens(),
             concurrent_requests: deployment.concurrent_requests(),

@@ -33,7 +33,7 @@ pub(super) struct Args {
     #[arg(long, value_name = "COUNT", default_value_t = 3, value_parser = count(0))]
     num_iters_warmup: usize,
 
-    /// A preset of model, -tp and lengths: l20, a100-pair, mi210, a100 or 2080ti
+    /// A preset of model, -tp and lengths: l20, a100-pair, mi210, a100, 2080ti, 2080ti-27b, 2080ti-moe or mi210-27b
     #[arg(long, value_name = "NAME", value_parser = Workload::named)]
     workload: Option<&'static Workload>,
 

@@ -105,6 +105,37 @@ fn layers_with_a_window_read_and_keep_only_that_window() {
 }
 
 #[test]
+fn a_token_reads_its_own_experts_and_its_state() {
+    let config = json!({
+        "architectures": ["Qwen3_5MoeForCausalLM"], "dtype": "bfloat16", "num_hidden_layers": 40, "hidden_size": 2048,
+        "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512, "vocab_size": 248_320,
+        "shared_expert_intermediate_size": 512, "num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 256,
+        "linear_num_key_heads": 16, "linear_num_value_heads": 32, "max_position_embeddings": 32_768,
+    });
+    let (model, run) = (ModelFolder::small(), "plan . --gpu a100-80g --input-len 4000 --output-len 192");
+    model.write("config.json", &config.to_string());
+    let plan = model.json(run);
+
+    let (attention, delta_net) = (3.0 * 4096.0 + 2.0 * 512.0, 2.0 * 2048.0 + 3.0 * 4096.0 + 64.0);
+    let experts = 9.0 * 3.0 * 512.0 + 257.0;
+    let active = 2.0 * 2048.0 * (10.0 * attention + 30.0 * delta_net + 40.0 * experts + 248_320.0);
+    assert_near(&plan["active_weight_bytes_per_rank"], active, 0.002);
+    // The matrices, and the convolution's last three inputs.
+    let state = 30.0 * 4.0 * (32.0 * 128.0 * 128.0 + 3.0 * 8192.0);
+    assert_near(&plan["state_bytes_per_request"], state, 0.1);
+    let token = 10.0 * 2.0 * 2.0 * 256.0 * 2.0;
+    assert_eq!(number(&plan["kv_bytes_per_token"]), token);
+    assert_near(&plan["tpot_floor_ms"], (active + 2.0 * state + 4096.0 * token) / 2039e6, 0.003);
+
+    let state = number(&plan["state_bytes_per_request"]);
+    let requests = (number(&plan["kv_tokens"]) * token + state) / (4192.0 * token + state);
+    assert_eq!(number(&plan["concurrent_requests"]), requests.floor());
+    assert_says(&model.text(run), &["One token reads 5.9 GB", "of recurrent state"]);
+    let dense = large().json("plan . --gpu l20 -tp 8");
+    assert!(dense["active_weight_bytes_per_rank"].is_null() && dense["state_bytes_per_request"].is_null());
+}
+
+#[test]
 fn a_model_that_does_not_fit_is_told_what_would() {
     let (model, run) = (large(), "plan config.json --gpu a100-80g -tp 1");
     let plan = model.json(run);
@@ -156,7 +187,7 @@ fn a_load_is_predicted_and_said_to_be() {
 
 #[test]
 fn every_preset_fits_its_rig_and_is_predicted_below_its_ceiling() {
-    for name in ["l20", "a100-pair", "mi210", "a100", "2080ti"] {
+    for name in ["l20", "a100-pair", "mi210", "a100", "2080ti", "2080ti-27b", "2080ti-moe", "mi210-27b"] {
         let plan = ModelFolder::small().json(&format!("plan --workload {name} --num-prompts 300"));
         assert!(plan["fits"] == true && plan["prediction"]["completed"] == 300, "{plan}");
         assert!(

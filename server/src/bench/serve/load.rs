@@ -21,7 +21,7 @@ enum DatasetName {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Load", allow_negative_numbers = true)]
 pub(super) struct LoadArgs {
-    /// Take the defaults from a preset: l20, a100-pair, mi210, a100 or 2080ti
+    /// Take the defaults from a preset: l20, a100-pair, mi210, a100, 2080ti, 2080ti-27b, 2080ti-moe or mi210-27b
     #[arg(long, value_name = "NAME", value_parser = Workload::named)]
     workload: Option<&'static Workload>,
 

@@ -8,11 +8,14 @@ use super::*;
 
 /// Llama-2-13B on an A100, whose weights take 12.6 ms to read.
 fn a100() -> Diagnosis {
-    let config = json!({
+    on_a100(&json!({
         "model_type": "llama", "vocab_size": 32_000, "hidden_size": 5120, "intermediate_size": 13_824,
         "num_hidden_layers": 40, "num_attention_heads": 40,
-    });
-    let checkpoint = Checkpoint::from_config("model", &config, &CheckpointOptions::default()).unwrap();
+    }))
+}
+
+fn on_a100(config: &serde_json::Value) -> Diagnosis {
+    let checkpoint = Checkpoint::from_config("model", config, &CheckpointOptions::default()).unwrap();
     let programs = checkpoint.programs(DType::F16, 1, &EngineOptions::default()).unwrap();
     let floors = Floors::new(&programs, Rates::of_card(Card::installed("A100-SXM4-80GB").unwrap()));
     Diagnosis {
@@ -94,6 +97,17 @@ fn few_streams_are_bound_by_the_weights_and_long_ones_by_the_cache() {
         "{limit}"
     );
     assert_limit(&a100(), load(50, 14, 4000, 0), Kind::MemoryBandwidth, "--kv-cache-dtype int8");
+}
+
+#[test]
+fn a_hybrid_is_bound_by_its_active_experts_and_in_a_large_batch_by_its_state() {
+    let hybrid = on_a100(&json!({
+        "model_type": "qwen3_5_moe_text", "num_hidden_layers": 40, "hidden_size": 2048, "vocab_size": 32_000,
+        "num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 512, "linear_num_value_heads": 32,
+    }));
+    assert_limit(&hybrid, load(4, 1, 500, 0), Kind::MemoryBandwidth, "weights of the active experts");
+    // Each request reads and writes 63 MB of state, and all the weights are 7 GB.
+    assert_limit(&hybrid, load(20, 128, 100, 0), Kind::MemoryBandwidth, "reading the recurrent state");
 }
 
 #[test]
