@@ -145,7 +145,7 @@ impl Stored {
         /// These say how another engine would round activations or its cache.
         const HARMLESS: [&str; 4] = [".input_scale", ".output_scale", ".k_scale", ".v_scale"];
         let (modules, names): (BTreeSet<_>, BTreeSet<_>) =
-            parts.map(|part| (part.module.as_str(), part.tensor())).collect();
+            parts.map(|part| (part.owner(), part.tensor())).collect();
         let packed = self.packed.iter().filter(|(module, _)| !modules.contains(module.as_str()));
         // Old conversions saved RoPE's frequencies, which follow from the config.
         let dense =

@@ -66,6 +66,11 @@ impl Part {
         Self { role: Role::Bias, shape: [self.shape[0], 1], columns: Picks::Run(0..1), ..self }
     }
 
+    /// The module that has the tensor, which for a fused one is not `module` itself.
+    pub(super) fn owner(&self) -> &str {
+        self.fused.and(self.module.rsplit_once('.')).map_or(self.module.as_str(), |(owner, _)| owner)
+    }
+
     /// The tensor's name, unless it is packed.
     pub(super) fn tensor(&self) -> String {
         match (self.role, self.fused) {

@@ -130,6 +130,21 @@ fn a_missing_or_misshapen_expert_is_named() {
 }
 
 #[test]
+fn a_bias_or_scale_that_fused_experts_should_not_have_is_refused() {
+    let cases = [
+        (["experts.gate_up_proj", "experts.down_proj"], "experts.down_proj_bias"),
+        (["experts.gate_up_proj", "experts.down_proj"], "experts.down_proj_scale_inv"),
+        (["input_linear.weight", "output_linear.weight"], "output_linear.bias"),
+    ];
+    for (names, extra) in cases {
+        let mut layer = fused("block_sparse_moe", names);
+        layer.insert(format!("block_sparse_moe.{extra}"), filled(&[EXPERTS, HIDDEN], |_| 2.0));
+        let error = folder("GraniteMoe", "block_sparse_moe.router", layer).load().unwrap_err();
+        assert_says(error, &[extra, "would change the answers"]);
+    }
+}
+
+#[test]
 fn numbers_of_experts_that_make_no_sense_are_refused_by_name() {
     let cases = [
         (
