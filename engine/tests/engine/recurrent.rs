@@ -28,10 +28,13 @@ fn a_recurrent_layer_that_no_backend_has_is_refused_by_name() {
             r#"use a model without "sliding_attention" layers"#,
         ),
         (json!({ "hidden_act": "relu" }), r#"hidden_act is "relu""#),
+        (json!({ "output_gate_type": "sigmoid" }), r#"output_gate_type is "sigmoid""#),
     ];
     for (changes, fault) in cases {
         assert_says(folder(changes).open(LoadFormat::Dummy).unwrap_err(), &["config.json", fault]);
     }
+    // As in Qwen3.6-27B.
+    folder(json!({ "output_gate_type": "swish" })).open(LoadFormat::Dummy).unwrap();
 }
 
 #[test]

@@ -32,8 +32,10 @@ impl DeltaNet {
                 config.invalid(KEY_HEADS, format!("a divisor of the {} value heads", shape.value_heads))
             );
         }
-        if config.activation("hidden_act")? != Activation::Silu {
-            return Err(config.unsupported("hidden_act").help("use a model whose linear attention has silu"));
+        for key in ["hidden_act", "output_gate_type"] {
+            if config.activation(key)? != Activation::Silu {
+                return Err(config.unsupported(key).help("use a model whose linear attention has silu"));
+            }
         }
         Ok(Self { shape })
     }
