@@ -20,6 +20,8 @@ impl Exclusions {
     pub(super) fn new(not_converted: &Value, dynamic: &Value) -> Self {
         let pieces = not_converted.as_array().into_iter().flatten().filter_map(Value::as_str);
         let keys = dynamic.as_object().into_iter().flat_map(|object| object.keys());
+        // transformers also reads the first list as patterns, such as `model.layers.*.self_attn`.
+        let wildcards = pieces.clone().filter(|piece| piece.contains('*'));
         let compile = |pattern| {
             RegexBuilder::new(&format!("^(?:{pattern})")).backtrack_limit(MAX_BACKTRACKING).build().ok()
         };
@@ -27,6 +29,7 @@ impl Exclusions {
             pieces: pieces.map(|piece| piece.replace("language_model.", "")).collect(),
             patterns: keys
                 .filter_map(|key| key.strip_prefix("-:"))
+                .chain(wildcards)
                 .take(MAX_PATTERNS)
                 .filter_map(compile)
                 .collect(),

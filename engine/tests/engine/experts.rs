@@ -250,6 +250,7 @@ fn a_plan_packs_only_what_the_quantiser_did_and_never_a_router() {
     let settings = [
         json!({ "quant_method": "gptq", "bits": 4, "dynamic": { "-:.*attn.*": {}, "-:.*shared_expert.*": {}, "-:(": {} } }),
         json!({ "quant_method": "awq", "bits": 4, "modules_to_not_convert": ["linear_attn", "shared_expert", "gate"] }),
+        json!({ "quant_method": "awq", "bits": 4, "modules_to_not_convert": ["model.layers.*.linear_attn", ".*shared"] }),
     ];
     for settings in settings {
         let config = json!({ "model_type": "qwen3_5_moe_text", "num_hidden_layers": 1, "quantization_config": settings });
