@@ -94,8 +94,7 @@ const GROUPS: &[Group] = &[
         "the kernels are chosen for the device",
         "disable-cascade-attn enable-flashinfer enable-flashinfer-autotune disable-flashinfer*",
         "attention-backend attention-config ac prefill-attention-backend decode-attention-backend sampling-backend \
-         moe-backend moe-runner-backend gdn-prefill-backend linear-attn-backend linear-attn-decode-backend \
-         linear-attn-prefill-backend mamba-backend",
+         moe-backend moe-runner-backend",
     ),
     needless(
         "graphs are captured for every size of batch",
@@ -166,12 +165,6 @@ const GROUPS: &[Group] = &[
         "-tp gives each rank a slice of every expert, so ranks have equal work and exchange no tokens",
         "enable-expert-parallel enable-ep-moe enable-eplb",
         "expert-parallel-size ep-size ep",
-    ),
-    needless(
-        "recurrent state is kept in float32, in the KV cache's pool, and the prefix cache covers it",
-        "",
-        "mamba-block-size mamba-cache-dtype mamba-cache-mode mamba-full-memory-ratio mamba-radix-cache-strategy \
-         mamba-scheduler-strategy mamba-ssm-cache-dtype mamba-ssm-dtype mamba-track-interval max-mamba-cache-size",
     ),
     needless("the links between cards are always tested at start-up", "enable-p2p-check", ""),
     needless("structured output always uses llguidance", "", "grammar-backend"),
