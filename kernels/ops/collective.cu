@@ -158,10 +158,12 @@ struct AllReduce {
 EXPORT struct SumNormArguments {
     SumArguments sum;
     NormArguments norm;
+    // The values of a second sum of the same size, or null.
+    Float4* second;
 };
 
-// A sum and the norm that adds it to the residual stream, with the same bits as the two apart. A block takes
-// whole rows.
+// One or two sums and the norm that adds them to the residual stream, with the same bits as each apart. A
+// block takes whole rows.
 template <class Format, bool ONE_SHOT>
 struct AllReduceNorm {
     using Reduce = AllReduce<Format, ONE_SHOT>;
@@ -173,8 +175,12 @@ struct AllReduceNorm {
         u32 row_chunks = stride_of(a.norm.width) / 8, rows = a.sum.deal.chunks / row_chunks;
         u32 first_row = rows * arch::block_x() / a.sum.deal.blocks;
         u32 end_row = rows * (arch::block_x() + 1) / a.sum.deal.blocks, end = end_row * row_chunks;
-        for (u32 first = first_row * row_chunks; first < end; first += Reduce::turn_chunks(a.sum)) {
-            Reduce::template take_turn<LAUNCH.threads>(post, a.sum, first, end);
+        SumArguments sum = a.sum;
+        NO_UNROLL for (u32 left = a.second ? 2 : 1; left > 0; --left) {
+            for (u32 first = first_row * row_chunks; first < end; first += Reduce::turn_chunks(sum)) {
+                Reduce::template take_turn<LAUNCH.threads>(post, sum, first, end);
+            }
+            sum.terms.values = a.second;
         }
         arch::barrier();
         for (u32 row = first_row; row < end_row; ++row) AddRmsNorm<Format>::run_row(a.norm, row);

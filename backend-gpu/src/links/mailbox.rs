@@ -195,7 +195,11 @@ impl Route for Mailboxes {
             false => (&office.scatter_to_norm, self.geometry.ranks),
         };
         let deal = self.geometry.deal_rows(sum.chunks, norm.rows, spans);
-        let arguments = SumNormArguments { sum: SumArguments { mail, terms, deal }, norm: norm.arguments };
+        let arguments = SumNormArguments {
+            sum: SumArguments { mail, terms, deal },
+            norm: norm.arguments,
+            second: norm.second,
+        };
         // SAFETY: as in `carry`, and the caller vouches for the norm.
         Some(unsafe { call.queue.launch(kernel, [deal.blocks as usize, 1, 1], &arguments) })
     }

@@ -34,6 +34,8 @@ pub(crate) struct Message {
 pub(crate) struct Norm {
     pub(crate) arguments: NormArguments,
     pub(crate) rows: usize,
+    /// The values of a second sum of the same size that comes before it, or null.
+    pub(crate) second: DevicePointer,
 }
 
 /// How the size of a collective's message follows from a step's.
@@ -70,7 +72,8 @@ pub(crate) fn same_collectives(a: &Program, b: &Program) -> bool {
             let shapes = Vec::from_iter(op.operands().iter().map(|&(value, _)| program.shape(value)));
             let role =
                 |next: Op| (next.kind(), next.operands().iter().position(|&(value, _)| value == op.result()));
-            (op.kind(), shapes, fusible_after(program, index).map(role))
+            let is_paired = matches!(program.ops().get(index + 1), Some(Op::AllReduce(_)));
+            (op.kind(), shapes, is_paired, fusible_after(program, index).map(role))
         })
     }
     a.dtype() == b.dtype() && shapes(a).eq(shapes(b))

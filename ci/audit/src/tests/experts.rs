@@ -11,6 +11,7 @@ use everyarch_backend_api::{
 use everyarch_engine::{EngineOptions, Quantization};
 use serde_json::{Value, json};
 
+use super::graphs::assert_drafts_replay_in;
 use super::{Host, Model, PROMPT, assert_close, invariant, on};
 use crate::moe::Moe;
 use crate::rig::{self, FAULT};
@@ -93,6 +94,12 @@ fn two_ranks_of_quantised_experts_take_no_more_launches() {
             assert_eq!(launches_in_two_layers(host, family, &options), [launches; 2], "{family}");
         }
     });
+}
+
+#[test]
+fn two_sums_in_the_launch_of_their_norm_have_the_bits_of_three_launches() {
+    // Only a graph fuses a step in which a sequence has several rows.
+    on("2080ti,2080ti", &[], |host| assert_drafts_replay_in(host, &config("Gemma4", 2, 2)));
 }
 
 #[test]

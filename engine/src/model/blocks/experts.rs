@@ -167,10 +167,12 @@ impl Layer<'_> {
         let for_router = decoder.read(Some(router_norm));
         let for_experts = self.norm("pre_feedforward_layernorm_2");
 
-        let dense = mlp.run(self, for_mlp)?;
+        let dense = mlp.term(self, for_mlp)?;
         let scores = experts.scores(self, for_router, (shape.hidden_size as f32).powf(-0.5));
         let value =
             experts.mix(self, for_experts, scores, Some(gains("router.per_expert_scale", experts.count)))?;
+        // Straight after the experts' sum, so that a backend can do both in one launch.
+        let dense = load.program.all_reduce(dense);
 
         let [first, second, both] = ["_1", "_2", ""]
             .map(|end| decoder.stream_norm(self.name(&format!("post_feedforward_layernorm{end}"))));

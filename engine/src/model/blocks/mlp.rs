@@ -23,10 +23,9 @@ impl Mlp {
         let (activation, bias) = (config.activation(key)?, config.flag("mlp_bias")?);
         Ok(Self { width: config.shape.intermediate_size, activation, bias, fused: false })
     }
-}
 
-impl Block for Mlp {
-    fn run(self, layer: &Layer<'_>, input: Value) -> Result<Value> {
+    /// This rank's term of the result.
+    pub(super) fn term(self, layer: &Layer<'_>, input: Value) -> Result<Value> {
         let Self { width, activation, bias, fused } = self;
         let (p, hidden) = (&layer.load.program, layer.load.config.shape.hidden_size);
         let part = |module, shape, rows| Part::matrix(layer.name(module), shape, rows);
@@ -43,6 +42,12 @@ impl Block for Mlp {
         gate_up.epilogue.gated = true;
 
         let gated = gate_up.activated(activation).apply(p, input, Precision::Wide);
-        Ok(p.all_reduce(down.times(layer.decoder.style.residual_scale).apply(p, gated, Precision::Full)))
+        Ok(down.times(layer.decoder.style.residual_scale).apply(p, gated, Precision::Full))
+    }
+}
+
+impl Block for Mlp {
+    fn run(self, layer: &Layer<'_>, input: Value) -> Result<Value> {
+        Ok(layer.load.program.all_reduce(self.term(layer, input)?))
     }
 }
