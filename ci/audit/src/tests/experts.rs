@@ -49,11 +49,24 @@ fn config(family: &str, layers: usize, ranks: usize) -> Value {
             "layer_types": (["sliding_attention", "full_attention"].repeat(layers / 2)), "global_head_dim": 64,
             "hidden_size_per_layer_input": 0, "sliding_window": 16,
         }),
+        "Qwen3Moe" => {
+            json!({ "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32 * ranks })
+        }
         _ => json!({ "num_local_experts": 8, "num_experts_per_tok": 2 }),
     };
     config.as_object_mut().unwrap().extend(own.as_object().unwrap().clone());
     config
 }
+
+/// Every family with experts, and the launches in two of its layers.
+const LAUNCHES: [(&str, usize); 6] = [
+    ("Gemma4", 22),
+    ("Qwen3_5Moe", 19),
+    ("Qwen3Moe", 18),
+    ("GptOss", 18),
+    ("Mixtral", 18),
+    ("GraniteMoe", 18),
+];
 
 /// The launches that two more layers add to a rank's decode step, for one sequence and for ten.
 fn launches_in_two_layers(host: &Host, family: &str, options: &EngineOptions) -> [usize; 2] {
@@ -74,7 +87,7 @@ fn launches_in_two_layers(host: &Host, family: &str, options: &EngineOptions) ->
 #[test]
 fn a_decode_layer_with_experts_takes_at_most_eleven_launches() {
     on("a100", &[], |host| {
-        for (family, launches) in [("Gemma4", 22), ("Qwen3_5Moe", 19), ("GptOss", 18), ("Mixtral", 18)] {
+        for (family, launches) in LAUNCHES {
             assert_eq!(
                 launches_in_two_layers(host, family, &EngineOptions::default()),
                 [launches; 2],
@@ -90,7 +103,7 @@ fn two_ranks_of_quantised_experts_take_no_more_launches() {
     on("2080ti,2080ti", &[], |host| {
         let mut options = EngineOptions::default();
         options.quantization = Some(Quantization::Int4);
-        for (family, launches) in [("Gemma4", 22), ("Qwen3_5Moe", 19)] {
+        for (family, launches) in LAUNCHES {
             assert_eq!(launches_in_two_layers(host, family, &options), [launches; 2], "{family}");
         }
     });
