@@ -123,8 +123,10 @@ fn add_numerics(list: &mut List) {
     }
     // A state that passes through 16 bits between chunks stops taking in such small changes.
     if list.dtype == DType::F16 {
-        let setup = Setup { tokens: Tokens::SlowDecay, ..Setup::long(32_000, 2048) };
-        add_case(list, Full, AsGiven, "slow-decay-32000", tuned(1, 1), setup);
+        let setup = || Setup { tokens: Tokens::SlowDecay, ..Setup::long(32_000, 2048) };
+        add_case(list, Full, AsGiven, "slow-decay-32000", tuned(1, 1), setup());
+        // GPUs then go a token at a time, as in decode.
+        add_case(list, Card, Invariant, "slow-decay-32000", tuned(1, 1), setup());
     }
 }
 
