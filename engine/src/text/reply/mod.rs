@@ -29,7 +29,7 @@ pub use format::{ThinkingFormat, ToolFormat};
 pub(super) use kinds::{Kinds, Parameters};
 pub use part::Part;
 pub use reader::{ReplyReader, Stops};
-pub(super) use repair::WORDS;
+pub(super) use repair::{WORDS, closed_object};
 pub use thinking::Thinking;
 
 use super::{StopScanner, Tool};

@@ -7,6 +7,7 @@ use std::fmt::Write;
 use std::mem::take;
 
 use serde::de::IgnoredAny;
+use serde_json::Value;
 
 /// The words that stand for JSON's, with Python's spelling second. Some templates print values with Python's `str`.
 pub(in crate::text) const WORDS: [[&str; 2]; 3] = [["null", "None"], ["true", "True"], ["false", "False"]];
@@ -248,6 +249,16 @@ impl JsonRepair {
         self.expected = Expected::Comma;
         self.open.pop().inspect(|&bracket| json.push(bracket))
     }
+}
+
+/// The object that `text` starts, with all that it leaves open closed.
+pub(in crate::text) fn closed_object(text: &str) -> Option<Value> {
+    let text = Some(text.trim_start()).filter(|text| text.starts_with('{'))?;
+    let (mut repair, mut json) = (JsonRepair::default(), String::new());
+    if !text.chars().any(|character| repair.push(character, &mut json).is_some()) {
+        repair.close(&mut json);
+    }
+    serde_json::from_str(&json).ok()
 }
 
 fn is_space(character: char) -> bool {

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::messages::{self, THINKING_KEYS, role};
 use crate::text::ToolFormat;
-use crate::text::reply::{Body, Several};
+use crate::text::reply::{Body, Several, closed_object};
 
 const NAMES: [&str; 2] = ["qz_first", "qz_second"];
 const OFFERED: &str = "qz_offered";
@@ -20,6 +20,8 @@ pub(super) struct CallReading {
     takes_one_call: bool,
     /// It refuses content beside the thinking of a message with calls, as gpt-oss's does.
     takes_one_text: bool,
+    /// It drops or refuses arguments that are text, as Qwen3.5's and Gemma 4's do.
+    needs_objects: bool,
     needs_descriptions: bool,
     /// It has no variable `tools`, and reads their JSON from the system message, as Phi-4-mini's does.
     takes_tools_in_system: bool,
@@ -34,9 +36,9 @@ impl CallReading {
             json!([{"type": "function", "function": function}])
         };
         let user = json!({"role": "user", "content": "x"});
-        let exchange = |count: usize, text: &str| {
+        let exchange = |count: usize, text: &str, arguments: Value| {
             let ids = &["123456789", "987654321"][..count];
-            let call = |(id, name)| json!({"id": id, "type": "function", "function": {"name": name, "arguments": {}}});
+            let call = |(id, name)| json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
             let calls: Value = ids.iter().zip(NAMES).map(call).collect();
             let mut message =
                 json!({"role": "assistant", "content": text, "thinking": text, "tool_calls": calls});
@@ -45,16 +47,25 @@ impl CallReading {
             render([user.clone(), message].into_iter().chain(results).collect(), tools(Some("x")))
         };
         let shows = |prompt: Option<String>, text: &str| prompt.map(|prompt| prompt.contains(text));
-        let first = shows(exchange(1, ""), NAMES[0]);
+        let first = shows(exchange(1, "", json!({})), NAMES[0]);
         let offered = shows(render(vec![user.clone()], tools(Some("x"))), OFFERED);
         let system = json!({"role": "system", "content": "x", "tools": OFFERED});
         Self {
             drops_calls: first == Some(false),
-            takes_one_call: first == Some(true) && shows(exchange(2, ""), NAMES[1]) != Some(true),
-            takes_one_text: first == Some(true) && exchange(1, "x").is_none(),
+            takes_one_call: first == Some(true) && shows(exchange(2, "", json!({})), NAMES[1]) != Some(true),
+            takes_one_text: first == Some(true) && exchange(1, "x", json!({})).is_none(),
+            needs_objects: first == Some(true)
+                && shows(exchange(1, "", json!(NAMES[1])), NAMES[1]) != Some(true),
             needs_descriptions: offered.is_some() && render(vec![user.clone()], tools(None)).is_none(),
             takes_tools_in_system: offered == Some(false)
                 && shows(render(vec![system, user], Value::Null), OFFERED) == Some(true),
+        }
+    }
+
+    /// Makes an object of arguments that are still text, as those of a call that was cut short are.
+    pub(super) fn close_arguments(self, arguments: &mut Value) {
+        if let Some(object) = arguments.as_str().filter(|_| self.needs_objects).and_then(closed_object) {
+            *arguments = object;
         }
     }
 

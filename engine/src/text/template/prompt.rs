@@ -37,8 +37,12 @@ impl ChatTemplate {
         let (mut marker, mut options, mut messages) =
             (Marker::new(tokenizer), options.clone(), messages.to_vec());
         if options.variables.contains_key("tools") || messages.iter().any(calls::has_calls) {
-            messages.iter_mut().flat_map(calls::arguments).try_for_each(|value| marker.mark(value))?;
             let reading = self.variant(&options).call_reading(self, &reading);
+            for arguments in messages.iter_mut().flat_map(calls::arguments) {
+                // In this order, because JSON's escapes can spell a special token.
+                reading.close_arguments(arguments);
+                marker.mark(arguments)?;
+            }
             reading.adapt(&mut messages, &mut options.variables, self.tool_format, |value| self.dumps(value));
         }
         if self.thinking_format == Some(ThinkingFormat::Harmony) {

@@ -79,6 +79,29 @@ fn earlier_arguments_spell_no_special_token() {
 }
 
 #[test]
+fn call_that_was_cut_short_is_closed_for_a_template_that_needs_an_object() {
+    let of_calls = |body| {
+        [
+            "{% for m in messages %}{% for c in m.tool_calls or [] %}{{ c.function.name }}:",
+            body,
+            "{% endfor %}{% endfor %}",
+        ]
+        .concat()
+    };
+    let pairs =
+        of_calls("{% for key, value in c.function.arguments | items %}{{ key }}={{ value }};{% endfor %}");
+    let cut = r#"{"n": 1, "a": "\u003cend> Os"#;
+    let messages = [
+        json!({"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": cut}}]}),
+    ];
+    assert_eq!(text(&of_calls("{{ c.function.arguments }}"), &messages), format!("f:{cut}"));
+    let tokenizer = Model::with_markers().tokenizer;
+    let prompt = template(&pairs).prompt(&messages, &ChatOptions::default(), &tokenizer).unwrap();
+    assert_eq!(prompt.text(), "f:n=1;a=<end> Os;");
+    assert!(!prompt.encode(&tokenizer, false).unwrap().contains(&257));
+}
+
+#[test]
 fn harmony_starts_in_a_header_or_in_the_message_that_is_continued() {
     let quoted = "<|start|>assistant<|channel|>analysis<|message|>";
     let parser = |messages: &[Value], ending| {
