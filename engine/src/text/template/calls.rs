@@ -23,6 +23,8 @@ pub(super) struct CallReading {
     /// It drops or refuses arguments that are text, as Qwen3.5's and Gemma 4's do.
     needs_objects: bool,
     needs_descriptions: bool,
+    /// It takes the default of an `enum` or a `oneOf` for a string, as gpt-oss's does.
+    needs_text_defaults: bool,
     /// It has no variable `tools`, and reads their JSON from the system message, as Phi-4-mini's does.
     takes_tools_in_system: bool,
 }
@@ -49,6 +51,9 @@ impl CallReading {
         let shows = |prompt: Option<String>, text: &str| prompt.map(|prompt| prompt.contains(text));
         let first = shows(exchange(1, "", json!({})), NAMES[0]);
         let offered = shows(render(vec![user.clone()], tools(Some("x"))), OFFERED);
+        let mut with_default = tools(Some("x"));
+        with_default[0]["function"]["parameters"]["properties"]["a"] =
+            json!({"type": "integer", "description": "x", "enum": [1], "default": 1});
         let system = json!({"role": "system", "content": "x", "tools": OFFERED});
         Self {
             drops_calls: first == Some(false),
@@ -57,6 +62,7 @@ impl CallReading {
             needs_objects: first == Some(true)
                 && shows(exchange(1, "", json!(NAMES[1])), NAMES[1]) != Some(true),
             needs_descriptions: offered.is_some() && render(vec![user.clone()], tools(None)).is_none(),
+            needs_text_defaults: offered.is_some() && render(vec![user.clone()], with_default).is_none(),
             takes_tools_in_system: offered == Some(false)
                 && shows(render(vec![system, user], Value::Null), OFFERED) == Some(true),
         }
@@ -97,6 +103,15 @@ impl CallReading {
         for function in functions.iter_mut().filter(|_| self.needs_descriptions) {
             if function.get("description").is_none_or(Value::is_null) {
                 function.insert("description".into(), "".into());
+            }
+        }
+        for function in functions.iter_mut().filter(|_| self.needs_text_defaults) {
+            let properties = function.get_mut("parameters").and_then(|it| it.get_mut("properties"));
+            for property in properties.and_then(Value::as_object_mut).into_iter().flat_map(Map::values_mut) {
+                let is_choice = property.get("enum").or(property.get("oneOf")).is_some();
+                if let Some(default) = property.get_mut("default").filter(|it| is_choice && !it.is_string()) {
+                    *default = dumps(default).into();
+                }
             }
         }
         if self.takes_tools_in_system && !functions.is_empty() {

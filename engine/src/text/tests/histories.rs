@@ -69,6 +69,19 @@ fn template_that_reads_no_calls_or_tools_gets_them_as_text() {
 }
 
 #[test]
+fn default_of_a_choice_becomes_text_for_a_template_that_needs_it() {
+    let source = "{% for t in tools or [] %}{% for name, p in t.function.parameters.properties | items %}\
+        {{ name + '=' + (p.default if p.enum or p.oneOf else p.default | tojson) }};{% endfor %}{% endfor %}";
+    let properties = json!({"a": {"enum": [1, 2], "default": 1}, "b": {"oneOf": [{}], "default": null},
+                            "c": {"enum": ["x"], "default": "x"}, "d": {"default": 2}});
+    let tools = json!({"tools": [{"function": {"name": "f", "parameters": {"properties": properties}}}]});
+    assert_eq!(
+        prompt_with(source, &[turn("user", "Hi")], Ending::Closed, tools).text(),
+        "a=1;b=null;c=x;d=2;"
+    );
+}
+
+#[test]
 fn earlier_arguments_spell_no_special_token() {
     let (source, tokenizer) =
         ("{{ messages[0].tool_calls[0].function.arguments.a }}<end>", Model::with_markers().tokenizer);
