@@ -95,10 +95,16 @@ impl CallParser {
     /// Gives what is held back of a call's arguments, and ends them if they lack nothing but markup.
     pub(super) fn finish_arguments(&mut self, is_whole: bool, parts: &mut Parts) {
         let (mut out, mut rest) = (Output::default(), None);
+        // Harmony's closing marker is the token that ends the reply.
+        let is_closed = is_whole && matches!(self.syntax.bodies[0], Body::Addressed);
         match &mut self.state {
             State::Object { object, begun: true } => {
                 object.cut();
                 out.json = object.take_arguments();
+            }
+            State::Arguments(Reader::Json(repair), None) if is_closed && !repair.is_in_string() => {
+                repair.close(&mut out.json);
+                rest = Some(String::new());
             }
             State::Arguments(Reader::Json(repair), None) => repair.cut(&mut out.json),
             State::Arguments(Reader::Tagged(tagged), None) => rest = tagged.finish(is_whole, &mut out),

@@ -169,6 +169,7 @@ fn calls_are_read_however_a_model_bends_them() {
         (Granite, r#"<tool_call> [{"arguments": {"a": 1}, "name": "f"}]"#),
         (Phi, r#"<|tool_call|>{"name": "f", "arguments": {"a": 1}}<|/tool_call|>"#),
         (Harmony, " to=functions.f<|channel|>commentary json<|message|>{\"a\": 1}"),
+        (Harmony, "<|channel|>commentary to=functions.f<|message|>{\"a\": 1"),
         (Harmony, "<|channel|>analysis to=f code<|message|> {\"a\": 1}\n<|end|>"),
     ];
     for (format, text) in bent {
