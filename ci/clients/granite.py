@@ -6,13 +6,18 @@ logprobs are compared in float32, and in the default format only the answer is.
 """
 
 import argparse
+import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import openai
 from launch import CheckError, expect, serving
-from openai.types.chat import ChatCompletionMessageParam
+from openai.types.chat import (
+    ChatCompletionFunctionToolParam,
+    ChatCompletionMessageParam,
+    ChatCompletionToolChoiceOptionParam,
+)
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -32,6 +37,26 @@ PROMPT_LOGPROBS = [
 ]
 WORST_LOGPROB_ERROR = 0.002
 
+WEATHER: ChatCompletionFunctionToolParam = {
+    "type": "function",
+    "function": {
+        "name": "get_weather",
+        "description": "Gets the weather in a city.",
+        "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
+    },
+}
+WEATHER_QUESTION: list[ChatCompletionMessageParam] = [
+    {
+        "role": "system",
+        "content": "You are a helpful assistant with access to the following tools. When a tool is required to "
+        "answer the user's query, respond with <|tool_call|> followed by a JSON list of tools used.",
+    },
+    {"role": "user", "content": "What is the weather in Oslo?"},
+]
+WEATHER_TOKENS = 151
+# The template drops `tool_calls`, so transformers was given the call as the assistant's text.
+WEATHER_TOKENS_WITH_RESULT = 195
+
 
 def expect_close(what: str, actual: Sequence[float], expected: Sequence[float]) -> None:
     expect(f"count of {what}", len(actual), len(expected))
@@ -50,6 +75,55 @@ def chat(client: openai.OpenAI) -> None:
     expect("prompt tokens", reply.usage and reply.usage.prompt_tokens, QUESTION_TOKENS)
 
 
+def tools(client: openai.OpenAI) -> None:
+    choices: list[ChatCompletionToolChoiceOptionParam] = [
+        "auto",
+        "required",
+        {"type": "function", "function": {"name": "get_weather"}},
+    ]
+    for choice in choices:
+        with client.chat.completions.stream(
+            model=MODEL,
+            messages=WEATHER_QUESTION,
+            tools=[WEATHER],
+            tool_choice=choice,
+            temperature=0,
+            max_tokens=60,
+            stream_options={"include_usage": True},
+        ) as stream:
+            reply = stream.get_final_completion()
+        calls = reply.choices[0].message.tool_calls or []
+        expect(f"finish with {choice}", reply.choices[0].finish_reason, "tool_calls")
+        expect(
+            f"calls with {choice}",
+            [(call.function.name, json.loads(call.function.arguments)) for call in calls],
+            [("get_weather", {"city": "Oslo"})],
+        )
+        expect("prompt tokens", reply.usage and reply.usage.prompt_tokens, WEATHER_TOKENS)
+    call = calls[0]
+    history: list[ChatCompletionMessageParam] = [
+        *WEATHER_QUESTION,
+        {
+            "role": "assistant",
+            "tool_calls": [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.function.name, "arguments": call.function.arguments},
+                }
+            ],
+        },
+        {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 7, "sky": "rain"}'},
+    ]
+    answer = client.chat.completions.create(
+        model=MODEL, messages=history, tools=[WEATHER], temperature=0, max_tokens=60
+    )
+    expect("prompt tokens", answer.usage and answer.usage.prompt_tokens, WEATHER_TOKENS_WITH_RESULT)
+    # Its wording turns on a near tie.
+    text = answer.choices[0].message.content or ""
+    expect(f"the result is in {text!r}", "7" in text and "rain" in text, True)
+
+
 def logprobs(client: openai.OpenAI) -> None:
     scored = client.completions.create(model=MODEL, prompt=PROMPT, echo=True, logprobs=1, max_tokens=0)
     prompt = scored.choices[0].logprobs
@@ -66,7 +140,7 @@ def main() -> int:
     parser.add_argument("binary", type=Path, help="the everyarch binary")
     binary = str(parser.parse_args().binary.absolute())
     try:
-        for dtype, checks in [("auto", [chat]), ("float32", [chat, logprobs])]:
+        for dtype, checks in [("auto", [chat, tools]), ("float32", [chat, logprobs])]:
             flags = [
                 "--device",
                 "cpu",
