@@ -10,6 +10,8 @@ use crate::text::reply::{Body, Several, closed_object};
 
 const NAMES: [&str; 2] = ["qz_first", "qz_second"];
 const OFFERED: &str = "qz_offered";
+const CONTENT: &str = "qz_content";
+const RESULT: &str = "qz_result";
 
 /// What a template does with tools, found by giving it small conversations.
 #[derive(Clone, Copy)]
@@ -20,6 +22,8 @@ pub(super) struct CallReading {
     takes_one_call: bool,
     /// It refuses content beside the thinking of a message with calls, as gpt-oss's does.
     takes_one_text: bool,
+    /// It takes the content beside calls for the answer to their results, and ends the turn there, as Gemma 4's does.
+    defers_content: bool,
     /// It drops or refuses arguments that are text, as Qwen3.5's and Gemma 4's do.
     needs_objects: bool,
     needs_descriptions: bool,
@@ -45,7 +49,7 @@ impl CallReading {
             let mut message =
                 json!({"role": "assistant", "content": text, "thinking": text, "tool_calls": calls});
             messages::name_thinking(&mut message);
-            let results = ids.iter().map(|id| json!({"role": "tool", "tool_call_id": id, "content": "x"}));
+            let results = ids.iter().map(|id| json!({"role": "tool", "tool_call_id": id, "content": RESULT}));
             render([user.clone(), message].into_iter().chain(results).collect(), tools(Some("x")))
         };
         let shows = |prompt: Option<String>, text: &str| prompt.map(|prompt| prompt.contains(text));
@@ -59,6 +63,9 @@ impl CallReading {
             drops_calls: first == Some(false),
             takes_one_call: first == Some(true) && shows(exchange(2, "", json!({})), NAMES[1]) != Some(true),
             takes_one_text: first == Some(true) && exchange(1, "x", json!({})).is_none(),
+            defers_content: exchange(1, CONTENT, json!({})).is_some_and(|prompt| {
+                prompt.split_once(RESULT).is_some_and(|(_, after)| after.contains(CONTENT))
+            }),
             needs_objects: first == Some(true)
                 && shows(exchange(1, "", json!(NAMES[1])), NAMES[1]) != Some(true),
             needs_descriptions: offered.is_some() && render(vec![user.clone()], tools(None)).is_none(),
@@ -93,6 +100,9 @@ impl CallReading {
             if self.takes_one_text {
                 merge_content_into_thinking(message);
             }
+        }
+        if self.defers_content {
+            *messages = with_content_before_calls(std::mem::take(messages));
         }
         if self.takes_one_call {
             *messages = with_a_message_for_each_call(std::mem::take(messages));
@@ -160,6 +170,21 @@ fn merge_content_into_thinking(message: &mut Value) {
         THINKING_KEYS.into_iter().for_each(|key| message[key] = texts.join("\n").into());
         message["content"] = "".into();
     }
+}
+
+/// What was said before calls that have results gets a message of its own.
+fn with_content_before_calls(messages: Vec<Value>) -> Vec<Value> {
+    let (mut split, mut messages) = (Vec::new(), messages.into_iter().peekable());
+    while let Some(mut message) = messages.next() {
+        let has_text = messages::joined(&message["content"]).is_some_and(|text| !text.trim().is_empty());
+        if has_text && has_calls(&message) && messages.peek().is_some_and(|next| role(next) == "tool") {
+            let calls = message.as_object_mut().and_then(|fields| fields.remove("tool_calls"));
+            let of_calls = json!({"role": "assistant", "content": "", "tool_calls": calls});
+            split.push(std::mem::replace(&mut message, of_calls));
+        }
+        split.push(message);
+    }
+    split
 }
 
 /// Each call is followed by its result: the one with its id, or else the next.

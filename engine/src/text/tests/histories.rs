@@ -56,6 +56,15 @@ fn template_of_single_calls_gets_each_with_its_result() {
 }
 
 #[test]
+fn content_stays_before_its_calls_under_a_template_that_puts_it_after_their_results() {
+    let source = "{% for m in messages if m.role != 'tool' %}\
+        {% for c in m.tool_calls or [] %}({{ c.function.name }}){% endfor %}\
+        {% for r in messages if m.tool_calls and r.role == 'tool' %}[{{ r.content }}]{% endfor %}\
+        {{ m.content }}{% endfor %}";
+    assert_eq!(text(source, &exchange()), "Wait.(f)(g)[of g][of f]");
+}
+
+#[test]
 fn template_that_reads_no_calls_or_tools_gets_them_as_text() {
     let calls =
         r#"[{"name": "f", "arguments": {"a": [1, "é"]}}, {"name": "g", "arguments": {"a": [1, "é"]}}]"#;
