@@ -41,12 +41,12 @@ pub(crate) struct ParserArgs {
     #[arg(long)]
     enable_auto_tool_choice: bool,
 
-    /// The format of tool calls [default: from the template]
-    #[arg(long, value_name = "NAME", ignore_case = true)]
+    /// The format of tool calls, by vLLM's name: hermes, qwen3_coder, gemma4, openai and others [default: from the template]
+    #[arg(long, value_name = "NAME", ignore_case = true, hide_possible_values = true)]
     tool_call_parser: Option<ToolCallParser>,
 
-    /// The format of reasoning [default: from the template]
-    #[arg(long, value_name = "NAME", ignore_case = true)]
+    /// The format of reasoning, by vLLM's name: qwen3, deepseek_r1, gemma4 and others [default: from the template]
+    #[arg(long, value_name = "NAME", ignore_case = true, hide_possible_values = true)]
     reasoning_parser: Option<ReasoningParser>,
 }
 
@@ -227,7 +227,7 @@ impl ParserArgs {
         if self.enable_auto_tool_choice && text.tool_format.is_none() {
             bail!(
                 "--enable-auto-tool-choice needs a format of tool calls, and the chat template shows none that is known\n  \
-                 help: name it with --tool-call-parser, such as hermes or qwen3_coder; --help lists them"
+                 help: name it with --tool-call-parser, such as hermes or qwen3_coder"
             );
         }
         Ok(())

@@ -7,11 +7,11 @@ use anyhow::{Context, Result};
 use everyarch_backend_api::ops::{Norm, Recurrence};
 use everyarch_backend_api::sampling::Sampling;
 use everyarch_backend_api::{
-    Activation, BLOCK_TOKENS, Backend, BlockId, Choice, DType, Limits, Masks, Precision, Program,
+    Activation, BLOCK_TOKENS, Backend, BlockId, Cache, CacheKind, Choice, DType, Limits, Masks, Precision, Program,
     ProgramBuilder, Rows, Runner, SlotId, StateGroup, Step, StepResult,
 };
 use everyarch_emulator_device::{Arch, CARDS, Card};
-use everyarch_engine::{Checkpoint, CheckpointOptions, LoadFormat};
+use everyarch_engine::{Checkpoint, CheckpointOptions, KvPool, LoadFormat};
 use serde_json::{Value, json};
 
 pub(crate) const FAULT: &str = "EVERYARCH_EMULATOR_FAULT";
@@ -110,7 +110,7 @@ pub(crate) fn qwen3_5(ranks: usize) -> Value {
     })
 }
 
-/// For one sequence, whose blocks repeat after `blocks`.
+/// For one sequence. Any state has the first of `blocks`, and its keys go round the rest.
 pub(crate) fn limits(tokens: usize, context: usize, blocks: usize) -> Limits {
     Limits { tokens, sequences: 1, outputs: 1, context, blocks }
 }
@@ -119,14 +119,16 @@ pub(crate) fn limits(tokens: usize, context: usize, blocks: usize) -> Limits {
 pub(crate) fn step(runner: &mut Runner, limits: &Limits, position: usize, count: usize) -> Result<()> {
     let caches = runner.program().caches();
     let parts = caches.iter().map(|cache| cache.parts).max().unwrap_or(0);
-    let table: Vec<_> = (0..limits.blocks as u32)
-        .map(BlockId)
-        .cycle()
-        .take(parts * limits.context.div_ceil(BLOCK_TOKENS))
-        .collect();
+    let blocks = Vec::from_iter((0..limits.blocks as u32).map(BlockId));
+    let (state, paged) = blocks.split_at(KvPool::new(caches, 0).state_blocks());
+    let table = |cache: &Cache| match cache.kind {
+        CacheKind::State => state.repeat(2),
+        _ => paged.iter().copied().cycle().take(parts * limits.context.div_ceil(BLOCK_TOKENS)).collect(),
+    };
+    let tables = Vec::from_iter(caches.iter().map(table));
     let tokens: Vec<_> = (position..position + count).map(|position| position as u32 % 7).collect();
     let mut step = Step::default();
-    step.push_sequence(SlotId(0), position as u32, &tokens, caches.iter().map(|&cache| (cache, &table[..])));
+    step.push_sequence(SlotId(0), position as u32, &tokens, caches.iter().copied().zip(tables.iter().map(Vec::as_slice)));
     step.push_output(count - 1, Choice::Draw(Sampling::GREEDY), None, &[]);
     runner.forward(&step)?;
     runner.sample(&Masks::default())?;

@@ -193,7 +193,7 @@ fn overrides_reach_a_text_config_from_either_level_and_keep_what_they_do_not_nam
 #[test]
 fn a_text_config_that_cannot_run_is_refused_by_name() {
     let cases = [
-        ("gemma4", json!({ "enable_moe_block": true }), "text_config.enable_moe_block is true"),
+        ("gemma4", json!({ "enable_moe_block": true }), "text_config.num_experts is missing"),
         ("gemma4", json!({ "use_bidirectional_attention": "all" }), "use_bidirectional_attention is"),
         (
             "gemma4",

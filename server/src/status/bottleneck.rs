@@ -61,7 +61,9 @@ pub(crate) struct Diagnosis {
     /// The most requests that the pool could hold, however short.
     pool_sequences: usize,
     step_tokens: usize,
-    /// How many times as many tokens an int8 pool would hold, if that is open to it.
+    /// How many of the pool's tokens a recurrent state takes.
+    state_tokens: usize,
+    /// How many times smaller int8 keys and values would be, if that is open to it.
     int8_gain: Option<f64>,
     can_quantise: bool,
     /// The share of a step from which the engine's own thread is the limit.
@@ -98,6 +100,7 @@ impl Diagnosis {
             sequences: info.max_num_seqs,
             pool_sequences: info.kv_pool.requests(1),
             step_tokens: info.max_batched_tokens,
+            state_tokens: info.kv_pool.state_tokens(),
             int8_gain: (capabilities.int8_kv && info.kv_format == KvFormat::Model).then_some(int8_gain),
             can_quantise: capabilities.integer_weights && info.quantization.is_none(),
             // A GPU works on one step while the next is planned. The CPU does one after the other.
@@ -202,7 +205,11 @@ impl Diagnosis {
         if is_capped {
             message += &format!("; raise --max-total-tokens from {}", self.pool);
         }
-        match self.int8_gain {
+        // States stay in f32. The count of tokens leaves out the first.
+        let states = ((interval.running * self.state_tokens) as f64
+            / (interval.kv_tokens + self.state_tokens).max(1) as f64)
+            .min(1.0);
+        match self.int8_gain.map(|gain| 1.0 / (states + (1.0 - states) / gain)).filter(|&gain| gain >= 1.1) {
             Some(gain) => {
                 let place = if is_capped { " in the same memory" } else { "" };
                 let gain = (10.0 * gain).floor() / 10.0;

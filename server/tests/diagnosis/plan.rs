@@ -124,10 +124,11 @@ fn a_token_reads_its_own_experts_and_its_state() {
     let state = 30.0 * 4.0 * (32.0 * 128.0 * 128.0 + 3.0 * 8192.0);
     assert_near(&plan["state_bytes_per_request"], state, 0.1);
     let token = 10.0 * 2.0 * 2.0 * 256.0 * 2.0;
-    assert_eq!(number(&plan["kv_bytes_per_token"]), token);
+    // Blocks hold either states or keys, so both are padded.
+    assert_near(&plan["kv_bytes_per_token"], token, 0.1);
     assert_near(&plan["tpot_floor_ms"], (active + 2.0 * state + 4096.0 * token) / 2039e6, 0.003);
 
-    let state = number(&plan["state_bytes_per_request"]);
+    let (state, token) = (number(&plan["state_bytes_per_request"]), number(&plan["kv_bytes_per_token"]));
     let requests = (number(&plan["kv_tokens"]) * token + state) / (4192.0 * token + state);
     assert_eq!(number(&plan["concurrent_requests"]), requests.floor());
     assert_says(&model.text(run), &["One token reads 5.9 GB", "of recurrent state"]);

@@ -91,15 +91,16 @@ fn gpt_oss_120b_is_placed_on_four_a100s() {
     on_rig("a100", 4, |open| assert_placed(open(), &gpt_oss_120b(), None, 233.7, 131_072));
 }
 
+// 115.7 billion weights of 4.5 bits, beside the table and the head.
 #[test]
 fn gpt_oss_120b_in_int4_is_placed_on_one_a100() {
-    on_rig("a100", 1, |open| assert_placed(open(), &gpt_oss_120b(), Some(Quantization::Int4), 63.0, 131_072));
+    on_rig("a100", 1, |open| assert_placed(open(), &gpt_oss_120b(), Some(Quantization::Int4), 67.4, 131_072));
 }
 
 #[test]
 fn gpt_oss_120b_in_int4_is_placed_on_two_mi210s() {
     on_rig("mi210", 2, |open| {
-        assert_placed(open(), &gpt_oss_120b(), Some(Quantization::Int4), 63.0, 131_072)
+        assert_placed(open(), &gpt_oss_120b(), Some(Quantization::Int4), 67.4, 131_072)
     });
 }
 

@@ -61,7 +61,7 @@ fn config(family: &str, layers: usize, ranks: usize) -> Value {
 /// Every family with experts, and the launches in two of its layers.
 const LAUNCHES: [(&str, usize); 6] = [
     ("Gemma4", 22),
-    ("Qwen3_5Moe", 19),
+    ("Qwen3_5Moe", 18),
     ("Qwen3Moe", 18),
     ("GptOss", 18),
     ("Mixtral", 18),
@@ -140,9 +140,9 @@ fn a_padded_batch_reads_each_chosen_expert_once_and_no_other() {
     });
 }
 
-/// A model whose experts, and nothing else, are large enough to be tuned.
+/// A model whose experts, and nothing else, are large enough to be tuned. Only its first layer's meet every token.
 fn tunable(host: &Host) -> Vec<Program> {
-    let mut config = config("Mixtral", 1, 1);
+    let mut config = config("Mixtral", 2, 1);
     config["intermediate_size"] = 256.into();
     host.programs(&config)
 }
@@ -176,7 +176,7 @@ fn the_self_test_finds_a_fault_in_any_kernel_for_experts() {
     ] {
         on("t4", &[(FAULT, fault)], |host| {
             let mut model =
-                Model::new(&*host.open(), &host.programs(&config("Mixtral", 1, 1)), Settings::default());
+                Model::new(&*host.open(), &host.programs(&config("Mixtral", 2, 1)), Settings::default());
             model.step(0, 20);
             assert!(host.take_log().contains("SELF-TEST FAILED: the tuned Experts kernel"));
             assert!(
@@ -191,7 +191,7 @@ fn the_self_test_finds_a_fault_in_any_kernel_for_experts() {
 #[test]
 fn a_model_with_experts_gives_the_same_bits_in_any_steps_when_batch_invariant() {
     on("2080ti", &[], |host| {
-        let mut model = Model::new(&*host.open(), &host.programs(&config("GptOss", 1, 1)), invariant());
+        let mut model = Model::new(&*host.open(), &host.programs(&config("GptOss", 2, 1)), invariant());
         assert_eq!(model.logits(PROMPT), model.logits(9));
     });
 }

@@ -17,7 +17,7 @@ use std::path::PathBuf;
 
 use everyarch_backend_api::conformance::{Case, Outcome, Scale, cases};
 use everyarch_backend_api::{Backend, DType, Limits, Probe, Program, Runner, Settings, Shard, Weights};
-use everyarch_engine::EngineOptions;
+use everyarch_engine::{EngineOptions, KvPool};
 use serde_json::Value;
 
 use crate::{rig, trace};
@@ -130,7 +130,8 @@ struct Model {
 
 impl Model {
     fn new(backend: &dyn Backend, programs: &[Program], settings: Settings) -> Self {
-        let limits = Limits { sequences: 40, ..rig::limits(PROMPT, 96, 6) };
+        let state = KvPool::new(programs[0].caches(), 0).state_blocks();
+        let limits = Limits { sequences: 40, ..rig::limits(PROMPT, 96, 6 + state) };
         let shards: Vec<_> =
             programs.iter().map(|program| Shard { program, weights: Weights::Random }).collect();
         let runner = backend.prepare_shards(&shards, &limits, settings).unwrap();

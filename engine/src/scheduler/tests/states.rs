@@ -33,7 +33,7 @@ fn a_prompt_takes_one_more_step_unless_a_snapshot_is_near_its_end_anyway() {
     assert_eq!(steps_of(&mut rig, request(320, 1)), [256, 64]);
     assert_eq!(steps_of(&mut rig, salted("a", 200, 1)), [160, 40]);
     assert_eq!(steps_of(&mut rig, salted("a", 224, 1)), [64]);
-    assert_eq!(steps_of(&mut rig, salted("a", 300, 1)), [96, 44]);
+    assert_eq!(steps_of(&mut rig, salted("a", 300, 1)), [32, 44]);
     rig.prefix_cache = false;
     assert_eq!(steps_of(&mut rig, request(200, 1)), [200]);
 }
@@ -162,8 +162,13 @@ fn run_with(caches: &[Cache], fault: fn(&mut Step, [&[BlockId]; 2])) {
     let mut other = salted("b", 300, 1);
     other.prompt[0] += 1;
     let [earlier, foreign, _] = [salted("a", 200, 1), other, salted("a", 300, 1)].map(|request| {
-        rig.cached_of(request);
-        rig.step.tables[0].blocks[..PARTS].to_vec()
+        rig.add(request);
+        let mut last_read = Vec::new();
+        while !rig.scheduler.is_idle() {
+            rig.step();
+            last_read = rig.step.tables[0].blocks[..PARTS].to_vec();
+        }
+        last_read
     });
     rig.add(salted("a", 300, 1));
     assert!(rig.scheduler.plan(&mut rig.step, &super::cost, &mut |_, _| true));

@@ -137,6 +137,7 @@ pub(super) async fn server_info(Ready(model): Ready) -> Json<Value> {
         "memory": {
             "weight_bytes": info.weight_bytes.0,
             "kv_bytes": info.kv_bytes.0,
+            "state_bytes": info.state_bytes.0,
             "scratch_bytes": info.scratch_bytes.0,
         },
         "load": {

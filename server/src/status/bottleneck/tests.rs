@@ -24,6 +24,7 @@ fn on_a100(config: &serde_json::Value) -> Diagnosis {
         sequences: 1024,
         pool_sequences: 59_000 / 16,
         step_tokens: 2048,
+        state_tokens: 0,
         int8_gain: Some(256.0 / 130.0),
         can_quantise: true,
         most_host: 0.8,
@@ -74,6 +75,10 @@ fn a_full_pool_is_named_with_what_int8_would_fit() {
         Kind::KvCapacity,
         "reserved for the running",
     );
+
+    let with_states = |state_tokens| Diagnosis { state_tokens, ..a100() };
+    assert_limit(&with_states(210), stats, Kind::KvCapacity, "int8 would fit 1.3 times");
+    assert_limit(&with_states(400), stats, Kind::KvCapacity, "only more memory");
 
     let mut capped = Diagnosis { int8_gain: None, ..a100() };
     assert_limit(&capped, stats, Kind::KvCapacity, "only more memory");
