@@ -7,8 +7,8 @@ use anyhow::{Context, Result};
 use everyarch_backend_api::ops::{Norm, Recurrence};
 use everyarch_backend_api::sampling::Sampling;
 use everyarch_backend_api::{
-    Activation, BLOCK_TOKENS, Backend, BlockId, Cache, CacheKind, Choice, DType, Limits, Masks, Precision, Program,
-    ProgramBuilder, Rows, Runner, SlotId, StateGroup, Step, StepResult,
+    Activation, BLOCK_TOKENS, Backend, BlockId, Cache, CacheKind, Choice, DType, Limits, Masks, Precision,
+    Program, ProgramBuilder, Rows, Runner, SlotId, StateGroup, Step, StepResult,
 };
 use everyarch_emulator_device::{Arch, CARDS, Card};
 use everyarch_engine::{Checkpoint, CheckpointOptions, KvPool, LoadFormat};
@@ -128,7 +128,12 @@ pub(crate) fn step(runner: &mut Runner, limits: &Limits, position: usize, count:
     let tables = Vec::from_iter(caches.iter().map(table));
     let tokens: Vec<_> = (position..position + count).map(|position| position as u32 % 7).collect();
     let mut step = Step::default();
-    step.push_sequence(SlotId(0), position as u32, &tokens, caches.iter().copied().zip(tables.iter().map(Vec::as_slice)));
+    step.push_sequence(
+        SlotId(0),
+        position as u32,
+        &tokens,
+        caches.iter().copied().zip(tables.iter().map(Vec::as_slice)),
+    );
     step.push_output(count - 1, Choice::Draw(Sampling::GREEDY), None, &[]);
     runner.forward(&step)?;
     runner.sample(&Masks::default())?;

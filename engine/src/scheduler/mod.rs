@@ -41,11 +41,6 @@ use self::slots::Slots;
 use crate::request::ValidRequest;
 use crate::{Cost, Hold, Stats, Update, Work};
 
-fn fault(n: u32) -> bool {
-    static F: std::sync::LazyLock<u32> =
-        std::sync::LazyLock::new(|| std::env::var("FAULT").map_or(0, |f| f.parse().unwrap()));
-    *F == n
-}
 /// Prompts go shortest first, but in one step of this many the oldest does, so that none starves.
 const OLDEST_FIRST_EVERY: u64 = 4;
 

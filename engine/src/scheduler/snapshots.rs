@@ -17,7 +17,6 @@ impl Scheduler {
             let Running { tables, progress, .. } = &mut self.slots[sequence.slot];
             if let Some(state) = tables.state()
                 && state.fork_if_worthwhile(pool, progress, sequence.position as usize)
-                && !crate::scheduler::fault(4)
             {
                 table.blocks[span.start..][..state.blocks.len()].copy_from_slice(&state.blocks);
             }

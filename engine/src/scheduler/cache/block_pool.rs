@@ -203,7 +203,7 @@ impl BlockPool {
     /// The same, though the newest step names it. Steps run in order, so a later one may write to it, but its memory
     /// must stay until then.
     pub(super) fn give_back_after_step(&mut self, entry: BlockId) {
-        let step = if crate::scheduler::fault(5) { 0 } else { self.planned };
+        let step = self.planned;
         self.for_parts(entry, |block| block.last_step = step);
         self.give_back(entry);
     }

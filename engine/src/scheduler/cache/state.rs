@@ -75,7 +75,7 @@ impl StateTable {
         // A cut costs a step, so there is none where the `last` snapshot is near enough.
         let near = |end: usize, last: usize| match end > last + MOST_RECOMPUTED && progress.prefix().len() > 0
         {
-            true => (end - if crate::scheduler::fault(7) { 1 } else { SLACK }) / BLOCK_TOKENS * BLOCK_TOKENS,
+            true => (end - SLACK) / BLOCK_TOKENS * BLOCK_TOKENS,
             false => last,
         };
         // After a preemption, what the cache has in common with it is its own.
@@ -112,7 +112,7 @@ impl StateTable {
         else {
             return;
         };
-        self.root = if crate::scheduler::fault(6) { 0 } else { turn.root };
+        self.root = turn.root;
         if start + SLACK > progress.prompt_len && anchor + MOST_RECOMPUTED >= progress.prompt_len {
             self.anchor = anchor;
         }
@@ -149,10 +149,7 @@ impl StateTable {
 
     /// Returns whether its next step writes nothing that another request holds.
     fn unshare(&mut self, pool: &mut BlockPool) -> bool {
-        crate::scheduler::fault(2)
-            || self.is_forked()
-            || !pool.is_shared(self.blocks[0])
-            || self.fork(pool, pool.free())
+        self.is_forked() || !pool.is_shared(self.blocks[0]) || self.fork(pool, pool.free())
     }
 
     /// Where a step from `position` should end at the latest. No cut is made for a snapshot that has no room.
@@ -208,12 +205,12 @@ impl StateTable {
         let room = match pool.is_cached(self.blocks[0]) {
             true => pool.free(),
             // To lose an anchor would cost a whole prompt.
-            false => self.due(progress.whole(), start).map_or(0, |_| {
-                pool.free().saturating_sub(pool.pinned() * usize::from(!crate::scheduler::fault(10)))
-            }),
+            false => {
+                self.due(progress.whole(), start).map_or(0, |_| pool.free().saturating_sub(pool.pinned()))
+            }
         };
         let forks = self.fork(pool, room);
-        if !forks && !crate::scheduler::fault(1) {
+        if !forks {
             pool.forget(self.blocks[0]);
         }
         forks
@@ -246,16 +243,13 @@ impl StateTable {
         }
         if self.cuts.contains(&end) {
             self.offer(pool, prefix, end);
-        } else if (end >= self.last + SLACK || crate::scheduler::fault(8)) {
+        } else if end >= self.last + SLACK {
             self.drop_older(pool, prefix);
         }
     }
 
     fn offer(&mut self, pool: &mut BlockPool, prefix: Prefix<'_>, position: usize) {
-        pool.offer(
-            self.blocks[if crate::scheduler::fault(3) { self.parts } else { 0 }],
-            key(prefix, position).expect("the block has a name"),
-        );
+        pool.offer(self.blocks[0], key(prefix, position).expect("the block has a name"));
         self.drop_older(pool, prefix);
         (self.passed, self.last) = ([self.passed[1], 0], position);
     }
@@ -291,11 +285,7 @@ impl StateTable {
         if self.blocks.is_empty() {
             return;
         }
-        self.offer_in_passing(
-            pool,
-            prefix,
-            if crate::scheduler::fault(9) { computed / 16 * 16 } else { computed },
-        );
+        self.offer_in_passing(pool, prefix, computed);
         pool.give_back(self.blocks[0]);
         if self.is_forked() {
             pool.give_back(self.blocks[self.parts]);

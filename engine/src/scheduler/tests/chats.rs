@@ -95,10 +95,12 @@ impl Chat {
         let shared = self.earlier.iter().map(common).max().unwrap_or(0);
         self.earlier.push([&prompt[..], &reply].concat());
 
-        let answer = &reply[reply.len() / 2..];
+        // A parser leaves no opening of thinking in an answer.
+        let answer: Vec<_> =
+            reply[reply.len() / 2..].iter().copied().filter(|&token| token != THINK).collect();
         self.plain.extend(answer.iter().chain(&[END]));
         self.text.extend(match self.template {
-            Template::GetsNoThinking => [&[THINK, NEWLINES], answer, &[END]].concat(),
+            Template::GetsNoThinking => [&[THINK, NEWLINES], &answer[..], &[END]].concat(),
             _ => [&[THINK, NEWLINE], &reply[..], &[END]].concat(),
         });
         self.open = None;
