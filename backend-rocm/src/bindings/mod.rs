@@ -1,6 +1,6 @@
 //! HIP's C interface, as bindgen writes it for loading at run time.
 //!
-//! The generated methods panic on a missing symbol, so calls go through `runtime::call!`.
+//! Any symbol may be missing, so calls go through `runtime::call!`.
 
 #![allow(
     dead_code,
