@@ -1,16 +1,20 @@
 //! Starts the driver and lists its cards, or says why a card that is present cannot be used.
 
 use std::ffi::CStr;
-use std::fs::OpenOptions;
-use std::io::ErrorKind as IoErrorKind;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
-use everyarch_backend_api::{Bytes, Capabilities, Error, ErrorKind, Found, Result};
-use everyarch_backend_gpu::pci_cards;
+use everyarch_backend_api::{Bytes, Capabilities, Found, Result};
+use everyarch_backend_gpu::{Absence, Vendor, is_forbidden, no_permission, pci_cards, unusable};
 
 use crate::Capability;
 use crate::driver::{call, describe};
 
+const NVIDIA: Vendor = Vendor {
+    name: "NVIDIA",
+    backend: "cuda",
+    capabilities: Capabilities::NATIVE_GPU,
+    lacks_kernels: |_| None,
+};
 const PCI_VENDOR: u16 = 0x10de;
 /// The cubins come from CUDA 12.2, and every 12.x driver loads those.
 const OLDEST_DRIVER: i32 = 12_000;
@@ -82,19 +86,6 @@ fn release(version: i32) -> String {
     format!("{}.{}", version / 1000, version % 1000 / 10)
 }
 
-fn unusable(message: impl Into<String>, help: impl Into<String>) -> Error {
-    Error::new(ErrorKind::Unsupported, message).help(help)
-}
-
-/// Why the driver lists no card.
-enum Absence {
-    /// The user hid them all.
-    Hidden(Error),
-    /// What a machine with no NVIDIA card looks like. It is a fault only if the bus shows one.
-    Plausible(Error),
-    Fault(Error),
-}
-
 /// Starts the driver, and counts its cards.
 fn start() -> std::result::Result<usize, Absence> {
     // SAFETY: loading the driver runs only its own initialisers. cudarc panics if it is missing.
@@ -124,10 +115,8 @@ fn start() -> std::result::Result<usize, Absence> {
 
 fn explain(status: CUresult) -> Absence {
     const CONTROL_FILE: &str = "/dev/nvidiactl";
-    let opened = OpenOptions::new().read(true).write(true).open(CONTROL_FILE);
-    if opened.is_err_and(|error| error.kind() == IoErrorKind::PermissionDenied) {
-        let help = format!("add this user to the group that `ls -l {CONTROL_FILE}` shows, and log in again");
-        return Absence::Fault(unusable(format!("this user has no permission on {CONTROL_FILE}"), help));
+    if is_forbidden(CONTROL_FILE) {
+        return Absence::Fault(no_permission(CONTROL_FILE));
     }
     let failed = |help: &str| unusable(format!("NVIDIA's driver did not start: {}", describe(status)), help);
     match (status, std::env::var("CUDA_VISIBLE_DEVICES")) {
@@ -160,8 +149,7 @@ fn explain(status: CUresult) -> Absence {
 }
 
 pub(crate) fn device(index: usize) -> Result<Device> {
-    let count = start()
-        .map_err(|(Absence::Hidden(error) | Absence::Plausible(error) | Absence::Fault(error))| error)?;
+    let count = start()?;
     if index >= count {
         let message = format!("there is no NVIDIA GPU {index}: the driver shows {count}");
         return Err(unusable(
@@ -174,37 +162,16 @@ pub(crate) fn device(index: usize) -> Result<Device> {
 
 /// Every NVIDIA card, with `sm75` as the backend of Turing's. It creates no context on any.
 pub fn probe() -> Vec<Found> {
-    let lost = |index, name, problem| Found {
-        capabilities: Capabilities::NATIVE_GPU,
-        backend: "cuda",
-        index,
-        name,
-        memory: None,
-        software: false,
-        problem: Some(problem),
-    };
     let found = |index| match Device::query(index) {
-        Ok(device) => Found {
-            capabilities: Capabilities::NATIVE_GPU,
-            backend: if device.capability == Capability::TURING { "sm75" } else { "cuda" },
-            index: Some(index),
-            memory: Some(device.memory),
-            software: false,
-            problem: device.check_has_kernels().err(),
-            name: device.name,
-        },
-        Err(error) => lost(Some(index), "NVIDIA GPU".into(), error),
+        Ok(device) => {
+            let card = NVIDIA.card(Some(index), device.check_has_kernels().err());
+            let backend = if device.capability == Capability::TURING { "sm75" } else { "cuda" };
+            Found { backend, name: device.name, memory: Some(device.memory), ..card }
+        }
+        Err(error) => NVIDIA.card(Some(index), Some(error)),
     };
-    let (problem, is_certain) = match start() {
-        Ok(count) => return (0..count).map(found).collect(),
-        Err(Absence::Hidden(_)) => return vec![],
-        Err(Absence::Plausible(problem)) => (problem, false),
-        Err(Absence::Fault(problem)) => (problem, true),
-    };
-    let mut names: Vec<_> =
-        pci_cards(PCI_VENDOR).iter().map(|card| format!("NVIDIA GPU at {}", card.address)).collect();
-    if names.is_empty() && is_certain {
-        names.push("NVIDIA GPU".into());
+    match start() {
+        Ok(count) => (0..count).map(found).collect(),
+        Err(absence) => NVIDIA.unlisted(absence, &pci_cards(PCI_VENDOR)),
     }
-    names.into_iter().map(|name| lost(None, name, problem.clone())).collect()
 }

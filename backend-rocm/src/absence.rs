@@ -1,34 +1,16 @@
 //! Says why HIP lists no card, and what to do about it.
 
-use std::fs::{self, OpenOptions};
-use std::io::ErrorKind;
+use std::fs;
 use std::path::{Path, PathBuf};
 
-use everyarch_backend_api::Error;
+use everyarch_backend_gpu::{Absence, is_forbidden, no_permission, unusable};
 
 use crate::bindings::{ERROR_INVALID_DEVICE, ERROR_NO_DEVICE};
-use crate::runtime::unusable;
 
 const COMPUTE_FILE: &str = "/dev/kfd";
 /// HIP obeys this one too, unless its own is set.
 const CUDA_FILTER: &str = "CUDA_VISIBLE_DEVICES";
 const FILTERS: [&str; 3] = ["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", CUDA_FILTER];
-
-/// Why the runtime lists no card.
-#[derive(Debug)]
-pub(crate) enum Absence {
-    /// The user hid them all.
-    Hidden(Error),
-    /// What a machine with no AMD card looks like. It is a fault only if the bus shows one.
-    Plausible(Error),
-    Fault(Error),
-}
-
-impl From<Absence> for Error {
-    fn from((Absence::Hidden(error) | Absence::Plausible(error) | Absence::Fault(error)): Absence) -> Self {
-        error
-    }
-}
 
 /// What the runtime depends on. Its own status is the same whichever of these is wrong.
 #[derive(Default)]
@@ -42,10 +24,6 @@ pub(crate) struct Host {
 
 impl Host {
     pub(crate) fn inspect() -> Self {
-        let is_forbidden = |path: &Path| {
-            let opened = OpenOptions::new().read(true).write(true).open(path);
-            opened.is_err_and(|error| error.kind() == ErrorKind::PermissionDenied)
-        };
         let render_nodes: Vec<_> = (fs::read_dir("/dev/dri").into_iter().flatten().flatten())
             .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"renderD"))
             .map(|entry| entry.path())
@@ -73,11 +51,8 @@ impl Host {
         let own_filter = self.filters.iter().find(|(name, _)| *name != CUDA_FILTER);
         if let Some(filter) = self.filters.iter().find(|(_, value)| matches!(value.trim(), "" | "-1")) {
             Absence::Hidden(filtered(filter))
-        } else if let Some(path) = self.forbidden.as_deref().map(Path::display) {
-            Absence::Plausible(unusable(
-                format!("this user has no permission on {path}"),
-                format!("add this user to the group that `ls -l {path}` shows, and log in again"),
-            ))
+        } else if let Some(path) = &self.forbidden {
+            Absence::Plausible(no_permission(path.display()))
         } else if let Some(filter) = own_filter {
             Absence::Fault(filtered(filter))
         } else if self.lacks_device_files {
@@ -97,6 +72,8 @@ impl Host {
 
 #[cfg(test)]
 mod tests {
+    use everyarch_backend_api::Error;
+
     use super::*;
 
     fn filtered(name: &'static str, value: &str) -> Absence {

@@ -3,13 +3,14 @@
 use std::ffi::CStr;
 
 use everyarch_backend_api::{Bytes, Error, Found, Result};
-use everyarch_backend_gpu::{PciCard, pci_cards};
+use everyarch_backend_gpu::{Absence, PciCard, Vendor, pci_cards, unusable};
 
-use crate::absence::{Absence, Host};
+use crate::absence::Host;
 use crate::bindings::{self, Hip};
-use crate::runtime::{self, INSTALL, call, describe, lacks, unusable};
-use crate::{ARCHITECTURE, BACKEND};
+use crate::runtime::{self, INSTALL, call, describe, lacks};
+use crate::{ARCHITECTURE, BACKEND, CAPABILITIES};
 
+const AMD: Vendor = Vendor { name: "AMD", backend: BACKEND, capabilities: CAPABILITIES, lacks_kernels };
 const PCI_VENDOR: u16 = 0x1002;
 /// The gfx90a chips, which Linux's amdgpu driver calls Aldebaran.
 const PCI_DEVICES: [u16; 4] = [0x7408, 0x740c, 0x740f, 0x7410];
@@ -143,59 +144,24 @@ pub(crate) fn device(index: usize) -> Result<Device> {
     Device::query(hip, index as i32)
 }
 
-fn lost(index: Option<usize>, name: String, problem: Error) -> Found {
-    Found {
-        backend: BACKEND,
-        capabilities: crate::CAPABILITIES,
-        index,
-        name,
-        memory: None,
-        software: false,
-        problem: Some(problem),
-    }
+fn lacks_kernels(card: &PciCard) -> Option<Error> {
+    let message = format!("chip {:#06x} is not {ARCHITECTURE}, which the AMD kernels are for", card.device);
+    (!PCI_DEVICES.contains(&card.device)).then(|| unusable(message, USE_WGPU))
 }
 
 /// Every AMD card. It allocates nothing on any.
 pub fn probe() -> Vec<Found> {
     let found = |hip, index| match Device::query(hip, index) {
-        Ok(device) => Found {
-            backend: BACKEND,
-            capabilities: crate::CAPABILITIES,
-            index: Some(index as usize),
-            memory: Some(device.memory),
-            software: false,
-            problem: device.check_has_kernels().err(),
-            name: device.name,
-        },
-        Err(error) => lost(Some(index as usize), "AMD GPU".into(), error),
+        Ok(device) => {
+            let card = AMD.card(Some(index as usize), device.check_has_kernels().err());
+            Found { name: device.name, memory: Some(device.memory), ..card }
+        }
+        Err(error) => AMD.card(Some(index as usize), Some(error)),
     };
     match runtime::hip().map_err(Absence::Plausible).and_then(|hip| Ok((hip, start(hip)?))) {
         Ok((hip, count)) => (0..count).map(|index| found(hip, index)).collect(),
-        Err(absence) => unlisted(absence, &pci_cards(PCI_VENDOR)),
+        Err(absence) => AMD.unlisted(absence, &pci_cards(PCI_VENDOR)),
     }
-}
-
-/// The cards that are in the machine although the runtime lists none.
-fn unlisted(absence: Absence, on_the_bus: &[PciCard]) -> Vec<Found> {
-    let problem = match absence {
-        Absence::Hidden(_) => return vec![],
-        Absence::Fault(problem) if on_the_bus.is_empty() => {
-            return vec![lost(None, "AMD GPU".into(), problem)];
-        }
-        Absence::Plausible(problem) | Absence::Fault(problem) => problem,
-    };
-    let card = |card: &PciCard| {
-        // Mending ROCm would not help a card that has no kernels.
-        let problem = match PCI_DEVICES.contains(&card.device) {
-            true => problem.clone(),
-            false => unusable(
-                format!("chip {:#06x} is not {ARCHITECTURE}, which the AMD kernels are for", card.device),
-                USE_WGPU,
-            ),
-        };
-        lost(None, format!("AMD GPU at {}", card.address), problem)
-    };
-    on_the_bus.iter().map(card).collect()
 }
 
 #[cfg(test)]
@@ -206,7 +172,7 @@ mod tests {
     fn without_a_runtime_an_mi210_is_sent_to_rocm_and_a_radeon_to_wgpu() {
         let bus = [("0000:03:00.0", 0x740f), ("0000:0c:00.0", 0x744c)]
             .map(|(address, device)| PciCard { address: address.into(), device });
-        let found = unlisted(Absence::Plausible(unusable("not found", INSTALL)), &bus);
+        let found = AMD.unlisted(Absence::Plausible(unusable("not found", INSTALL)), &bus);
         let helps: Vec<_> = found.iter().map(|card| card.problem.clone().unwrap().help.unwrap()).collect();
         assert_eq!(helps, [INSTALL, USE_WGPU]);
         assert_eq!(found[0].name, "AMD GPU at 0000:03:00.0");
@@ -214,7 +180,7 @@ mod tests {
 
     #[test]
     fn a_machine_with_no_card_reports_only_a_certain_fault() {
-        assert!(unlisted(Absence::Plausible(unusable("not found", INSTALL)), &[]).is_empty());
-        assert_eq!(unlisted(Absence::Fault(unusable("too old", INSTALL)), &[]).len(), 1);
+        assert!(AMD.unlisted(Absence::Plausible(unusable("not found", INSTALL)), &[]).is_empty());
+        assert_eq!(AMD.unlisted(Absence::Fault(unusable("too old", INSTALL)), &[]).len(), 1);
     }
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use everyarch_backend_api::{Error, ErrorKind, Result};
+use everyarch_backend_gpu::unusable;
 
 use crate::bindings::{self, Hip};
 
@@ -22,10 +23,6 @@ macro_rules! call {
     }};
 }
 pub(crate) use call;
-
-pub(crate) fn unusable(message: impl Into<String>, help: impl Into<String>) -> Error {
-    Error::new(ErrorKind::Unsupported, message).help(help)
-}
 
 pub(crate) fn lacks(function: &str) -> Error {
     unusable(format!("the HIP runtime is too old: it has no {function}"), INSTALL)

@@ -1,6 +1,7 @@
 //! A card as its driver and libraries show it, and owners for what they hand out. Nothing here knows a program.
 
 mod blas;
+mod discovery;
 mod driver;
 mod images;
 mod libraries;
@@ -9,6 +10,7 @@ mod queue;
 mod resources;
 
 pub use self::blas::{BlasLibrary, Gemm};
+pub use self::discovery::{Absence, Vendor, is_forbidden, no_permission, unusable};
 pub use self::driver::{DevicePointer, Driver, Handle};
 pub use self::images::{Images, KernelShape};
 pub(crate) use self::images::{Kernel, Modules};

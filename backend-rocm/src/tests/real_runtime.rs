@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use crate::absence::Absence;
+use everyarch_backend_gpu::Absence;
+
 use crate::bindings;
 use crate::discovery::{release, start};
 use crate::runtime::{call, describe, load};
