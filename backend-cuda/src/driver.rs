@@ -10,7 +10,6 @@ use everyarch_backend_api::{Bytes, Error, ErrorKind, Memory, Result};
 use everyarch_backend_gpu::{BlasLibrary, DevicePointer, Driver, Handle};
 
 use crate::cublas::Cublas;
-use crate::discovery::Device;
 use crate::wsl;
 
 /// Calls a function of the driver, and names it in any error.
@@ -71,21 +70,10 @@ macro_rules! call_in {
 }
 
 impl CudaDriver {
-    pub(crate) fn new(device: &Device) -> Result<Self> {
-        Self::retain(device.handle)
-    }
-
-    fn retain(device: sys::CUdevice) -> Result<Self> {
+    pub(crate) fn retain(device: sys::CUdevice) -> Result<Self> {
         // SAFETY: the device came from the driver.
         let context = created(|context| unsafe { call!(cuDevicePrimaryCtxRetain(context, device)) })?;
         Ok(Self { device, context })
-    }
-
-    fn allocate_on_host(&self, bytes: usize, flags: u32) -> Result<NonNull<u8>> {
-        // SAFETY: the context is alive, and the call writes to a local.
-        let memory = created(|memory| unsafe { call_in!(self, cuMemHostAlloc(memory, bytes, flags)) })?;
-        NonNull::new(raw(memory))
-            .ok_or_else(|| Error::new(ErrorKind::OutOfMemory, "cuMemHostAlloc gave no memory"))
     }
 }
 
@@ -117,8 +105,11 @@ impl Driver for CudaDriver {
         unsafe { call_in!(self, cuMemFree_v2(memory.0)) }
     }
 
-    fn allocate_pinned(&self, bytes: usize) -> Result<NonNull<u8>> {
-        self.allocate_on_host(bytes, 0)
+    fn allocate_pinned(&self, bytes: usize, mapped: bool) -> Result<NonNull<u8>> {
+        let flags = if mapped { sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP } else { 0 };
+        let memory = created(|memory| unsafe { call_in!(self, cuMemHostAlloc(memory, bytes, flags)) })?;
+        NonNull::new(raw(memory))
+            .ok_or_else(|| Error::new(ErrorKind::OutOfMemory, "cuMemHostAlloc gave no memory"))
     }
 
     unsafe fn free_pinned(&self, memory: NonNull<u8>) -> Result<()> {
@@ -147,10 +138,6 @@ impl Driver for CudaDriver {
     // Peers' writes go through the owner's L2, so any allocation is coherent.
     fn allocate_coherent(&self, bytes: usize) -> Result<DevicePointer> {
         self.allocate(bytes)
-    }
-
-    fn allocate_mapped(&self, bytes: usize) -> Result<NonNull<u8>> {
-        self.allocate_on_host(bytes, sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP)
     }
 
     unsafe fn mapped_address(&self, memory: NonNull<u8>) -> Result<DevicePointer> {

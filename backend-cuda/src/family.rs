@@ -85,7 +85,7 @@ impl Family {
             image,
             ..self.usual_card(&device.name, detail)
         };
-        Ok((Arc::new(CudaDriver::new(&device)?), card))
+        Ok((Arc::new(CudaDriver::retain(device.handle)?), card))
     }
 
     /// `ranks` cards that are not here, for planning. No driver is needed.

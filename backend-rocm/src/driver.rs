@@ -8,12 +8,11 @@ use everyarch_backend_api::{Bytes, Error, ErrorKind, Memory, Result};
 use everyarch_backend_gpu::{DevicePointer, Driver, Handle};
 
 use crate::bindings::{self, Hip};
-use crate::discovery::Device;
 use crate::runtime::{call, check, lacks};
 
 pub(crate) struct HipDriver {
-    hip: &'static Hip,
-    device: i32,
+    pub(crate) hip: &'static Hip,
+    pub(crate) device: i32,
 }
 
 fn raw<T>(handle: Handle) -> *mut T {
@@ -37,19 +36,6 @@ macro_rules! call_on {
     };
 }
 
-impl HipDriver {
-    pub(crate) fn new(device: &Device) -> Self {
-        Self { hip: device.hip, device: device.index }
-    }
-
-    fn allocate_on_host(&self, bytes: usize, flags: u32) -> Result<NonNull<u8>> {
-        // SAFETY: the call writes to a local.
-        let memory = created(|memory| unsafe { call_on!(self, hipHostMalloc(memory, bytes, flags)) })?;
-        NonNull::new(raw(memory))
-            .ok_or_else(|| Error::new(ErrorKind::OutOfMemory, "hipHostMalloc gave no memory"))
-    }
-}
-
 #[expect(
     clippy::undocumented_unsafe_blocks,
     reason = "each is one runtime call, whose arguments are locals or are covered by the trait's contract"
@@ -70,8 +56,11 @@ impl Driver for HipDriver {
         unsafe { call_on!(self, hipFree(address(memory))) }
     }
 
-    fn allocate_pinned(&self, bytes: usize) -> Result<NonNull<u8>> {
-        self.allocate_on_host(bytes, bindings::HOST_MALLOC_DEFAULT)
+    fn allocate_pinned(&self, bytes: usize, mapped: bool) -> Result<NonNull<u8>> {
+        let flags = if mapped { bindings::HOST_MALLOC_SHARED } else { bindings::HOST_MALLOC_DEFAULT };
+        let memory = created(|memory| unsafe { call_on!(self, hipHostMalloc(memory, bytes, flags)) })?;
+        NonNull::new(raw(memory))
+            .ok_or_else(|| Error::new(ErrorKind::OutOfMemory, "hipHostMalloc gave no memory"))
     }
 
     unsafe fn free_pinned(&self, memory: NonNull<u8>) -> Result<()> {
@@ -102,10 +91,6 @@ impl Driver for HipDriver {
             Handle(0) => Err(Error::new(ErrorKind::OutOfMemory, "hipExtMallocWithFlags gave no memory")),
             Handle(memory) => Ok(DevicePointer(memory as u64)),
         }
-    }
-
-    fn allocate_mapped(&self, bytes: usize) -> Result<NonNull<u8>> {
-        self.allocate_on_host(bytes, bindings::HOST_MALLOC_SHARED)
     }
 
     unsafe fn mapped_address(&self, memory: NonNull<u8>) -> Result<DevicePointer> {

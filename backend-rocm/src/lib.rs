@@ -78,5 +78,5 @@ fn connect(index: usize) -> Result<(Arc<dyn Driver>, Card)> {
         shared_per_multiprocessor: device.shared_bytes,
         ..usual_card(&device.name, detail)
     };
-    Ok((Arc::new(driver::HipDriver::new(&device)), card))
+    Ok((Arc::new(driver::HipDriver { hip: device.hip, device: device.index }), card))
 }

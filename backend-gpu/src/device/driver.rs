@@ -38,7 +38,8 @@ pub trait Driver: Send + Sync {
     /// Releases what `allocate` gave.
     unsafe fn free(&self, memory: DevicePointer) -> Result<()>;
     /// Page-locked host memory, aligned to 16 bytes at least. Some hosts refuse, which is no fault.
-    fn allocate_pinned(&self, bytes: usize) -> Result<NonNull<u8>>;
+    /// If it is `mapped`, running kernels of all devices see each other's writes in it.
+    fn allocate_pinned(&self, bytes: usize, mapped: bool) -> Result<NonNull<u8>>;
     /// Releases what `allocate_pinned` gave.
     unsafe fn free_pinned(&self, memory: NonNull<u8>) -> Result<()>;
 
@@ -48,10 +49,7 @@ pub trait Driver: Send + Sync {
     fn enable_peer(&self, index: usize) -> Result<bool>;
     /// Device memory in which a running kernel sees what others write. `free` releases it.
     fn allocate_coherent(&self, bytes: usize) -> Result<DevicePointer>;
-    /// Pinned memory in which running kernels of all devices see each other's writes. `free_pinned`
-    /// releases it.
-    fn allocate_mapped(&self, bytes: usize) -> Result<NonNull<u8>>;
-    /// This device's address for what `allocate_mapped` gave, on this or another device.
+    /// This device's address for mapped memory that `allocate_pinned` gave, on this or another device.
     unsafe fn mapped_address(&self, memory: NonNull<u8>) -> Result<DevicePointer>;
 
     /// A stream that does not synchronise with the default one.

@@ -203,7 +203,7 @@ impl Staging {
     pub(crate) fn new(stream: &Arc<Stream>, bytes: usize) -> Self {
         static WARNING: Once = Once::new();
         let mut staging = Self { stream: stream.clone(), pinned: None, pageable: vec![], bytes };
-        match stream.driver.allocate_pinned(bytes.max(1)) {
+        match stream.driver.allocate_pinned(bytes.max(1), false) {
             Ok(pinned) => {
                 // SAFETY: the driver has just given this many bytes.
                 unsafe { pinned.write_bytes(0, bytes) };
@@ -254,7 +254,7 @@ unsafe impl Sync for Mapped {}
 
 impl Mapped {
     pub(crate) fn zeroed(driver: &Arc<dyn Driver>, bytes: usize) -> Result<Self> {
-        let memory = driver.allocate_mapped(bytes)?;
+        let memory = driver.allocate_pinned(bytes, true)?;
         // SAFETY: the driver has just given this many bytes.
         unsafe { memory.write_bytes(0, bytes) };
         Ok(Self { driver: driver.clone(), memory })
