@@ -7,7 +7,7 @@ use std::time::Duration;
 use cudarc::driver::DriverError;
 use cudarc::driver::sys::{self, CUevent_flags, CUfunction_attribute, CUresult};
 use everyarch_backend_api::{Bytes, Error, ErrorKind, Memory, Result};
-use everyarch_backend_gpu::{BlasLibrary, DevicePointer, Driver, Handle};
+use everyarch_backend_gpu::{BlasLibrary, DevicePointer, Driver, Handle, Kernel, KernelShape};
 
 use crate::cublas::Cublas;
 use crate::wsl;
@@ -224,17 +224,10 @@ impl Driver for CudaDriver {
         Ok(function)
     }
 
-    unsafe fn launch(
-        &self,
-        stream: Handle,
-        function: Handle,
-        [x, y, z]: [u32; 3],
-        threads: u32,
-        shared_bytes: u32,
-        argument: &[u8],
-    ) -> Result<()> {
+    unsafe fn launch(&self, stream: Handle, kernel: &Kernel, grid: [u32; 3], argument: &[u8]) -> Result<()> {
+        let ([x, y, z], KernelShape { threads, shared_bytes, .. }) = (grid, kernel.shape);
         let mut parameter = argument.as_ptr() as *mut c_void;
-        let (function, stream) = (raw(function), raw(stream));
+        let (function, stream) = (raw(kernel.function), raw(stream));
         unsafe {
             call_in!(
                 self,

@@ -5,7 +5,7 @@ use std::ptr::{NonNull, null_mut};
 use std::time::Duration;
 
 use everyarch_backend_api::{Bytes, Error, ErrorKind, Memory, Result};
-use everyarch_backend_gpu::{DevicePointer, Driver, Handle};
+use everyarch_backend_gpu::{DevicePointer, Driver, Handle, Kernel, KernelShape};
 
 use crate::bindings::{self, Hip};
 use crate::runtime::{call, check, lacks};
@@ -174,15 +174,8 @@ impl Driver for HipDriver {
         })
     }
 
-    unsafe fn launch(
-        &self,
-        stream: Handle,
-        function: Handle,
-        [x, y, z]: [u32; 3],
-        threads: u32,
-        shared_bytes: u32,
-        argument: &[u8],
-    ) -> Result<()> {
+    unsafe fn launch(&self, stream: Handle, kernel: &Kernel, grid: [u32; 3], argument: &[u8]) -> Result<()> {
+        let ([x, y, z], KernelShape { threads, shared_bytes, .. }) = (grid, kernel.shape);
         // HIP's header documents only this way of passing arguments.
         let mut size = argument.len();
         let mut extra = [
@@ -192,7 +185,7 @@ impl Driver for HipDriver {
             (&raw mut size).cast(),
             bindings::LAUNCH_END as usize as *mut c_void,
         ];
-        let (function, stream, extra) = (raw(function), raw(stream), extra.as_mut_ptr());
+        let (function, stream, extra) = (raw(kernel.function), raw(stream), extra.as_mut_ptr());
         unsafe {
             call_on!(
                 self,

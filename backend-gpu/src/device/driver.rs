@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use everyarch_backend_api::{Memory, Result};
 
-use crate::BlasLibrary;
+use crate::{BlasLibrary, Kernel};
 
 /// An address in device memory. Zero is null.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
@@ -86,15 +86,7 @@ pub trait Driver: Send + Sync {
     /// A module's kernel, allowed to take `shared_bytes` of dynamic shared memory.
     unsafe fn function(&self, module: Handle, name: &str, shared_bytes: u32) -> Result<Handle>;
     /// Queues a kernel, whose one parameter is the struct in `argument`. The bytes are copied.
-    unsafe fn launch(
-        &self,
-        stream: Handle,
-        function: Handle,
-        grid: [u32; 3],
-        threads: u32,
-        shared_bytes: u32,
-        argument: &[u8],
-    ) -> Result<()>;
+    unsafe fn launch(&self, stream: Handle, kernel: &Kernel, grid: [u32; 3], argument: &[u8]) -> Result<()>;
 
     /// The vendor's library of products, if it is installed. The first call loads it.
     fn blas(&self) -> Option<&'static dyn BlasLibrary> {

@@ -33,11 +33,13 @@ pub struct Images {
     pub kernels: &'static [KernelShape],
 }
 
-/// A kernel on the device. It is valid while its [`Modules`] live.
+/// A kernel on the device. It is valid while its `Modules` live.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Kernel {
-    pub(crate) function: Handle,
-    pub(crate) shape: KernelShape,
+pub struct Kernel {
+    /// What [`Driver::function`] gave for it.
+    pub function: Handle,
+    /// How it is launched.
+    pub shape: KernelShape,
     /// The op that it is a form of, if that has two.
     pub(crate) role: Option<(OpKind, Form)>,
 }

@@ -59,17 +59,8 @@ impl Queue {
             self.tally.count(kernel.shape.name, role, 1);
         }
         let Stream { driver, handle } = &*self.stream;
-        let (grid, shape) = (grid.map(|blocks| blocks as u32), kernel.shape);
+        let grid = grid.map(|blocks| blocks as u32);
         // SAFETY: the handles are alive, and the caller vouches for the arguments.
-        unsafe {
-            driver.launch(
-                *handle,
-                kernel.function,
-                grid,
-                shape.threads,
-                shape.shared_bytes,
-                bytemuck::bytes_of(arguments),
-            )
-        }
+        unsafe { driver.launch(*handle, kernel, grid, bytemuck::bytes_of(arguments)) }
     }
 }
