@@ -7,7 +7,7 @@ use std::time::Duration;
 use cudarc::driver::DriverError;
 use cudarc::driver::sys::{self, CUevent_flags, CUfunction_attribute, CUresult};
 use everyarch_backend_api::{Bytes, Error, ErrorKind, Memory, Result};
-use everyarch_backend_gpu::{BlasLibrary, DevicePointer, Driver, Handle, Kernel, KernelShape};
+use everyarch_backend_gpu::{BlasLibrary, DevicePointer, Driver, Handle, Kernel, KernelShape, created};
 
 use crate::cublas::Cublas;
 use crate::wsl;
@@ -52,20 +52,10 @@ pub(crate) struct CudaDriver {
     context: Handle,
 }
 
-fn raw<T>(handle: Handle) -> *mut T {
-    handle.0 as *mut T
-}
-
-/// The handle that `create` writes.
-fn created<T>(create: impl FnOnce(*mut *mut T) -> Result<()>) -> Result<Handle> {
-    let mut handle = null_mut();
-    create(&mut handle).map(|()| Handle(handle as usize))
-}
-
 /// `call!` in this driver's context, which is a setting of each thread.
 macro_rules! call_in {
     ($driver:expr, $($call:tt)*) => {
-        call!(cuCtxSetCurrent(raw($driver.context))).and_then(|()| call!($($call)*))
+        call!(cuCtxSetCurrent($driver.context.raw())).and_then(|()| call!($($call)*))
     };
 }
 
@@ -108,7 +98,7 @@ impl Driver for CudaDriver {
     fn allocate_pinned(&self, bytes: usize, mapped: bool) -> Result<NonNull<u8>> {
         let flags = if mapped { sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP } else { 0 };
         let memory = created(|memory| unsafe { call_in!(self, cuMemHostAlloc(memory, bytes, flags)) })?;
-        NonNull::new(raw(memory))
+        NonNull::new(memory.raw())
             .ok_or_else(|| Error::new(ErrorKind::OutOfMemory, "cuMemHostAlloc gave no memory"))
     }
 
@@ -117,7 +107,7 @@ impl Driver for CudaDriver {
     }
 
     fn make_current(&self) -> Result<()> {
-        unsafe { call!(cuCtxSetCurrent(raw(self.context))) }
+        unsafe { call!(cuCtxSetCurrent(self.context.raw())) }
     }
 
     fn enable_peer(&self, index: usize) -> Result<bool> {
@@ -129,7 +119,7 @@ impl Driver for CudaDriver {
         }
         let peer = Self::retain(device)?;
         self.make_current()?;
-        match unsafe { sys::cuCtxEnablePeerAccess(raw(peer.context), 0) } {
+        match unsafe { sys::cuCtxEnablePeerAccess(peer.context.raw(), 0) } {
             CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(true),
             status => check("cuCtxEnablePeerAccess", status).map(|()| true),
         }
@@ -152,19 +142,19 @@ impl Driver for CudaDriver {
     }
 
     unsafe fn destroy_stream(&self, stream: Handle) -> Result<()> {
-        unsafe { call_in!(self, cuStreamDestroy_v2(raw(stream))) }
+        unsafe { call_in!(self, cuStreamDestroy_v2(stream.raw())) }
     }
 
     unsafe fn synchronize(&self, stream: Handle) -> Result<()> {
-        unsafe { call_in!(self, cuStreamSynchronize(raw(stream))) }
+        unsafe { call_in!(self, cuStreamSynchronize(stream.raw())) }
     }
 
     unsafe fn upload(&self, stream: Handle, to: DevicePointer, from: *const u8, bytes: usize) -> Result<()> {
-        unsafe { call_in!(self, cuMemcpyHtoDAsync_v2(to.0, from.cast(), bytes, raw(stream))) }
+        unsafe { call_in!(self, cuMemcpyHtoDAsync_v2(to.0, from.cast(), bytes, stream.raw())) }
     }
 
     unsafe fn download(&self, stream: Handle, to: *mut u8, from: DevicePointer, bytes: usize) -> Result<()> {
-        unsafe { call_in!(self, cuMemcpyDtoHAsync_v2(to.cast(), from.0, bytes, raw(stream))) }
+        unsafe { call_in!(self, cuMemcpyDtoHAsync_v2(to.cast(), from.0, bytes, stream.raw())) }
     }
 
     unsafe fn copy(
@@ -174,11 +164,11 @@ impl Driver for CudaDriver {
         from: DevicePointer,
         bytes: usize,
     ) -> Result<()> {
-        unsafe { call_in!(self, cuMemcpyDtoDAsync_v2(to.0, from.0, bytes, raw(stream))) }
+        unsafe { call_in!(self, cuMemcpyDtoDAsync_v2(to.0, from.0, bytes, stream.raw())) }
     }
 
     unsafe fn fill(&self, stream: Handle, to: DevicePointer, byte: u8, bytes: usize) -> Result<()> {
-        unsafe { call_in!(self, cuMemsetD8Async(to.0, byte, bytes, raw(stream))) }
+        unsafe { call_in!(self, cuMemsetD8Async(to.0, byte, bytes, stream.raw())) }
     }
 
     fn create_event(&self, timed: bool) -> Result<Handle> {
@@ -188,20 +178,20 @@ impl Driver for CudaDriver {
     }
 
     unsafe fn destroy_event(&self, event: Handle) -> Result<()> {
-        unsafe { call_in!(self, cuEventDestroy_v2(raw(event))) }
+        unsafe { call_in!(self, cuEventDestroy_v2(event.raw())) }
     }
 
     unsafe fn record(&self, stream: Handle, event: Handle) -> Result<()> {
-        unsafe { call_in!(self, cuEventRecord(raw(event), raw(stream))) }
+        unsafe { call_in!(self, cuEventRecord(event.raw(), stream.raw())) }
     }
 
     unsafe fn wait(&self, event: Handle) -> Result<()> {
-        unsafe { call_in!(self, cuEventSynchronize(raw(event))) }
+        unsafe { call_in!(self, cuEventSynchronize(event.raw())) }
     }
 
     unsafe fn elapsed(&self, start: Handle, end: Handle) -> Result<Duration> {
         let mut milliseconds = 0.0;
-        unsafe { call_in!(self, cuEventElapsedTime(&mut milliseconds, raw(start), raw(end))) }?;
+        unsafe { call_in!(self, cuEventElapsedTime(&mut milliseconds, start.raw(), end.raw())) }?;
         Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
     }
 
@@ -210,24 +200,24 @@ impl Driver for CudaDriver {
     }
 
     unsafe fn unload_module(&self, module: Handle) -> Result<()> {
-        unsafe { call_in!(self, cuModuleUnload(raw(module))) }
+        unsafe { call_in!(self, cuModuleUnload(module.raw())) }
     }
 
     unsafe fn function(&self, module: Handle, name: &str, shared_bytes: u32) -> Result<Handle> {
         let name = CString::new(name).unwrap_or_default();
         let function = created(|function| unsafe {
-            call_in!(self, cuModuleGetFunction(function, raw(module), name.as_ptr()))
+            call_in!(self, cuModuleGetFunction(function, module.raw(), name.as_ptr()))
         })?;
         // A block gets more than 48 KB only by asking.
         let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        unsafe { call_in!(self, cuFuncSetAttribute(raw(function), limit, shared_bytes as i32)) }?;
+        unsafe { call_in!(self, cuFuncSetAttribute(function.raw(), limit, shared_bytes as i32)) }?;
         Ok(function)
     }
 
     unsafe fn launch(&self, stream: Handle, kernel: &Kernel, grid: [u32; 3], argument: &[u8]) -> Result<()> {
         let ([x, y, z], KernelShape { threads, shared_bytes, .. }) = (grid, kernel.shape);
         let mut parameter = argument.as_ptr() as *mut c_void;
-        let (function, stream) = (raw(kernel.function), raw(stream));
+        let (function, stream) = (kernel.function.raw(), stream.raw());
         unsafe {
             call_in!(
                 self,
@@ -254,21 +244,21 @@ impl Driver for CudaDriver {
 
     unsafe fn begin_capture(&self, stream: Handle) -> Result<()> {
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-        unsafe { call_in!(self, cuStreamBeginCapture_v2(raw(stream), mode)) }
+        unsafe { call_in!(self, cuStreamBeginCapture_v2(stream.raw(), mode)) }
     }
 
     unsafe fn end_capture(&self, stream: Handle) -> Result<Handle> {
-        let graph = created(|graph| unsafe { call_in!(self, cuStreamEndCapture(raw(stream), graph)) })?;
+        let graph = created(|graph| unsafe { call_in!(self, cuStreamEndCapture(stream.raw(), graph)) })?;
         let ready =
-            created(|ready| unsafe { call_in!(self, cuGraphInstantiateWithFlags(ready, raw(graph), 0)) });
-        unsafe { call_in!(self, cuGraphDestroy(raw(graph))) }.and(ready)
+            created(|ready| unsafe { call_in!(self, cuGraphInstantiateWithFlags(ready, graph.raw(), 0)) });
+        unsafe { call_in!(self, cuGraphDestroy(graph.raw())) }.and(ready)
     }
 
     unsafe fn launch_graph(&self, stream: Handle, graph: Handle) -> Result<()> {
-        unsafe { call_in!(self, cuGraphLaunch(raw(graph), raw(stream))) }
+        unsafe { call_in!(self, cuGraphLaunch(graph.raw(), stream.raw())) }
     }
 
     unsafe fn destroy_graph(&self, graph: Handle) -> Result<()> {
-        unsafe { call_in!(self, cuGraphExecDestroy(raw(graph))) }
+        unsafe { call_in!(self, cuGraphExecDestroy(graph.raw())) }
     }
 }

@@ -22,6 +22,6 @@ mod weights;
 pub use backend::{Card, describe, open_ranks};
 pub use device::{
     Absence, BlasLibrary, DevicePointer, Driver, Gemm, Handle, Images, Kernel, KernelShape, PciCard, Vendor,
-    find_library, is_forbidden, no_permission, pci_cards, python_package_folders, unusable,
+    created, find_library, is_forbidden, no_permission, pci_cards, python_package_folders, unusable,
 };
 pub use links::CollectiveLibrary;

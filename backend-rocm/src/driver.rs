@@ -5,7 +5,7 @@ use std::ptr::{NonNull, null_mut};
 use std::time::Duration;
 
 use everyarch_backend_api::{Bytes, Error, ErrorKind, Memory, Result};
-use everyarch_backend_gpu::{DevicePointer, Driver, Handle, Kernel, KernelShape};
+use everyarch_backend_gpu::{DevicePointer, Driver, Handle, Kernel, KernelShape, created};
 
 use crate::bindings::{self, Hip};
 use crate::runtime::{call, check, lacks};
@@ -15,18 +15,8 @@ pub(crate) struct HipDriver {
     pub(crate) device: i32,
 }
 
-fn raw<T>(handle: Handle) -> *mut T {
-    handle.0 as *mut T
-}
-
 fn address(pointer: DevicePointer) -> *mut c_void {
     pointer.0 as *mut c_void
-}
-
-/// The handle that `create` writes.
-fn created<T>(create: impl FnOnce(*mut *mut T) -> Result<()>) -> Result<Handle> {
-    let mut handle = null_mut();
-    create(&mut handle).map(|()| Handle(handle as usize))
 }
 
 /// `call!` on this driver's device, which is a setting of each thread.
@@ -59,7 +49,7 @@ impl Driver for HipDriver {
     fn allocate_pinned(&self, bytes: usize, mapped: bool) -> Result<NonNull<u8>> {
         let flags = if mapped { bindings::HOST_MALLOC_SHARED } else { bindings::HOST_MALLOC_DEFAULT };
         let memory = created(|memory| unsafe { call_on!(self, hipHostMalloc(memory, bytes, flags)) })?;
-        NonNull::new(raw(memory))
+        NonNull::new(memory.raw())
             .ok_or_else(|| Error::new(ErrorKind::OutOfMemory, "hipHostMalloc gave no memory"))
     }
 
@@ -105,20 +95,20 @@ impl Driver for HipDriver {
     }
 
     unsafe fn destroy_stream(&self, stream: Handle) -> Result<()> {
-        unsafe { call_on!(self, hipStreamDestroy(raw(stream))) }
+        unsafe { call_on!(self, hipStreamDestroy(stream.raw())) }
     }
 
     unsafe fn synchronize(&self, stream: Handle) -> Result<()> {
-        unsafe { call_on!(self, hipStreamSynchronize(raw(stream))) }
+        unsafe { call_on!(self, hipStreamSynchronize(stream.raw())) }
     }
 
     unsafe fn upload(&self, stream: Handle, to: DevicePointer, from: *const u8, bytes: usize) -> Result<()> {
         let from = from.cast_mut().cast();
-        unsafe { call_on!(self, hipMemcpyHtoDAsync(address(to), from, bytes, raw(stream))) }
+        unsafe { call_on!(self, hipMemcpyHtoDAsync(address(to), from, bytes, stream.raw())) }
     }
 
     unsafe fn download(&self, stream: Handle, to: *mut u8, from: DevicePointer, bytes: usize) -> Result<()> {
-        unsafe { call_on!(self, hipMemcpyDtoHAsync(to.cast(), address(from), bytes, raw(stream))) }
+        unsafe { call_on!(self, hipMemcpyDtoHAsync(to.cast(), address(from), bytes, stream.raw())) }
     }
 
     unsafe fn copy(
@@ -128,11 +118,11 @@ impl Driver for HipDriver {
         from: DevicePointer,
         bytes: usize,
     ) -> Result<()> {
-        unsafe { call_on!(self, hipMemcpyDtoDAsync(address(to), address(from), bytes, raw(stream))) }
+        unsafe { call_on!(self, hipMemcpyDtoDAsync(address(to), address(from), bytes, stream.raw())) }
     }
 
     unsafe fn fill(&self, stream: Handle, to: DevicePointer, byte: u8, bytes: usize) -> Result<()> {
-        unsafe { call_on!(self, hipMemsetD8Async(address(to), byte, bytes, raw(stream))) }
+        unsafe { call_on!(self, hipMemsetD8Async(address(to), byte, bytes, stream.raw())) }
     }
 
     fn create_event(&self, timed: bool) -> Result<Handle> {
@@ -141,20 +131,20 @@ impl Driver for HipDriver {
     }
 
     unsafe fn destroy_event(&self, event: Handle) -> Result<()> {
-        unsafe { call_on!(self, hipEventDestroy(raw(event))) }
+        unsafe { call_on!(self, hipEventDestroy(event.raw())) }
     }
 
     unsafe fn record(&self, stream: Handle, event: Handle) -> Result<()> {
-        unsafe { call_on!(self, hipEventRecord(raw(event), raw(stream))) }
+        unsafe { call_on!(self, hipEventRecord(event.raw(), stream.raw())) }
     }
 
     unsafe fn wait(&self, event: Handle) -> Result<()> {
-        unsafe { call_on!(self, hipEventSynchronize(raw(event))) }
+        unsafe { call_on!(self, hipEventSynchronize(event.raw())) }
     }
 
     unsafe fn elapsed(&self, start: Handle, end: Handle) -> Result<Duration> {
         let mut milliseconds = 0.0;
-        unsafe { call_on!(self, hipEventElapsedTime(&mut milliseconds, raw(start), raw(end))) }?;
+        unsafe { call_on!(self, hipEventElapsedTime(&mut milliseconds, start.raw(), end.raw())) }?;
         Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
     }
 
@@ -163,14 +153,14 @@ impl Driver for HipDriver {
     }
 
     unsafe fn unload_module(&self, module: Handle) -> Result<()> {
-        unsafe { call_on!(self, hipModuleUnload(raw(module))) }
+        unsafe { call_on!(self, hipModuleUnload(module.raw())) }
     }
 
     // A block may take all 64 KB of shared memory without asking.
     unsafe fn function(&self, module: Handle, name: &str, _shared_bytes: u32) -> Result<Handle> {
         let name = CString::new(name).unwrap_or_default();
         created(|function| unsafe {
-            call_on!(self, hipModuleGetFunction(function, raw(module), name.as_ptr()))
+            call_on!(self, hipModuleGetFunction(function, module.raw(), name.as_ptr()))
         })
     }
 
@@ -185,7 +175,7 @@ impl Driver for HipDriver {
             (&raw mut size).cast(),
             bindings::LAUNCH_END as usize as *mut c_void,
         ];
-        let (function, stream, extra) = (raw(kernel.function), raw(stream), extra.as_mut_ptr());
+        let (function, stream, extra) = (kernel.function.raw(), stream.raw(), extra.as_mut_ptr());
         unsafe {
             call_on!(
                 self,
@@ -207,22 +197,22 @@ impl Driver for HipDriver {
     }
 
     unsafe fn begin_capture(&self, stream: Handle) -> Result<()> {
-        unsafe { call_on!(self, hipStreamBeginCapture(raw(stream), bindings::CAPTURE_THREAD_LOCAL)) }
+        unsafe { call_on!(self, hipStreamBeginCapture(stream.raw(), bindings::CAPTURE_THREAD_LOCAL)) }
     }
 
     unsafe fn end_capture(&self, stream: Handle) -> Result<Handle> {
-        let graph = created(|graph| unsafe { call_on!(self, hipStreamEndCapture(raw(stream), graph)) })?;
+        let graph = created(|graph| unsafe { call_on!(self, hipStreamEndCapture(stream.raw(), graph)) })?;
         let ready = created(|ready| unsafe {
-            call_on!(self, hipGraphInstantiate(ready, raw(graph), null_mut(), null_mut(), 0))
+            call_on!(self, hipGraphInstantiate(ready, graph.raw(), null_mut(), null_mut(), 0))
         });
-        unsafe { call_on!(self, hipGraphDestroy(raw(graph))) }.and(ready)
+        unsafe { call_on!(self, hipGraphDestroy(graph.raw())) }.and(ready)
     }
 
     unsafe fn launch_graph(&self, stream: Handle, graph: Handle) -> Result<()> {
-        unsafe { call_on!(self, hipGraphLaunch(raw(graph), raw(stream))) }
+        unsafe { call_on!(self, hipGraphLaunch(graph.raw(), stream.raw())) }
     }
 
     unsafe fn destroy_graph(&self, graph: Handle) -> Result<()> {
-        unsafe { call_on!(self, hipGraphExecDestroy(raw(graph))) }
+        unsafe { call_on!(self, hipGraphExecDestroy(graph.raw())) }
     }
 }

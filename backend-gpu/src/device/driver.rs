@@ -1,6 +1,6 @@
 //! What a vendor's driver must do. CUDA and HIP each have one call for nearly every method.
 
-use std::ptr::NonNull;
+use std::ptr::{NonNull, null_mut};
 use std::time::Duration;
 
 use everyarch_backend_api::{Memory, Result};
@@ -21,6 +21,19 @@ impl DevicePointer {
 /// The driver's name for a stream, event, module, function or graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Handle(pub usize);
+
+impl Handle {
+    /// The pointer that the driver's functions take.
+    pub fn raw<T>(self) -> *mut T {
+        self.0 as *mut T
+    }
+}
+
+/// The handle that `create` writes.
+pub fn created<T>(create: impl FnOnce(*mut *mut T) -> Result<()>) -> Result<Handle> {
+    let mut handle = null_mut();
+    create(&mut handle).map(|()| Handle(handle as usize))
+}
 
 /// One open device. Any thread may call any method, so each makes the device current first.
 ///
