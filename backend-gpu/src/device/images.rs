@@ -1,9 +1,10 @@
 //! A backend's embedded images, each of which is loaded when one of its kernels is first asked for.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use everyarch_backend_api::{DType, Error, ErrorKind, Form, OpKind, Result};
+use parking_lot::Mutex;
 
 use super::{Driver, Handle, between_captures};
 
@@ -90,7 +91,7 @@ impl Modules {
 
     fn function(&self, source: &Images, shape: KernelShape) -> Result<Handle> {
         let Some(driver) = &self.driver else { return Ok(Handle(0)) };
-        let Loaded { modules, functions } = &mut *self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
+        let Loaded { modules, functions } = &mut *self.loaded.lock();
         if let Some(&function) = functions.get(shape.name) {
             return Ok(function);
         }
@@ -138,7 +139,7 @@ impl Modules {
 impl Drop for Modules {
     fn drop(&mut self) {
         let Some(driver) = &self.driver else { return };
-        for &(module, _) in self.loaded.get_mut().unwrap_or_else(PoisonError::into_inner).modules.values() {
+        for &(module, _) in self.loaded.get_mut().modules.values() {
             // SAFETY: every executor holds these modules until its stream is idle.
             let _ = unsafe { driver.unload_module(module) };
         }

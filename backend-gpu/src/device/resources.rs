@@ -4,10 +4,11 @@
 
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, Once, PoisonError};
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use everyarch_backend_api::Result;
+use parking_lot::{Condvar, Mutex};
 
 use crate::{DevicePointer, Driver, Handle};
 
@@ -323,22 +324,22 @@ struct Capturing(());
 
 impl Capturing {
     fn begin() -> Self {
-        *CAPTURES.0.lock().unwrap_or_else(PoisonError::into_inner) += 1;
+        *CAPTURES.0.lock() += 1;
         Self(())
     }
 }
 
 impl Drop for Capturing {
     fn drop(&mut self) {
-        *CAPTURES.0.lock().unwrap_or_else(PoisonError::into_inner) -= 1;
+        *CAPTURES.0.lock() -= 1;
         CAPTURES.1.notify_all();
     }
 }
 
 /// For a call that synchronises the whole card, which invalidates any thread's capture on it.
 pub(crate) fn between_captures<T>(call: impl FnOnce() -> T) -> T {
-    let count = CAPTURES.0.lock().unwrap_or_else(PoisonError::into_inner);
-    let _none = CAPTURES.1.wait_while(count, |count| *count > 0).unwrap_or_else(PoisonError::into_inner);
+    let mut count = CAPTURES.0.lock();
+    CAPTURES.1.wait_while(&mut count, |count| *count > 0);
     call()
 }
 

@@ -2,9 +2,10 @@
 //! library. One thread picks for all ranks, so they cannot disagree.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use everyarch_backend_api::{Bytes, Error, Result, Settings};
+use parking_lot::Mutex;
 
 use super::copies::HostCopies;
 use super::crossover::{crossover, is_clearly_faster, timed_sizes};
@@ -12,7 +13,7 @@ use super::mailbox::{Geometry, Mailboxes, resident_blocks};
 use super::message::{CHUNK, Traffic};
 use super::nccl::{Api, CollectiveLibrary, Nccl};
 use super::trial::{Demands, prove};
-use super::waiting::{DEFAULT_TIMEOUT, Watchdog, lock, patience};
+use super::waiting::{DEFAULT_TIMEOUT, Watchdog, patience};
 use super::wire::{Wire, wire_chunks};
 use super::{Links, Network, Proven, Route};
 use crate::Driver;
@@ -115,7 +116,7 @@ impl Switchboard {
     }
 
     fn has_failed(&self, name: &str) -> bool {
-        lock(&self.failed).contains(name)
+        self.failed.lock().contains(name)
     }
 
     fn give_up(&self, name: &str, error: &Error, help: &str) {
@@ -123,7 +124,7 @@ impl Switchboard {
             "LINK TEST FAILED: {name} will not be used between the ranks: {}\n  help: {help}",
             error.message
         );
-        lock(&self.failed).insert(name.to_owned());
+        self.failed.lock().insert(name.to_owned());
     }
 
     fn attempt<R: Route + 'static>(
@@ -165,7 +166,7 @@ impl Switchboard {
                 "{name} will not be used, because it would trust the same peer access\n  \
                  help: set {NO_PEERS_VARIABLE}=1 to use it without"
             );
-            lock(&self.failed).insert(name);
+            self.failed.lock().insert(name);
             return None;
         }
         let build = |streams: &[_]| {

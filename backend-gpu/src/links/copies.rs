@@ -1,12 +1,11 @@
 //! The carrier that needs nothing of the machine: plain copies to the host and back. Each rank's thread adds
 //! one share of a sum, so a message crosses a card's link once each way. It cannot be part of a graph.
 
-use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
-
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use everyarch_backend_api::{DType, Result};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
+use parking_lot::{RwLock, RwLockWriteGuard};
 
 use super::Call;
 use super::message::CHUNK;
@@ -16,22 +15,15 @@ use crate::DevicePointer;
 use crate::device::Stream;
 
 /// Chunks that one rank writes, and that all read after the next meeting.
-#[derive(Default)]
-struct Shelf(RwLock<Vec<u128>>);
+type Shelf = RwLock<Vec<u128>>;
 
-impl Shelf {
-    fn read(&self) -> RwLockReadGuard<'_, Vec<u128>> {
-        self.0.read().unwrap_or_else(PoisonError::into_inner)
+/// A shelf only grows, so that a large message after a small one is not cleared first.
+fn with_room(shelf: &Shelf, chunks: usize) -> RwLockWriteGuard<'_, Vec<u128>> {
+    let mut shelf = shelf.write();
+    if shelf.len() < chunks {
+        shelf.resize(chunks, 0);
     }
-
-    /// It only grows, so that a large message after a small one is not cleared first.
-    fn write(&self, chunks: usize) -> RwLockWriteGuard<'_, Vec<u128>> {
-        let mut shelf = self.0.write().unwrap_or_else(PoisonError::into_inner);
-        if shelf.len() < chunks {
-            shelf.resize(chunks, 0);
-        }
-        shelf
-    }
+    shelf
 }
 
 pub(super) struct HostCopies {
@@ -49,7 +41,7 @@ impl HostCopies {
 
     /// Shelves a rank's part, and waits for the others'.
     unsafe fn collect(&self, call: &Call<'_>, from: DevicePointer, chunks: usize) -> Result<()> {
-        let (stream, mut part) = (&call.queue.stream, self.parts[call.rank].write(chunks));
+        let (stream, mut part) = (&call.queue.stream, with_room(&self.parts[call.rank], chunks));
         // SAFETY: the caller vouches for the card's side, and the shelf is held until the stream is idle.
         unsafe { stream.driver.download(stream.handle, part.as_mut_ptr().cast(), from, chunks * CHUNK) }?;
         stream.synchronize()?;
@@ -104,7 +96,7 @@ impl Carrier for HostCopies {
             let parts: Vec<_> = self.parts.iter().map(Shelf::read).collect();
             let parts: Vec<_> = parts.iter().map(|part| &part[share.clone()]).collect();
             let add = if self.dtype == DType::BF16 { add::<bf16> } else { add::<f16> };
-            add(&parts, &mut self.sums[call.rank].write(each)[..share.len()]);
+            add(&parts, &mut with_room(&self.sums[call.rank], each)[..share.len()]);
         }
         self.meeting.attend(call.patience)?;
         // SAFETY: as above.

@@ -2,15 +2,16 @@
 
 use std::ffi::{CStr, c_char, c_int};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, channel};
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use everyarch_backend_api::{DType, Error, ErrorKind, Result};
+use parking_lot::Mutex;
 
 use super::message::CHUNK;
-use super::waiting::{lock, spawn, within};
+use super::waiting::{spawn, within};
 use super::wire::Carrier;
 use super::{Call, Member, another_rank_failed};
 use crate::{DevicePointer, Driver, find_library};
@@ -107,10 +108,7 @@ struct Communicator {
 impl Communicator {
     fn abort(&self, api: Api) {
         // A call that lasts longer is waiting for a rank that has failed, and only the abort will end it.
-        let deadline = Instant::now() + Duration::from_secs(1);
-        while self.in_use.try_lock().is_err() && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_millis(1));
-        }
+        drop(self.in_use.try_lock_for(Duration::from_secs(1)));
         let _ = self.driver.make_current();
         // SAFETY: no call starts once the abort has been announced, and there is only one abort.
         unsafe { (api.abort)(self.handle) };
@@ -153,7 +151,7 @@ impl Nccl {
         run: impl FnOnce(Opaque, Opaque) -> c_int,
     ) -> Result<()> {
         let communicator = &self.communicators[call.rank];
-        let _in_use = lock(&communicator.in_use);
+        let _in_use = communicator.in_use.lock();
         if self.is_aborted.load(Ordering::SeqCst) {
             return Err(another_rank_failed());
         }
@@ -191,7 +189,7 @@ impl Carrier for Nccl {
             return;
         }
         let (running, aborts) = channel::<()>();
-        *lock(&self.aborts) = Some(aborts);
+        *self.aborts.lock() = Some(aborts);
         for communicator in &self.communicators {
             let (api, communicator, running) = (self.api, communicator.clone(), running.clone());
             let _ = spawn(move || {
@@ -206,7 +204,7 @@ impl Drop for Nccl {
     /// With no work left an abort only frees, and unlike `ncclCommDestroy` it needs no healthy peer.
     fn drop(&mut self) {
         self.stop();
-        if let Some(aborts) = lock(&self.aborts).take() {
+        if let Some(aborts) = self.aborts.lock().take() {
             let _ = aborts.recv_timeout(Duration::from_secs(10));
         }
     }

@@ -1,12 +1,13 @@
 //! Waits that end: on the host, for other ranks, and for calls that may never return.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use everyarch_backend_api::{Error, ErrorKind, Result};
+use parking_lot::{Condvar, Mutex};
 
 use super::{another_rank_failed, timed_out};
 
@@ -23,11 +24,6 @@ pub(super) fn patience() -> Result<Duration> {
         _ => Err(Error::new(ErrorKind::Unsupported, format!("{TIMEOUT_VARIABLE} is {text:?}"))
             .help("set it to a number of seconds from 1 to 86400, or unset it")),
     }
-}
-
-/// Nothing here is left half changed by a panic.
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(super) fn spawn(work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
@@ -59,7 +55,7 @@ impl Meeting {
     }
 
     pub(super) fn attend(&self, patience: Duration) -> Result<()> {
-        let mut arrivals = lock(&self.arrivals);
+        let mut arrivals = self.arrivals.lock();
         let count = arrivals.as_mut().ok_or_else(another_rank_failed)?;
         *count += 1;
         let quorum = count.next_multiple_of(self.ranks);
@@ -68,19 +64,16 @@ impl Meeting {
             return Ok(());
         }
         let is_short = |arrivals: &mut Option<usize>| arrivals.is_some_and(|count| count < quorum);
-        let (arrivals, wait) = self
-            .changed
-            .wait_timeout_while(arrivals, patience, is_short)
-            .unwrap_or_else(PoisonError::into_inner);
+        self.changed.wait_while_for(&mut arrivals, is_short, patience);
         match *arrivals {
             None => Err(another_rank_failed()),
-            Some(_) if wait.timed_out() => Err(timed_out("not every rank arrived", patience)),
+            Some(count) if count < quorum => Err(timed_out("not every rank arrived", patience)),
             Some(_) => Ok(()),
         }
     }
 
     pub(super) fn call_off(&self) {
-        *lock(&self.arrivals) = None;
+        *self.arrivals.lock() = None;
         self.changed.notify_all();
     }
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -82,7 +82,7 @@ impl Cache {
     /// Replaces the file at once, and keeps what other ranks have added to it.
     fn write(&self, path: &Path) -> io::Result<()> {
         static WRITING: Mutex<()> = Mutex::new(());
-        let _writing = WRITING.lock().unwrap_or_else(PoisonError::into_inner);
+        let _writing = WRITING.lock();
         let mut winners = self.read(path).unwrap_or_default();
         winners.extend(self.winners.clone());
         let contents = serde_json::to_vec_pretty(&Contents { identity: self.identity.clone(), winners })?;

@@ -6,10 +6,11 @@ mod cache;
 mod trial;
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use everyarch_backend_api::{Error, ErrorKind, Program, Result, Weight};
+use parking_lot::Mutex;
 
 pub(crate) use self::agreement::agree;
 use self::cache::Cache;
@@ -96,7 +97,7 @@ impl Tuner {
         if !program.weights().any(|(_, weight)| is_worth_timing(program, weight)) {
             return Ok(());
         }
-        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = self.turn.lock();
         let started = Instant::now();
         let cache = Cache::open(self.folder.as_deref(), target.card);
         let deadline = self.times(program).then(|| started + self.budget);
