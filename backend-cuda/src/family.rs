@@ -4,8 +4,10 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use everyarch_backend_api::{Backend, Bytes, Capabilities, DType, DeviceInfo, Error, ErrorKind, Result};
-use everyarch_backend_gpu::{Card, CollectiveLibrary, Driver, Images, python_package_folders};
+use everyarch_backend_api::{Backend, Bytes, Capabilities, DType, DeviceInfo, Result};
+use everyarch_backend_gpu::{
+    Card, CollectiveLibrary, Driver, Images, python_package_folders, setting, unusable,
+};
 
 use crate::discovery;
 use crate::driver::CudaDriver;
@@ -66,10 +68,10 @@ impl Family {
                 "GPU {index} ({}) is {capability}, and the {} backend needs {}",
                 device.name, self.backend, self.oldest
             );
-            return Err(Error::new(ErrorKind::Unsupported, message)
-                .help(format!("use --device sm75:{index}, or --device auto")));
+            return Err(unusable(message, format!("use --device sm75:{index}, or --device auto")));
         }
-        let image = if wants_ptx()? { None } else { (self.cubin)(capability) }.unwrap_or("ptx");
+        let forced = setting(IMAGE_VARIABLE, "ptx", |text| (text == "ptx").then_some("ptx"))?;
+        let image = forced.or((self.cubin)(capability)).unwrap_or("ptx");
         let code = match image {
             "ptx" => format!("{} PTX", self.oldest),
             cubin => format!("{cubin} kernels"),
@@ -115,14 +117,5 @@ impl Family {
             image: "ptx",
             wide_scale: WIDE_SCALE,
         }
-    }
-}
-
-fn wants_ptx() -> Result<bool> {
-    match std::env::var(IMAGE_VARIABLE).unwrap_or_default().to_ascii_lowercase().as_str() {
-        "" => Ok(false),
-        "ptx" => Ok(true),
-        other => Err(Error::new(ErrorKind::Unsupported, format!("{IMAGE_VARIABLE} is {other:?}"))
-            .help("set it to ptx, or unset it")),
     }
 }

@@ -10,6 +10,7 @@ mod abi;
 mod activation;
 mod backend;
 mod device;
+mod environment;
 mod executor;
 mod kv_cache;
 mod links;
@@ -24,4 +25,5 @@ pub use device::{
     Absence, BlasLibrary, DevicePointer, Driver, Gemm, Handle, Images, Kernel, KernelShape, PciCard, Vendor,
     created, find_library, is_forbidden, no_permission, pci_cards, python_package_folders, unusable,
 };
+pub use environment::setting;
 pub use links::CollectiveLibrary;

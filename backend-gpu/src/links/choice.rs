@@ -13,11 +13,12 @@ use super::mailbox::{Geometry, Mailboxes, resident_blocks};
 use super::message::{CHUNK, Traffic};
 use super::nccl::{Api, CollectiveLibrary, Nccl};
 use super::trial::{Demands, prove};
-use super::waiting::{DEFAULT_TIMEOUT, Watchdog, patience};
+use super::waiting::{DEFAULT_TIMEOUT, TIMEOUT_VARIABLE, Watchdog};
 use super::wire::{Wire, wire_chunks};
 use super::{Links, Network, Proven, Route};
 use crate::Driver;
 use crate::device::{Modules, Stream};
+use crate::environment::seconds;
 
 /// What is left for NCCL's own buffers and kernels on each card.
 const LIBRARY_RESERVE: Bytes = Bytes(768 << 20);
@@ -226,7 +227,8 @@ impl Switchboard {
         settings: Settings,
         is_timed: bool,
     ) -> Result<(Arc<Network>, Vec<Links>)> {
-        let (ranks, patience) = (self.members.len(), patience()?);
+        let ranks = self.members.len();
+        let patience = seconds(TIMEOUT_VARIABLE, 1.0..=86_400.0)?.unwrap_or(DEFAULT_TIMEOUT);
         let Settings { graphs, custom_all_reduce, .. } = settings;
         // Between two ranks a second round saves no bytes.
         let one_shot_bytes = match (custom_all_reduce, ranks) {

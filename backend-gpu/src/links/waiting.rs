@@ -15,17 +15,6 @@ use super::{another_rank_failed, timed_out};
 pub(super) const TIMEOUT_VARIABLE: &str = "EVERYARCH_LINK_TIMEOUT";
 pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub(super) fn patience() -> Result<Duration> {
-    let text = std::env::var_os(TIMEOUT_VARIABLE).unwrap_or_default();
-    let text = text.to_string_lossy();
-    match text.trim().parse() {
-        Ok(seconds @ 1.0..=86_400.0) => Ok(Duration::from_secs_f64(seconds)),
-        _ if text.trim().is_empty() => Ok(DEFAULT_TIMEOUT),
-        _ => Err(Error::new(ErrorKind::Unsupported, format!("{TIMEOUT_VARIABLE} is {text:?}"))
-            .help("set it to a number of seconds from 1 to 86400, or unset it")),
-    }
-}
-
 pub(super) fn spawn(work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
     let started = std::thread::Builder::new().name("links".into()).spawn(work);
     started.map_err(|error| Error::new(ErrorKind::Device, format!("cannot start a thread: {error}")))

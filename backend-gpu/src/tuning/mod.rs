@@ -9,13 +9,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use everyarch_backend_api::{Error, ErrorKind, Program, Result, Weight};
+use everyarch_backend_api::{Program, Result, Weight};
 use parking_lot::Mutex;
 
 pub(crate) use self::agreement::agree;
 use self::cache::Cache;
 pub(crate) use self::trial::Trial;
 use crate::device::{Queue, Stream};
+use crate::environment::seconds;
 use crate::lowering::{LoweredProgram, Target};
 use crate::ops::{experts, linear};
 
@@ -27,24 +28,6 @@ const DEFAULT_BUDGET: Duration = Duration::from_secs(2);
 pub(crate) const CACHE_TURNS: usize = 4;
 /// With fewer weights than this, a product takes the time of a launch whichever kernel runs it.
 const LEAST_WEIGHTS: usize = 1 << 17;
-
-pub(crate) fn variable(name: &str) -> Option<String> {
-    let text = std::env::var_os(name)?.to_string_lossy().trim().to_ascii_lowercase();
-    (!text.is_empty()).then_some(text)
-}
-
-pub(crate) fn refusal(name: &str, text: &str, wanted: &str) -> Error {
-    Error::new(ErrorKind::Unsupported, format!("{name} is {text:?}"))
-        .help(format!("set it to {wanted}, or unset it"))
-}
-
-fn budget() -> Result<Duration> {
-    let Some(text) = variable(SECONDS_VARIABLE) else { return Ok(DEFAULT_BUDGET) };
-    match text.parse() {
-        Ok(seconds @ 0.0..=3600.0) => Ok(Duration::from_secs_f64(seconds)),
-        _ => Err(refusal(SECONDS_VARIABLE, &text, "a number of seconds from 0 to 3600")),
-    }
-}
 
 /// Whether a weight is large enough to time its op. A program that is not a whole model is a test, and has none.
 pub(crate) fn is_worth_timing(program: &Program, weight: Weight) -> bool {
@@ -78,7 +61,8 @@ impl Tuner {
         let folder = chosen.or_else(|| Some(dirs::cache_dir()?.join("everyarch")));
         let (forced, forced_experts) =
             (linear::Choice::from_environment()?, experts::Choice::from_environment()?);
-        Ok(Self { forced, forced_experts, budget: budget()?, folder, turn: Mutex::new(()) })
+        let budget = seconds(SECONDS_VARIABLE, 0.0..=3600.0)?.unwrap_or(DEFAULT_BUDGET);
+        Ok(Self { forced, forced_experts, budget, folder, turn: Mutex::new(()) })
     }
 
     /// Whether anything is timed for a program. One that is not a whole model is a test.

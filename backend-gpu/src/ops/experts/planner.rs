@@ -9,7 +9,7 @@ use everyarch_backend_api::{Program, Result};
 use crate::abi::{ROW_ALIGNMENT, stride_of};
 use crate::device::Kernel;
 use crate::lowering::Lowering;
-use crate::tuning::{refusal, variable};
+use crate::setting;
 use crate::weights::{MatrixFormat, Stored};
 
 const VARIABLE: &str = "EVERYARCH_EXPERTS";
@@ -39,10 +39,8 @@ impl Choice {
 
     /// What the user asked for, if anything.
     pub(crate) fn from_environment() -> Result<Option<Self>> {
-        let Some(text) = variable(VARIABLE) else { return Ok(None) };
-        let wanted = || format!("one of {}", Self::TUNED.map(|choice| choice.to_string()).join(", "));
-        let found = Self::TUNED.into_iter().find(|choice| choice.to_string() == text);
-        found.map(Some).ok_or_else(|| refusal(VARIABLE, &text, &wanted()))
+        let wanted = format!("one of {}", Self::TUNED.map(|choice| choice.to_string()).join(", "));
+        setting(VARIABLE, &wanted, |text| Self::TUNED.into_iter().find(|choice| choice.to_string() == text))
     }
 
     pub(super) fn kernel(self) -> usize {

@@ -9,7 +9,7 @@ use everyarch_backend_api::{Activation, Form, OpKind, Precision, Program, Result
 use crate::abi::{ROW_ALIGNMENT, stride_of};
 use crate::device::Kernel;
 use crate::lowering::Lowering;
-use crate::tuning::{refusal, variable};
+use crate::setting;
 use crate::weights::{MatrixFormat, Stored};
 
 pub(super) const LINEAR_VARIABLE: &str = "EVERYARCH_LINEAR";
@@ -128,15 +128,11 @@ pub(crate) enum Choice {
 impl Choice {
     /// What the user asked for, if anything.
     pub(crate) fn from_environment() -> Result<Option<Self>> {
-        let Some(text) = variable(LINEAR_VARIABLE) else { return Ok(None) };
+        let names = Variant::ALL.map(Variant::name).join(", ");
+        let wanted = format!("blas, or to KERNEL/SPLITS with 1 to {MAX_SPLITS} splits and one of {names}");
         let kernels = |variant| (1..=MAX_SPLITS).map(move |splits| Self::Kernel(variant, splits));
-        let mut choices = Variant::ALL.into_iter().flat_map(kernels).chain([Self::Library]);
-        choices.find(|choice| choice.to_string() == text).map(Some).ok_or_else(|| {
-            let names = Variant::ALL.map(Variant::name).join(", ");
-            let wanted =
-                format!("blas, or to KERNEL/SPLITS with 1 to {MAX_SPLITS} splits and one of {names}");
-            refusal(LINEAR_VARIABLE, &text, &wanted)
-        })
+        let choices = || Variant::ALL.into_iter().flat_map(kernels).chain([Self::Library]);
+        setting(LINEAR_VARIABLE, &wanted, |text| choices().find(|choice| choice.to_string() == text))
     }
 }
 
