@@ -150,7 +150,7 @@ impl Switchboard {
         if self.has_failed(PEER_MEMORY) {
             return None;
         }
-        let build = |streams: &[_]| Mailboxes::on_cards(&self.members, streams, traffic);
+        let build = |streams: &[_]| Mailboxes::new(&self.members, streams, traffic, false);
         let tried = self
             .enable_peers()
             .and_then(|is_claimed| is_claimed.then(|| self.attempt(PEER_MEMORY, demands, build)).transpose());
@@ -180,7 +180,7 @@ impl Switchboard {
     }
 
     fn host_memory(&self, traffic: Traffic, demands: Demands) -> Result<Candidate> {
-        self.attempt(HOST_MEMORY, demands, |streams| Mailboxes::on_host(&self.members, streams, traffic))
+        self.attempt(HOST_MEMORY, demands, |streams| Mailboxes::new(&self.members, streams, traffic, true))
     }
 
     /// The faster place for our kernels' mailboxes. Both give the same bits.

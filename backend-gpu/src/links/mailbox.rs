@@ -47,10 +47,6 @@ impl Geometry {
         Self::fitting(ranks, resident, traffic.sum_chunks.max(traffic.gather_chunks))
     }
 
-    fn among(members: &[Member], traffic: Traffic) -> Self {
-        Self::new(members.len(), resident_blocks(members), traffic)
-    }
-
     fn fitting(ranks: usize, resident: usize, largest_chunks: usize) -> Self {
         let blocks = largest_chunks.div_ceil(LEAST_SPAN).min(resident).clamp(1, MAX_BLOCKS);
         let spans = largest_chunks.div_ceil(blocks * LEAST_SPAN).min(ROUND_CHUNKS / ranks / LEAST_SPAN);
@@ -102,36 +98,28 @@ pub(super) struct Mailboxes {
 }
 
 impl Mailboxes {
-    /// Every card must have been given access to the others.
-    pub(super) fn on_cards(members: &[Member], streams: &[Arc<Stream>], traffic: Traffic) -> Result<Self> {
-        let geometry = Geometry::among(members, traffic);
-        let boxes = streams.iter().map(|stream| Allocation::coherent(stream, geometry.bytes()));
-        let boxes = boxes.collect::<Result<Vec<_>>>()?;
-        let addresses: Vec<_> = boxes.iter().map(Allocation::pointer).collect();
-        let offices = Self::offices(members, streams, traffic, false, |_| Ok(addresses.clone()))?;
-        Ok(Self { geometry, offices, _on_cards: boxes, _on_host: None })
-    }
-
-    pub(super) fn on_host(members: &[Member], streams: &[Arc<Stream>], traffic: Traffic) -> Result<Self> {
-        let geometry = Geometry::among(members, traffic);
-        let memory = Mapped::zeroed(&members[0].driver, members.len() * geometry.bytes())?;
-        let offices = Self::offices(members, streams, traffic, true, |member| {
-            let first = memory.address_for(&*member.driver)?;
-            Ok((0..members.len()).map(|rank| first.plus(rank * geometry.bytes())).collect())
-        })?;
-        Ok(Self { geometry, offices, _on_cards: vec![], _on_host: Some(memory) })
-    }
-
-    fn offices(
+    /// Unless they are `on_host`, every card must have been given access to the others.
+    pub(super) fn new(
         members: &[Member],
         streams: &[Arc<Stream>],
         traffic: Traffic,
         on_host: bool,
-        addresses: impl Fn(&Member) -> Result<Vec<DevicePointer>>,
-    ) -> Result<Vec<Office>> {
-        let slot_chunks = Geometry::among(members, traffic).slot_chunks as u32;
-        let office = |(rank, (member, stream)): (usize, (&Member, &Arc<Stream>))| {
-            let addresses = addresses(member)?;
+    ) -> Result<Self> {
+        let geometry = Geometry::new(members.len(), resident_blocks(members), traffic);
+        let (ranks, bytes) = (members.len(), geometry.bytes());
+        let (on_cards, mapped): (Vec<Allocation>, _) = if on_host {
+            (vec![], Some(Mapped::zeroed(&members[0].driver, ranks * bytes)?))
+        } else {
+            (streams.iter().map(|stream| Allocation::coherent(stream, bytes)).collect::<Result<_>>()?, None)
+        };
+        let office = |(rank, (member, stream)): (usize, (&Member, &Arc<Stream>))| -> Result<Office> {
+            let addresses: Vec<DevicePointer> = match &mapped {
+                Some(memory) => {
+                    let first = memory.address_for(&*member.driver)?;
+                    (0..ranks).map(|owner| first.plus(owner * bytes)).collect()
+                }
+                None => on_cards.iter().map(Allocation::pointer).collect(),
+            };
             let stop = Allocation::coherent(stream, 4)?;
             let rounds = Allocation::zeroed(stream, 4 * MAX_BLOCKS)?;
             let boxes = Allocation::new(stream, size_of_val(&*addresses))?;
@@ -146,8 +134,8 @@ impl Mailboxes {
                     stop: stop.pointer(),
                     patience_ns: 0,
                     rank: rank as u32,
-                    ranks: members.len() as u32,
-                    slot_chunks,
+                    ranks: ranks as u32,
+                    slot_chunks: geometry.slot_chunks as u32,
                     on_host: on_host.into(),
                 },
                 push: member.modules.get("all_reduce_push", traffic.dtype)?,
@@ -160,7 +148,8 @@ impl Mailboxes {
                 _state: [boxes, rounds],
             })
         };
-        members.iter().zip(streams).enumerate().map(office).collect()
+        let offices = members.iter().zip(streams).enumerate().map(office).collect::<Result<_>>()?;
+        Ok(Self { geometry, offices, _on_cards: on_cards, _on_host: mapped })
     }
 }
 
