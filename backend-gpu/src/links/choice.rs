@@ -48,13 +48,6 @@ impl Member {
     }
 }
 
-/// A route that passed, and the streams that it passed on.
-struct Candidate {
-    name: String,
-    proven: Proven,
-    streams: Vec<Arc<Stream>>,
-}
-
 /// Connects one set of ranks, for any number of programs.
 pub(crate) struct Switchboard {
     pub(crate) members: Vec<Member>,
@@ -133,18 +126,18 @@ impl Switchboard {
         name: &str,
         demands: Demands,
         build: impl Fn(&[Arc<Stream>]) -> Result<R>,
-    ) -> Result<Candidate> {
-        let (proven, streams) = prove(&self.members, name, demands, |streams| Ok(Arc::new(build(streams)?)))?;
+    ) -> Result<Proven> {
+        let proven = prove(&self.members, name, demands, |streams| Ok(Arc::new(build(streams)?)))?;
         let times = timed_sizes(demands.timed_sum).zip(&proven.times);
         let times: Vec<_> =
             times.map(|(size, time)| format!("{time:.1?} for {}", Bytes((size * CHUNK) as u64))).collect();
         if !times.is_empty() {
             tracing::info!("a sum through {name} takes {}", times.join(", "));
         }
-        Ok(Candidate { name: name.to_owned(), proven, streams })
+        Ok(proven)
     }
 
-    fn peer_memory(&self, traffic: Traffic, demands: Demands) -> Option<Candidate> {
+    fn peer_memory(&self, traffic: Traffic, demands: Demands) -> Option<Proven> {
         const HELP: &str = "peer writes over PCIe often fail under an IOMMU or ACS: turn those off, or pass \
                             --disable-custom-all-reduce to skip this test";
         if self.has_failed(PEER_MEMORY) {
@@ -157,7 +150,7 @@ impl Switchboard {
         tried.inspect_err(|error| self.give_up(PEER_MEMORY, error, HELP)).ok().flatten()
     }
 
-    fn library(&self, api: Api, traffic: Traffic, demands: Demands) -> Option<Candidate> {
+    fn library(&self, api: Api, traffic: Traffic, demands: Demands) -> Option<Proven> {
         let name = api.title();
         if self.has_failed(&name) {
             return None;
@@ -179,12 +172,12 @@ impl Switchboard {
         self.attempt(&name, demands, build).inspect_err(|error| self.give_up(&name, error, &help)).ok()
     }
 
-    fn host_memory(&self, traffic: Traffic, demands: Demands) -> Result<Candidate> {
+    fn host_memory(&self, traffic: Traffic, demands: Demands) -> Result<Proven> {
         self.attempt(HOST_MEMORY, demands, |streams| Mailboxes::new(&self.members, streams, traffic, true))
     }
 
     /// The faster place for our kernels' mailboxes. Both give the same bits.
-    fn mailboxes(&self, traffic: Traffic, demands: Demands) -> Option<Candidate> {
+    fn mailboxes(&self, traffic: Traffic, demands: Demands) -> Option<Proven> {
         let peers = self.peer_memory(traffic, demands);
         if demands.timed_sum == 0 || self.has_failed(HOST_MEMORY) {
             return peers;
@@ -192,19 +185,17 @@ impl Switchboard {
         // Its failure is worth a warning only where it is needed, and `through_host` then gives one.
         let missed = |error: &Error| tracing::info!("{HOST_MEMORY} was not timed: {}", error.message);
         match (peers, self.host_memory(traffic, demands).inspect_err(missed).ok()) {
-            (Some(peers), Some(host)) if is_clearly_faster(&host.proven.times, &peers.proven.times) => {
-                Some(host)
-            }
+            (Some(peers), Some(host)) if is_clearly_faster(&host.times, &peers.times) => Some(host),
             (peers, host) => peers.or(host),
         }
     }
 
-    fn through_host(&self, traffic: Traffic, brief: Demands, long: Demands) -> Result<Candidate> {
+    fn through_host(&self, traffic: Traffic, brief: Demands, long: Demands) -> Result<Proven> {
         const HELP: &str = "copies will serve, which are slower; under WSL2 this is expected";
         let members = &self.members;
         if !self.has_failed(HOST_MEMORY) {
             match self.host_memory(traffic, brief) {
-                Ok(candidate) => return Ok(candidate),
+                Ok(proven) => return Ok(proven),
                 Err(error) => self.give_up(HOST_MEMORY, &error, HELP),
             }
         }
@@ -255,7 +246,7 @@ impl Switchboard {
         let (small, small_bytes, large) = match (ours, library) {
             (Some(ours), Some(library)) => {
                 let sizes = Vec::from_iter(timed_sizes(timed_sum));
-                match crossover(&sizes, &ours.proven.times, &library.proven.times, small_bytes(ranks)) {
+                match crossover(&sizes, &ours.times, &library.times, small_bytes(ranks)) {
                     0 => (library, usize::MAX, None),
                     usize::MAX => (ours, usize::MAX, None),
                     bytes => (ours, bytes, Some(library)),
@@ -265,7 +256,7 @@ impl Switchboard {
             (None, None) => (self.through_host(traffic, brief, long)?, usize::MAX, None),
         };
 
-        let describe = |Candidate { name, proven, .. }: &Candidate| match graphs && !proven.is_capturable {
+        let describe = |Proven { name, is_capturable, .. }: &Proven| match graphs && !*is_capturable {
             true => format!("{name} (outside graphs)"),
             false => name.clone(),
         };
@@ -285,8 +276,8 @@ impl Switchboard {
             }
         })?;
         let network = Arc::new(Network {
-            large: large.as_ref().unwrap_or(&small).proven.clone(),
-            small: small.proven,
+            large: large.unwrap_or_else(|| small.clone()),
+            small,
             small_bytes,
             one_shot_bytes,
             patience,
@@ -297,7 +288,7 @@ impl Switchboard {
         });
         let _ = watched.set(Arc::downgrade(&network));
         let links = |(rank, stream)| Links { rank, network: network.clone(), stream };
-        let links = small.streams.into_iter().enumerate().map(links).collect();
+        let links = network.small.streams.iter().cloned().enumerate().map(links).collect();
         Ok((network, links))
     }
 }

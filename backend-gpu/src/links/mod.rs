@@ -73,10 +73,13 @@ trait Route: Send + Sync {
 /// A route that has passed its trial.
 #[derive(Clone)]
 struct Proven {
+    name: String,
     route: Arc<dyn Route>,
     is_capturable: bool,
     /// Of a sum of each of the timed sizes, on the slowest rank.
     times: Vec<Duration>,
+    /// The ranks' streams that it passed on.
+    streams: Vec<Arc<Stream>>,
 }
 
 /// The routes of one model, which its ranks share. Their memory is freed when the last rank lets go, since

@@ -47,14 +47,14 @@ pub(super) struct Demands {
     pub(super) deadline: Duration,
 }
 
-/// Tries the route that `build` makes over the ranks' streams, and gives it with them. One that fails only
+/// Tries the route that `build` makes over the ranks' streams. One that fails only
 /// inside a graph is made afresh, to serve eagerly.
 pub(super) fn prove(
     members: &[Member],
     name: &str,
     demands: Demands,
     build: impl Fn(&[Arc<Stream>]) -> Result<Arc<dyn Route>>,
-) -> Result<(Proven, Vec<Arc<Stream>>)> {
+) -> Result<Proven> {
     let streams = members.iter().map(|member| Stream::new(&member.driver)).collect::<Result<Vec<_>>>()?;
     let route = build(&streams)?;
     let benches = members
@@ -66,7 +66,9 @@ pub(super) fn prove(
     let meeting = Meeting::new(members.len());
     let trial = Trial { route, benches, meeting, demands, passed_eagerly: passed_eagerly.clone() };
     match trial.hold() {
-        Ok(proven) => Ok((proven, streams)),
+        Ok((route, times)) => {
+            Ok(Proven { name: name.into(), route, is_capturable: demands.graphs, times, streams })
+        }
         Err(error) if demands.graphs && passed_eagerly.load(Ordering::Relaxed) => {
             tracing::warn!("{name} failed inside a graph, so its steps will run eagerly: {}", error.message);
             prove(members, name, Demands { graphs: false, ..demands }, build)
@@ -136,7 +138,8 @@ struct Trial {
 }
 
 impl Trial {
-    fn hold(self) -> Result<Proven> {
+    /// Gives the route back if it passes, with the slowest rank's times.
+    fn hold(self) -> Result<(Arc<dyn Route>, Vec<Duration>)> {
         let (trial, (answer, answers)) = (Arc::new(self), channel());
         let deadline = trial.demands.deadline;
         let (end, mut threads) = (Instant::now() + deadline, vec![]);
@@ -153,11 +156,7 @@ impl Trial {
             })
         });
         let suspicion = outcome.is_err().then(StuckStream::suspect);
-        let outcome = outcome.map(|times| Proven {
-            route: trial.route.clone(),
-            is_capturable: trial.demands.graphs,
-            times,
-        });
+        let outcome = outcome.map(|times| (trial.route.clone(), times));
         // If this never ends, it keeps all that the stuck kernels use.
         let _ = within(deadline, move || {
             if suspicion.is_some() {
