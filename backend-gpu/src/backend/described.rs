@@ -1,5 +1,7 @@
 //! Cards that are not here, for planning. Their footprints come from the code that loads a real one.
 
+use std::sync::Arc;
+
 use everyarch_backend_api::{
     Backend, Bytes, DeviceInfo, Error, ErrorKind, Executor, Footprint, Limits, Memory, Peaks, Program,
     Result, Settings, Shard,
@@ -19,13 +21,13 @@ const DRIVER_BYTES: u64 = 600 << 20;
 /// They are taken to have NCCL or RCCL, and no cuBLAS.
 pub fn describe(card: Card, memory: Bytes, ranks: usize) -> Result<Box<dyn Backend>> {
     check_rank_count(ranks)?;
-    let modules = Modules::new(None, card.sources, card.image);
+    let modules = Arc::new(Modules::new(None, &card));
     Ok(Box::new(Described { card, modules, memory, ranks }))
 }
 
 struct Described {
     card: Card,
-    modules: Modules,
+    modules: Arc<Modules>,
     memory: Bytes,
     ranks: usize,
 }
@@ -55,8 +57,7 @@ impl Backend for Described {
 
     fn footprint(&self, program: &Program, limits: &Limits, settings: Settings) -> Result<Footprint> {
         let Self { card, modules, ranks, .. } = self;
-        let target =
-            Target { card, modules, driver: None, tuner: &Tuner::default(), limits, settings, faulty: &[] };
+        let target = Target { card, modules, tuner: &Tuner::default(), limits, settings, faulty: &[] };
         let mut allocator = target.lower(program, None)?.allocator;
         if *ranks > 1 {
             let traffic = Traffic::of(program, limits);

@@ -54,15 +54,15 @@ struct Gpu {
 impl Gpu {
     fn new(driver: Arc<dyn Driver>, card: Card) -> Result<Self> {
         let tuner = Arc::new(Tuner::from_environment()?);
-        let modules = Arc::new(Modules::new(Some(driver.clone()), card.sources, card.image));
+        let modules = Arc::new(Modules::new(Some(driver.clone()), &card));
         // Every model needs it. A driver that refuses our images says so now, while another device can be picked.
         modules.get("gather_rows", card.info.dtypes[0])?;
         Ok(Self { driver, card, modules, tuner, self_tests: Some(Arc::default()) })
     }
 
     fn target<'a>(&'a self, limits: &'a Limits, settings: Settings, faulty: &'a [OpKind]) -> Target<'a> {
-        let Self { card, modules, tuner, driver, .. } = self;
-        Target { card, modules, driver: Some(&**driver), tuner, limits, settings, faulty }
+        let Self { card, modules, tuner, .. } = self;
+        Target { card, modules, tuner, limits, settings, faulty }
     }
 
     /// Checks that a program can run, and gives the ops whose tuned form is wrong here in some variant that it uses.
@@ -119,7 +119,7 @@ impl Backend for Gpu {
     fn load(&self, shards: &[Shard<'_>], limits: &Limits, settings: Settings) -> Result<Box<dyn Executor>> {
         let faulty = self.self_test(shards[0].program, limits, settings)?;
         let (target, stream) = (self.target(limits, settings, &faulty), Stream::new(&self.driver)?);
-        let mut executor = GpuExecutor::load(target, self.modules.clone(), &stream, shards[0])?;
+        let mut executor = GpuExecutor::load(target, &stream, shards[0])?;
         if settings.graphs {
             executor.capture_graphs()?;
         }

@@ -7,6 +7,7 @@ use everyarch_backend_api::{DType, Error, ErrorKind, Form, OpKind, Result};
 use parking_lot::Mutex;
 
 use super::{Driver, Handle, between_captures};
+use crate::Card;
 
 /// How a kernel is launched, as its source declares.
 #[derive(Clone, Copy, Debug)]
@@ -74,19 +75,15 @@ struct Loaded {
 /// The images of one kind, on one card.
 pub(crate) struct Modules {
     /// `None` for a card that is only described, whose kernels have shapes and cannot be launched.
-    driver: Option<Arc<dyn Driver>>,
+    pub(crate) driver: Option<Arc<dyn Driver>>,
     sources: &'static [Images],
     kind: &'static str,
     loaded: Mutex<Loaded>,
 }
 
 impl Modules {
-    pub(crate) fn new(
-        driver: Option<Arc<dyn Driver>>,
-        sources: &'static [Images],
-        kind: &'static str,
-    ) -> Self {
-        Self { driver, sources, kind, loaded: Mutex::default() }
+    pub(crate) fn new(driver: Option<Arc<dyn Driver>>, card: &Card) -> Self {
+        Self { driver, sources: card.sources, kind: card.image, loaded: Mutex::default() }
     }
 
     fn function(&self, source: &Images, shape: KernelShape) -> Result<Handle> {

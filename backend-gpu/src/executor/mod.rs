@@ -51,16 +51,11 @@ pub(crate) struct GpuExecutor {
 }
 
 impl GpuExecutor {
-    /// Lowers a program, loads its weights, and tunes its ops with them. `modules` are the target's.
-    pub(crate) fn load(
-        target: Target<'_>,
-        modules: Arc<Modules>,
-        stream: &Arc<Stream>,
-        shard: Shard<'_>,
-    ) -> Result<Self> {
+    /// Lowers a program, loads its weights, and tunes its ops with them.
+    pub(crate) fn load(target: Target<'_>, stream: &Arc<Stream>, shard: Shard<'_>) -> Result<Self> {
         let program = shard.program;
         let mut lowered = target.lower(program, Some(stream))?;
-        weights::load(stream, &modules, shard, &lowered.storage.weights)?;
+        weights::load(stream, target.modules, shard, &lowered.storage.weights)?;
         let flight = |_| {
             let (step, stop_word) =
                 (Staging::new(stream, lowered.upload.most_bytes), Staging::new(stream, 4));
@@ -81,7 +76,7 @@ impl GpuExecutor {
             oldest: 0,
             lowered,
             links: None,
-            _modules: modules,
+            _modules: target.modules.clone(),
         })
     }
 

@@ -14,7 +14,7 @@ use everyarch_backend_api::{
 pub(crate) use self::launch::{Launcher, Lowered};
 pub(crate) use self::memory::{Allocator, Storage, row_bytes};
 pub(crate) use self::state::{State, States};
-use crate::device::{Driver, Kernel, MAX_GRID, Modules, Stream};
+use crate::device::{Kernel, MAX_GRID, Modules, Stream};
 use crate::tuning::Tuner;
 use crate::upload::Upload;
 use crate::{Card, DevicePointer, ops};
@@ -23,9 +23,7 @@ use crate::{Card, DevicePointer, ops};
 #[derive(Clone, Copy)]
 pub(crate) struct Target<'a> {
     pub(crate) card: &'a Card,
-    pub(crate) modules: &'a Modules,
-    /// `None` if the card is only described.
-    pub(crate) driver: Option<&'a dyn Driver>,
+    pub(crate) modules: &'a Arc<Modules>,
     pub(crate) tuner: &'a Tuner,
     pub(crate) limits: &'a Limits,
     pub(crate) settings: Settings,

@@ -133,7 +133,8 @@ impl Matmuls {
     /// A session with the vendor's library, if it is installed and could serve any product.
     fn open_library(cx: &mut Lowering<'_>) -> Result<Option<Blas>> {
         let (program, target) = (cx.program, cx.target);
-        let (library, is_forced) = (|| target.driver?.blas(), target.tuner.forced == Some(Choice::Library));
+        let library = || target.modules.driver.as_ref()?.blas();
+        let is_forced = target.tuner.forced == Some(Choice::Library);
         // This is not asked as a card opens, where an error would make `--device auto` go on to the CPU.
         if is_forced && library().is_none() {
             let message = format!("{LINEAR_VARIABLE} is \"blas\", but cuBLAS is not loaded");
