@@ -89,25 +89,25 @@ impl Layer {
 
     pub(super) fn is_all_decode(&self, launcher: &Launcher<'_>) -> bool {
         let group = &launcher.states.get::<Groups>().all[self.place.group];
-        group.planner.is_some() && group.grids.prefill == 0
+        group.planner.is_some() && group.work.grids.prefill == 0
     }
 
     pub(super) fn launch(&self, launcher: &mut Launcher<'_>) -> Result<()> {
         let (upload, group) = (launcher.upload, &launcher.states.get::<Groups>().all[self.place.group]);
-        let (cache, rows) = self.place.in_step(launcher);
+        let ((cache, rows), work) = (self.place.in_step(launcher), &group.work);
         let by_row =
-            AttentionArguments { items: rows, cache, merges: upload.at(group.merges), ..self.arguments };
+            AttentionArguments { items: rows, cache, merges: upload.at(work.merges), ..self.arguments };
         let Some(planner) = &group.planner else {
             let heads = (cache.kv_heads * by_row.group) as usize;
             return launcher.launch(&group.plain, [launcher.rows(Rows::Tokens), heads, 1], &by_row);
         };
         let lists = [
-            (&planner.decode, group.decode, group.grids.decode),
-            (&planner.prefill, group.prefill, group.grids.prefill),
+            (&planner.decode, work.decode, work.grids.decode),
+            (&planner.prefill, work.prefill, work.grids.prefill),
         ];
         for (list, (kernel, items, blocks)) in lists.into_iter().enumerate() {
             let (items, blocks) = (upload.at(items), blocks.min(MAX_GRID));
-            let item_count = upload.at(group.counts).plus(4 * list);
+            let item_count = upload.at(work.counts).plus(4 * list);
             let arguments = AttentionArguments { items, item_count, item_stride: blocks as u32, ..by_row };
             launcher.launch(kernel, [cache.kv_heads as usize, blocks, 1], &arguments)?;
         }
@@ -122,6 +122,12 @@ struct Group {
     plain: Kernel,
     cache: usize,
     workspace: [Allocation; 3],
+    work: StepWork,
+}
+
+/// Where a group's work is in the upload, and how much of it there is.
+#[derive(Default)]
+struct StepWork {
     /// The lengths of the two lists of work below.
     counts: Section<u32>,
     decode: Section<AttentionWork>,
@@ -145,19 +151,8 @@ impl Group {
             cx.allocator.scratch(parts * queries * slices * 8)?,
             cx.allocator.zeroed(parts * slices * 4)?,
         ];
-        let (counts, decode, prefill, merges, grids) = Default::default();
         let plain = plain.serving(OpKind::Attention, Form::Plain);
-        Ok(Self {
-            planner,
-            plain,
-            cache: cache_of(group.kind(), cx),
-            workspace,
-            counts,
-            decode,
-            prefill,
-            merges,
-            grids,
-        })
+        Ok(Self { planner, plain, cache: cache_of(group.kind(), cx), workspace, work: StepWork::default() })
     }
 }
 
@@ -173,20 +168,20 @@ impl State for Groups {
     }
 
     fn arrange(&mut self, extent: Extent, cursor: &mut usize) {
-        for group in &mut self.all {
-            let Some(planner) = &group.planner else { continue };
+        for Group { planner, work, .. } in &mut self.all {
+            let Some(planner) = planner else { continue };
             let room = planner.capacity(extent.rows, extent.sequences);
-            group.counts = Section::next(cursor, 2);
-            group.decode = Section::next(cursor, room.decode);
-            group.prefill = Section::next(cursor, room.prefill);
-            group.merges = Section::next(cursor, room.merges);
-            group.grids = planner.frozen_grids(extent.sequences);
+            work.counts = Section::next(cursor, 2);
+            work.decode = Section::next(cursor, room.decode);
+            work.prefill = Section::next(cursor, room.prefill);
+            work.merges = Section::next(cursor, room.merges);
+            work.grids = planner.frozen_grids(extent.sequences);
         }
     }
 
     fn pack(&mut self, upload: &Upload, bytes: &mut [u8]) {
-        for group in &mut self.all {
-            let Some(planner) = &group.planner else { continue };
+        for Group { planner, cache, work, .. } in &mut self.all {
+            let Some(planner) = planner else { continue };
             // A graph has only the kernel of single tokens, so a sequence goes in pieces which that one takes.
             let most = if upload.extent.is_graph { planner.decode_tokens() } else { u32::MAX };
             self.spans.clear();
@@ -195,19 +190,19 @@ impl State for Groups {
                     row: span.row + first,
                     tokens: most.min(span.tokens - first),
                     position: span.position + first,
-                    table: upload.table(group.cache, index),
+                    table: upload.table(*cache, index),
                 }));
             }
-            let (decode, rest) = bytes[group.decode.range().start..].split_at_mut(group.decode.range().len());
-            let (prefill, rest) = rest.split_at_mut(group.prefill.range().len());
+            let (decode, rest) = bytes[work.decode.range().start..].split_at_mut(work.decode.range().len());
+            let (prefill, rest) = rest.split_at_mut(work.prefill.range().len());
             let lists = WorkLists {
                 decode: bytemuck::cast_slice_mut(decode),
                 prefill: bytemuck::cast_slice_mut(prefill),
-                merges: bytemuck::cast_slice_mut(&mut rest[..group.merges.range().len()]),
+                merges: bytemuck::cast_slice_mut(&mut rest[..work.merges.range().len()]),
             };
-            group.grids = planner.plan(&self.spans, lists);
-            let WorkCounts { decode, prefill, .. } = group.grids;
-            group.counts.of(bytes).copy_from_slice(&[decode, prefill].map(|count| count as u32));
+            work.grids = planner.plan(&self.spans, lists);
+            let WorkCounts { decode, prefill, .. } = work.grids;
+            work.counts.of(bytes).copy_from_slice(&[decode, prefill].map(|count| count as u32));
         }
     }
 
