@@ -167,12 +167,8 @@ impl Allocation {
         self.stream().synchronize()
     }
 
-    /// Waits, and gives the first bytes.
-    pub(crate) fn read(&self, to: &mut [u8]) -> Result<()> {
-        self.read_at(0, to)
-    }
-
-    pub(crate) fn read_at(&self, offset: usize, to: &mut [u8]) -> Result<()> {
+    /// Waits, and gives the bytes from `offset` on.
+    pub(crate) fn read(&self, offset: usize, to: &mut [u8]) -> Result<()> {
         // SAFETY: the borrow lasts until the stream is idle.
         unsafe { self.download(offset, to) }?;
         self.stream().synchronize()

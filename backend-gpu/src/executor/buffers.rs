@@ -33,7 +33,7 @@ impl Buffers for GpuExecutor {
     fn read(&mut self, id: BufferId, rows: usize) -> Result<Vec<f32>> {
         let (shape, format, scale) = self.describe(id);
         let mut bytes = vec![0; rows * row_bytes(shape)];
-        self.lowered.storage.buffers[id.index()].read(&mut bytes)?;
+        self.lowered.storage.buffers[id.index()].read(0, &mut bytes)?;
         let mut values = vec![0.0; rows * shape.width];
         for (row, stored) in values.chunks_mut(shape.width).zip(bytes.chunks(row_bytes(shape))) {
             format.decode(&stored[..row.len() * format.size()], row);

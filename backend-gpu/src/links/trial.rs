@@ -121,7 +121,7 @@ fn rows(width: usize, element: impl Fn(usize, usize) -> f32) -> Vec<f32> {
 
 fn expect(what: &str, buffer: &Allocation, expected: &[f32]) -> Result<()> {
     let mut found = vec![0.0f32; expected.len()];
-    buffer.read(bytemuck::cast_slice_mut(&mut found))?;
+    buffer.read(0, bytemuck::cast_slice_mut(&mut found))?;
     let Some((found, expected)) = found.iter().zip(expected).find(|(found, expected)| found != expected)
     else {
         return Ok(());
@@ -237,7 +237,7 @@ impl Trial {
     fn check_stop_word(&self, rank: usize) -> Result<()> {
         let Some(stop) = self.route.stop_word(rank) else { return Ok(()) };
         let mut word = [0; 4];
-        stop.read(&mut word)?;
+        stop.read(0, &mut word)?;
         read_stop_word(u32::from_le_bytes(word), self.demands.patience)
     }
 

@@ -11,7 +11,7 @@ pub(super) fn lower(op: Embed, cx: &mut Lowering<'_>) -> Result<Lowered> {
     let kernel = cx.kernel("embed")?;
     let fixed = EmbedArguments {
         tokens: Default::default(),
-        last_tokens: cx.state::<LastTokens>()?.pointer(),
+        last_tokens: cx.state::<LastTokens>()?.0.pointer(),
         table: cx.weight(op.table),
         out: cx.value(op.out),
         width: cx.program.shape(op.out).width as u32,

@@ -16,17 +16,11 @@ pub(super) fn lower(op: Sample, cx: &mut Lowering<'_>) -> Result<Lowered> {
 }
 
 /// The last token that was drawn into each slot.
-pub(super) struct LastTokens(Allocation);
+pub(super) struct LastTokens(pub(super) Allocation);
 
 impl State for LastTokens {
     fn new(cx: &mut Lowering<'_>) -> Result<Self> {
         cx.allocator.zeroed(4 * cx.target.limits.sequences).map(Self)
-    }
-}
-
-impl LastTokens {
-    pub(super) fn pointer(&self) -> DevicePointer {
-        self.0.pointer()
     }
 }
 
@@ -80,7 +74,7 @@ impl State for Sampler {
             arguments: SampleArguments {
                 counts: counts.pointer(),
                 held_logits: held_logits.pointer(),
-                last_tokens: cx.state::<LastTokens>()?.pointer(),
+                last_tokens: cx.state::<LastTokens>()?.0.pointer(),
                 results: results.pointer(),
                 vocabulary: vocabulary as u32,
                 ..Default::default()

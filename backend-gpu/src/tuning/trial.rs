@@ -51,7 +51,7 @@ impl Trial<'_> {
         for row in (0..rows).rev().step_by((rows / COMPARED_ROWS) | 1) {
             let start = bytes.len();
             bytes.resize(start + shape.width * format.size(), 0);
-            self.buffer(out).read_at(row * row_bytes(shape), &mut bytes[start..])?;
+            self.buffer(out).read(row * row_bytes(shape), &mut bytes[start..])?;
         }
         let mut values = vec![0.0; bytes.len() / format.size()];
         format.decode(&bytes, &mut values);
