@@ -106,7 +106,7 @@ impl Matmuls {
     fn launch(&self, launcher: &mut Launcher<'_>, matmul: &Matmul) -> Result<()> {
         match launcher.rows(matmul.rows) {
             0 => Ok(()),
-            rows if self.planner.is_plain() => {
+            rows if self.planner.is_plain => {
                 matmul.launch(launcher, rows, self.planner.plain_plan(matmul.product(rows)))
             }
             rows => self.launch_as(launcher, matmul, rows, self.planner.choose(matmul.product(rows))),
@@ -177,7 +177,7 @@ impl State for Matmuls {
     }
 
     fn tuning(&self) -> Option<Tuning> {
-        let is_free = self.planner.forced.is_none() && !self.planner.is_plain();
+        let is_free = self.planner.forced.is_none() && !self.planner.is_plain;
         is_free.then_some(Tuning { contests: self.all.len() * ROW_CLASSES.len(), run: tuning::tune })
     }
 

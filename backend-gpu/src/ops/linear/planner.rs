@@ -176,7 +176,7 @@ impl Kernels {
 pub(super) struct LinearPlanner {
     /// For each format that the program has. The dense one is first, and sizes the workspace.
     kernels: Vec<(MatrixFormat, Kernels)>,
-    form: Form,
+    pub(super) is_plain: bool,
     multiprocessors: usize,
     pub(super) invariant: bool,
     /// What the user asked for, wherever it can serve.
@@ -197,17 +197,13 @@ impl LinearPlanner {
         }
         Ok(Self {
             kernels,
-            form: cx.form(OpKind::Linear),
+            is_plain: cx.form(OpKind::Linear) == Form::Plain,
             multiprocessors: cx.target.card.multiprocessors,
             invariant: cx.target.settings.batch_invariant,
             forced: cx.target.tuner.forced,
             has_library: false,
             winners: HashMap::new(),
         })
-    }
-
-    pub(super) fn is_plain(&self) -> bool {
-        self.form == Form::Plain
     }
 
     /// The blocks that fill the card: two to a multiprocessor, so that one hides the other's waits.
