@@ -10,7 +10,7 @@ use everyarch_backend_api::{
     Peaks, Program, Result, Settings, Shard, join_ranks,
 };
 
-use crate::executor::{self, CpuExecutor, Instructions};
+use crate::executor::{self, Instructions};
 use crate::format::{Bf16, F16, F32, Format};
 use crate::links::{Exchange, Link};
 use crate::simd::{Lanes, Portable, Simd};
@@ -19,6 +19,7 @@ use crate::weights::integer::{Multiplier, in_floats};
 use crate::{BACKEND, CAPABILITIES, Level, Options, host, peaks, self_test};
 
 /// f16 and f32 programs run on `S`, and bf16 programs on `B` in the layout `F`.
+#[derive(Clone)]
 struct Cpu<S, B, F> {
     f16: Instructions<S>,
     f32: Instructions<S>,
@@ -29,10 +30,11 @@ struct Cpu<S, B, F> {
     ranks: usize,
     info: DeviceInfo,
     /// `None` if every program may trust the tuned kernels.
-    self_tests: Option<SelfTests>,
+    self_tests: Option<Arc<SelfTests>>,
 }
 
-pub(crate) fn open(options: Options) -> Result<Box<dyn Backend>> {
+/// Opens the processor with these options, whatever the environment says.
+pub fn open_with(options: Options) -> Result<Box<dyn Backend>> {
     options.check()?;
     let open = |options: Options| {
         at_level(options).ok_or_else(|| {
@@ -120,7 +122,7 @@ pub(crate) fn boxed<F: Format, S: Simd, B: Simd>(
         threads,
         ranks,
         info,
-        self_tests: (level == Level::Portable).then(SelfTests::default),
+        self_tests: (level == Level::Portable).then(Arc::default),
     })
 }
 
@@ -159,25 +161,20 @@ impl<S: Simd, B: Simd, F: Format> Backend for Cpu<S, B, F> {
         mut settings: Settings,
     ) -> Result<Box<dyn Executor>> {
         if let (Some(tests), Form::Tuned) = (&self.self_tests, settings.form) {
-            settings.form = self_test::trusted_form(tests, &self.untested(), shards[0].program)?;
+            let untested = Self { threads: 1, ranks: 1, self_tests: None, ..self.clone() };
+            settings.form = self_test::trusted_form(tests, &untested, shards[0].program)?;
         }
         self.require_memory(shards, limits, settings)?;
         let threads = Threads::shared(self.threads, shards.len());
         let exchange = Exchange::new(shards, limits, threads)?;
         let Self { f16, bf16, f32, .. } = self;
-        let load = |rank: usize| -> Result<Box<dyn Executor>> {
+        let load = |rank: usize| {
             let (shard, link) = (shards[rank], Link::new(&exchange, rank));
-            Ok(match shard.program.dtype() {
-                DType::F16 => {
-                    Box::new(CpuExecutor::<S, F16>::new(f16, threads, shard, link, limits, settings)?)
-                }
-                DType::BF16 => {
-                    Box::new(CpuExecutor::<B, F>::new(bf16, threads, shard, link, limits, settings)?)
-                }
-                DType::F32 => {
-                    Box::new(CpuExecutor::<S, F32>::new(f32, threads, shard, link, limits, settings)?)
-                }
-            })
+            match shard.program.dtype() {
+                DType::F16 => f16.load::<F16>(threads, shard, link, limits, settings),
+                DType::BF16 => bf16.load::<F>(threads, shard, link, limits, settings),
+                DType::F32 => f32.load::<F32>(threads, shard, link, limits, settings),
+            }
         };
         if shards.len() == 1 {
             return load(0);
@@ -188,20 +185,6 @@ impl<S: Simd, B: Simd, F: Format> Backend for Cpu<S, B, F> {
 }
 
 impl<S: Simd, B: Simd, F: Format> Cpu<S, B, F> {
-    /// The same kernels on one thread, for the self-test to try.
-    fn untested(&self) -> Self {
-        Self {
-            f16: self.f16.clone(),
-            f32: self.f32.clone(),
-            bf16: self.bf16.clone(),
-            layout: PhantomData,
-            threads: 1,
-            ranks: 1,
-            info: self.info.clone(),
-            self_tests: None,
-        }
-    }
-
     /// One rank's share of the rates that all the threads reach together.
     fn measure(&self, dtype: DType, quantised: bool) -> Result<Peaks> {
         let Self { f16, bf16, f32, .. } = self;

@@ -32,6 +32,7 @@ mod weights;
 
 use everyarch_backend_api::{Backend, Capabilities, DeviceClass, Found, Result};
 
+pub use backend::open_with;
 pub use options::{Level, Options};
 
 const BACKEND: &str = "cpu";
@@ -54,11 +55,6 @@ pub fn open() -> Result<Box<dyn Backend>> {
 /// The same for `count` ranks, which share the threads and the memory equally.
 pub fn open_ranks(count: usize) -> Result<Box<dyn Backend>> {
     open_with(Options::from_environment()?.ranks(count))
-}
-
-/// Opens the processor with these options, whatever the environment says.
-pub fn open_with(options: Options) -> Result<Box<dyn Backend>> {
-    backend::open(options)
 }
 
 /// The processor, as the one device of this backend.

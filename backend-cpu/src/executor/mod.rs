@@ -114,29 +114,30 @@ impl<S: Simd, F: Format> Machine<S, F> {
     }
 }
 
-pub(crate) struct CpuExecutor<S, F> {
+struct CpuExecutor<S, F> {
     level: Level,
     kernels: Vec<(OpKind, String)>,
     queue: Queue,
     machine: Machine<S, F>,
 }
 
-impl<S: Simd, F: Format> CpuExecutor<S, F> {
-    pub(crate) fn new(
-        &Instructions { level, simd, ref multiplier }: &Instructions<S>,
+impl<S: Simd> Instructions<S> {
+    /// Loads one rank, whose weights and cache are kept in `F`.
+    pub(crate) fn load<F: Format>(
+        &self,
         threads: Threads,
         Shard { program, weights }: Shard<'_>,
         link: Link,
         limits: &Limits,
         settings: Settings,
-    ) -> Result<Self> {
+    ) -> Result<Box<dyn Executor>> {
         let tiles = TileKind::of::<F::Left>().filter(|_| settings.form == Form::Tuned);
         let plan = Plan::new(Target { program, limits, form: settings.form, tiles });
         let (states, mut threads) =
             (States::new(program, limits)?, ThreadPool::new(threads, plan.thread_scratch)?);
-        let device = Device {
-            simd,
-            multiplier: Arc::clone(multiplier),
+        let device = Device::<S, F> {
+            simd: self.simd,
+            multiplier: Arc::clone(&self.multiplier),
             settings,
             reading: host::reading(),
             program: program.clone(),
@@ -144,12 +145,17 @@ impl<S: Simd, F: Format> CpuExecutor<S, F> {
             workspace: Region::new(plan.workspace)?.with_huge_pages(),
             blocks: BlockPool::new(program, limits)?,
             last_tokens: vec![0; limits.sequences],
-            weights: PackedWeights::load(simd, &mut threads, program, plan.weights, weights)?,
+            weights: PackedWeights::load(self.simd, &mut threads, program, plan.weights, weights)?,
             threads,
             link,
         };
         let machine = Machine { ops: plan.ops, states, device, launches: vec![0; plan.kernels.len()] };
-        Ok(Self { level, kernels: plan.kernels, queue: Queue::new(program, limits), machine })
+        Ok(Box::new(CpuExecutor {
+            level: self.level,
+            kernels: plan.kernels,
+            queue: Queue::new(program, limits),
+            machine,
+        }))
     }
 }
 
