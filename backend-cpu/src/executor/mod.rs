@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use everyarch_backend_api::{
-    BlockId, Buffers, Executor, Footprint, Form, KernelUse, Limits, Masks, OpKind, Program, Result, Sampled,
+    BlockId, Buffers, Executor, Footprint, Form, KernelUse, Limits, Masks, Program, Result, Sampled,
     Settings, Shard, Step, TokenId,
 };
 
@@ -79,8 +79,6 @@ struct Machine<S, F> {
     ops: Vec<Lowered>,
     states: States,
     device: Device<S, F>,
-    /// For each of [`CpuExecutor::kernels`].
-    launches: Vec<u64>,
 }
 
 impl<S: Simd, F: Format> Machine<S, F> {
@@ -92,19 +90,18 @@ impl<S: Simd, F: Format> Machine<S, F> {
         samples: &mut Vec<Sampled>,
         done: &mut dyn FnMut(),
     ) -> Result<()> {
-        let Self { ops, states, device, launches } = self;
+        let Self { ops, states, device } = self;
         samples.clear();
         device.values.begin(step);
         states.begin(&device.program, step);
         // A redraw needs only `Sample`, which is the last op.
-        for op in &ops[if step.is_redraw() { ops.len() - 1 } else { 0 }..] {
+        let first = if step.is_redraw() { ops.len() - 1 } else { 0 };
+        for op in &mut ops[first..] {
             if let Some(matrix) = op.prefetch {
                 device.weights.forecast(&device.threads, matrix);
             }
             let rows = device.values.rows(op.result);
-            if let Some(kernel) = op.kernel.filter(|_| rows > 0) {
-                launches[kernel] += 1;
-            }
+            op.launches += u64::from(rows > 0);
             let tiling = Tiling::new::<S, F::Left>(rows, device.values.width(op.result));
             let (is_tiled, tiling) = (op.reads_tiles && tiling.is_some(), tiling.filter(|_| op.writes_tiles));
             states.run(&op.op, device, Launch { step, masks, samples, is_tiled, tiling })?;
@@ -116,7 +113,6 @@ impl<S: Simd, F: Format> Machine<S, F> {
 
 struct CpuExecutor<S, F> {
     level: Level,
-    kernels: Vec<(OpKind, String)>,
     queue: Queue,
     machine: Machine<S, F>,
 }
@@ -149,13 +145,8 @@ impl<S: Simd> Instructions<S> {
             threads,
             link,
         };
-        let machine = Machine { ops: plan.ops, states, device, launches: vec![0; plan.kernels.len()] };
-        Ok(Box::new(CpuExecutor {
-            level: self.level,
-            kernels: plan.kernels,
-            queue: Queue::new(program, limits),
-            machine,
-        }))
+        let machine = Machine { ops: plan.ops, states, device };
+        Ok(Box::new(CpuExecutor { level: self.level, queue: Queue::new(program, limits), machine }))
     }
 }
 
@@ -199,12 +190,17 @@ impl<S: Simd, F: Format> Executor for CpuExecutor<S, F> {
     fn kernels(&self) -> Vec<KernelUse> {
         let form = self.form();
         let version = if form == Form::Plain { "plain" } else { self.level.keyword() };
-        let used = self.kernels.iter().zip(&self.machine.launches).filter(|&(_, &launches)| launches > 0);
-        used.map(|(&(op, ref variant), &launches)| {
+        let mut uses: Vec<KernelUse> = Vec::new();
+        for lowered in self.machine.ops.iter().filter(|lowered| lowered.launches > 0) {
+            let Some(variant) = &lowered.kernel else { continue };
+            let (op, launches) = (lowered.op.kind(), lowered.launches);
             let kernel = format!("{}{variant}_{version}_{}", op.name().to_lowercase(), F::DTYPE);
-            KernelUse { op, kernel, form, launches }
-        })
-        .collect()
+            match uses.iter_mut().find(|known| known.kernel == kernel) {
+                Some(known) => known.launches += launches,
+                None => uses.push(KernelUse { op, kernel, form, launches }),
+            }
+        }
+        uses
     }
 
     fn collectives(&self) -> Option<String> {

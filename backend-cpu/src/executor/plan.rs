@@ -1,6 +1,6 @@
 //! Lowers a program once, as it loads: adds up what its ops need, and settles what passes between them.
 
-use everyarch_backend_api::{Op, OpKind, Value};
+use everyarch_backend_api::{Op, Value};
 
 use crate::ops::{self, Needs, Target};
 use crate::weights::{MatrixId, WeightLayout};
@@ -9,8 +9,10 @@ use crate::weights::{MatrixId, WeightLayout};
 pub(super) struct Lowered {
     pub(super) op: Op,
     pub(super) result: Value,
-    /// An index into [`Plan::kernels`], if the op has two forms.
-    pub(super) kernel: Option<usize>,
+    /// Its kernel's [variant](Needs::kernel), if the op has two forms.
+    pub(super) kernel: Option<String>,
+    /// The steps in which it has had rows.
+    pub(super) launches: u64,
     /// Whether it gets its input in tiles, and whether it hands its result over in them.
     pub(super) reads_tiles: bool,
     pub(super) writes_tiles: bool,
@@ -20,8 +22,6 @@ pub(super) struct Lowered {
 
 pub(super) struct Plan {
     pub(super) ops: Vec<Lowered>,
-    /// Each kernel's op, and its [variant](Needs::kernel).
-    pub(super) kernels: Vec<(OpKind, String)>,
     pub(super) weights: WeightLayout,
     /// Vectors on each thread, and for all of them.
     pub(super) thread_scratch: usize,
@@ -32,18 +32,14 @@ impl Plan {
     pub(super) fn new(target: Target<'_>) -> Self {
         let program = target.program;
         let needs: Vec<_> = program.ops().iter().map(|op| ops::needs(op, target)).collect();
-        let mut kernels = vec![];
-        let lower = |(index, (&op, own)): (usize, (&Op, &Needs))| {
-            let kernel = own.kernel.clone().map(|variant| {
-                let kernel = (op.kind(), variant);
-                kernels.iter().position(|known| *known == kernel).unwrap_or_else(|| {
-                    kernels.push(kernel);
-                    kernels.len() - 1
-                })
-            });
-            let prefetch =
-                own.streams.and_then(|_| needs[index + 1..].iter().find_map(|later| later.streams));
-            Lowered { op, result: op.result(), kernel, reads_tiles: false, writes_tiles: false, prefetch }
+        let lower = |(index, (&op, own)): (usize, (&Op, &Needs))| Lowered {
+            op,
+            result: op.result(),
+            kernel: own.kernel.clone(),
+            launches: 0,
+            reads_tiles: false,
+            writes_tiles: false,
+            prefetch: own.streams.and_then(|_| needs[index + 1..].iter().find_map(|later| later.streams)),
         };
         let mut ops: Vec<_> = program.ops().iter().zip(&needs).enumerate().map(lower).collect();
 
@@ -63,7 +59,7 @@ impl Plan {
         let thread_scratch =
             needs.iter().map(|needs| needs.thread_scratch).fold(weights.scratch(), usize::max);
         let workspace = needs.iter().map(|needs| needs.workspace).fold(0, usize::max);
-        Self { ops, kernels, weights, thread_scratch, workspace }
+        Self { ops, weights, thread_scratch, workspace }
     }
 }
 
