@@ -54,6 +54,7 @@ pub(crate) struct ThreadPool {
 }
 
 /// What changes with every job has cache lines of its own, since each trip between cores can take 150 ns.
+#[derive(Default)]
 struct Shared {
     /// One for each thread; the caller's is first.
     runs: Box<[CachePadded<Run>]>,
@@ -190,13 +191,9 @@ impl ThreadPool {
         let threads = share.count;
         let shared = Arc::new(Shared {
             runs: (0..threads).map(|_| CachePadded::default()).collect(),
-            notice: CachePadded::default(),
-            unfinished: CachePadded::default(),
-            closing: AtomicBool::new(false),
             posted: Signal::new(share),
             finished: Signal::new(share),
-            panicked: AtomicBool::new(false),
-            panic: Mutex::new(None),
+            ..Shared::default()
         });
         let mut pool = Self {
             shared,
@@ -207,15 +204,11 @@ impl ThreadPool {
         for thread in 1..threads {
             let (shared, mut scratch) = (Arc::clone(&pool.shared), Region::new(scratch)?);
             let builder = thread::Builder::new().name(format!("cpu-{thread}"));
-            pool.workers.push(builder.spawn(move || shared.serve(thread, &mut scratch)).map_err(
-                |error| {
-                    Error::new(
-                        ErrorKind::Device,
-                        format!("cannot start thread {thread} of {threads}: {error}"),
-                    )
+            let worker = builder.spawn(move || shared.serve(thread, &mut scratch)).map_err(|error| {
+                Error::new(ErrorKind::Device, format!("cannot start thread {thread} of {threads}: {error}"))
                     .help("ask for fewer with EVERYARCH_CPU_THREADS")
-                },
-            )?);
+            })?;
+            pool.workers.push(worker);
         }
         Ok(pool)
     }
