@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
+use std::time::{Duration, Instant};
 
 use everyarch_backend_api::{Error, ErrorKind, Result};
 use wgpu::{Buffer, BufferUsages, CommandEncoder, ComputePipeline, ErrorFilter, Features, SubmissionIndex};
@@ -167,6 +168,15 @@ impl Gpu {
     /// Runs `encoder`'s commands to their end.
     pub(crate) fn run(&self, encoder: CommandEncoder) -> Result<()> {
         self.wait(self.submit(encoder)?)
+    }
+
+    /// Runs the pass that `record` fills, by the host's clock. The time includes one round trip to the device.
+    pub(crate) fn time(&self, record: impl FnOnce(&mut wgpu::ComputePass<'_>)) -> Result<Duration> {
+        let mut encoder = self.encoder();
+        record(&mut encoder.begin_compute_pass(&Default::default()));
+        let start = Instant::now();
+        self.run(encoder)?;
+        Ok(start.elapsed())
     }
 
     /// The first `bytes` of `source`, after `encoder`'s commands.

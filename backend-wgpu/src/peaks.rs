@@ -1,6 +1,6 @@
 //! Measures the device's bandwidth and its rate of f32 multiply-adds.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use everyarch_backend_api::{DType, Peaks, Result};
 
@@ -8,7 +8,6 @@ use crate::gpu::Gpu;
 use crate::kernel::{ROW_THREADS, kernel};
 use crate::launch::{Call, float};
 use crate::memory_plan::COLUMN_GROUP;
-use crate::weights::random_kernel;
 
 /// Four times the largest cache of a GPU, where the device has that much to spare.
 const STREAMED_BYTES: usize = 512 << 20;
@@ -25,23 +24,15 @@ pub(crate) fn measure(gpu: &Gpu, free: usize) -> Result<Peaks> {
     gpu.checked(|| {
         let sink = gpu.storage(size_of::<u32>())?;
         let groups = PIECE_BYTES / GROUP_BYTES;
+        let fill = kernel!("random").format(DType::F32);
+        let read = kernel!("peak_bandwidth").threads(ROW_THREADS);
         let mut reads = Vec::new();
         for piece in 0..(STREAMED_BYTES.min(free / 4) / PIECE_BYTES).max(1) {
             // Some GPUs compress memory, so zeros would flatter them.
             let source = gpu.storage(PIECE_BYTES)?;
             let args = [piece, 0, groups, GROUP_BYTES / size_of::<f32>(), groups, 0];
-            run(
-                gpu,
-                &[Call::new(gpu, &random_kernel(DType::F32), &[&source], &args)?],
-                groups / COLUMN_GROUP,
-                1,
-            )?;
-            reads.push(Call::new(
-                gpu,
-                &kernel!("peak_bandwidth").threads(ROW_THREADS),
-                &[&source, &sink],
-                &[0],
-            )?);
+            run(gpu, &[Call::new(gpu, &fill, &[&source], &args)?], groups / COLUMN_GROUP, 1)?;
+            reads.push(Call::new(gpu, &read, &[&source, &sink], &[0])?);
         }
         let kernel = kernel!("peak_arithmetic").threads(ROW_THREADS);
         let sums = [Call::new(gpu, &kernel, &[&sink], &[float(-1.0)])?];
@@ -66,13 +57,6 @@ fn groups_per_second(gpu: &Gpu, calls: &[Call], groups: usize) -> Result<f64> {
 }
 
 fn run(gpu: &Gpu, calls: &[Call], groups: usize, rounds: usize) -> Result<Duration> {
-    let mut encoder = gpu.encoder();
-    let mut pass = encoder.begin_compute_pass(&Default::default());
-    for call in calls.iter().cycle().take(rounds * calls.len()) {
-        call.record(&mut pass, &[], [groups, 1, 1]);
-    }
-    drop(pass);
-    let start = Instant::now();
-    gpu.run(encoder)?;
-    Ok(start.elapsed())
+    let launches = calls.iter().cycle().take(rounds * calls.len());
+    gpu.time(|pass| launches.for_each(|call| call.record(pass, &[], [groups, 1, 1])))
 }

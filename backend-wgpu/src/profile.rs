@@ -1,6 +1,6 @@
 //! Times each op of a step.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use everyarch_backend_api::Result;
 use wgpu::{BufferUsages, Features};
@@ -11,7 +11,7 @@ use crate::launch::{Extent, Launch};
 /// Runs `ops`, whose step is on the device already.
 pub(crate) fn time_ops(gpu: &Gpu, ops: &mut [Vec<Launch>], extent: &Extent) -> Result<Vec<Duration>> {
     if !gpu.has(Features::TIMESTAMP_QUERY) {
-        return ops.iter_mut().map(|launches| by_host_clock(gpu, launches, extent)).collect();
+        return ops.iter_mut().map(|launches| gpu.time(|pass| record(pass, launches, extent))).collect();
     }
     let mut times = Vec::new();
     for ops in ops.chunks_mut(wgpu::QUERY_SET_MAX_QUERIES as usize / 2) {
@@ -36,7 +36,7 @@ fn by_timestamps(gpu: &Gpu, ops: &mut [Vec<Launch>], extent: &Extent) -> Result<
         });
         let mut pass =
             encoder.begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes });
-        launches.iter_mut().for_each(|launch| launch.record(&mut pass, extent));
+        record(&mut pass, launches, extent);
     }
     let resolved = gpu.buffer(bytes, BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC)?;
     encoder.resolve_query_set(&query_set, 0..count, &resolved, 0);
@@ -48,13 +48,6 @@ fn by_timestamps(gpu: &Gpu, ops: &mut [Vec<Launch>], extent: &Extent) -> Result<
         .collect())
 }
 
-/// The time includes one round trip to the device.
-fn by_host_clock(gpu: &Gpu, launches: &mut [Launch], extent: &Extent) -> Result<Duration> {
-    let mut encoder = gpu.encoder();
-    let mut pass = encoder.begin_compute_pass(&Default::default());
-    launches.iter_mut().for_each(|launch| launch.record(&mut pass, extent));
-    drop(pass);
-    let start = Instant::now();
-    gpu.run(encoder)?;
-    Ok(start.elapsed())
+fn record(pass: &mut wgpu::ComputePass<'_>, launches: &mut [Launch], extent: &Extent) {
+    launches.iter_mut().for_each(|launch| launch.record(pass, extent));
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use everyarch_backend_api::{DType, Program, Result, Weight, WeightKind, WeightReader, Weights};
 
 use crate::gpu::Gpu;
-use crate::kernel::{Kernel, kernel};
+use crate::kernel::kernel;
 use crate::launch::Call;
 use crate::memory_plan::{COLUMN_GROUP, MAX_GROUPS, MemoryPlan, Stored};
 use crate::tensor::Tensor;
@@ -100,17 +100,13 @@ impl Loader<'_> {
     }
 }
 
-pub(crate) fn random_kernel(dtype: DType) -> Kernel {
-    kernel!("random").format(dtype)
-}
-
 fn randomize(gpu: &Gpu, &Target { stored, weight, dtype, tensor }: &Target<'_>) -> Result<()> {
     let mut encoder = gpu.encoder();
     for part in &tensor.parts {
         let (rows, matrix_rows) = (&part.rows, weight.rows / weight.matrices);
         let args =
             [stored.id.index(), rows.start, rows.len(), weight.columns, matrix_rows, stored.gated.into()];
-        let call = Call::new(gpu, &random_kernel(dtype), &[&part.buffer], &args)?;
+        let call = Call::new(gpu, &kernel!("random").format(dtype), &[&part.buffer], &args)?;
         let groups = rows.len() / COLUMN_GROUP;
         let grid = [groups.min(MAX_GROUPS), 1, groups.div_ceil(MAX_GROUPS)];
         call.record(&mut encoder.begin_compute_pass(&Default::default()), &[], grid);
