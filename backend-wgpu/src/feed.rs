@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bytemuck::{Pod, Zeroable, cast_slice};
 use everyarch_backend_api::{Bias, BlockTable, Limits, MAX_BIASES, Program, Result, Step};
-use wgpu::{Buffer, BufferUsages, CommandEncoder};
+use wgpu::{Buffer, BufferUsages, CommandEncoder, MapMode};
 
 use crate::gpu::{Gpu, Mapping, failed};
 use crate::launch::Extent;
@@ -147,7 +147,7 @@ impl Feed {
     /// Records the copy of the host's arrays to the device's. `staging` is busy until `encoder`'s
     /// commands have run.
     pub(crate) fn upload(&self, staging: &mut Staging, encoder: &mut CommandEncoder) -> Result<()> {
-        staging.mapping.take().map_or(Ok(()), Mapping::finish)?;
+        staging.mapping.finish()?;
         let mut view = staging.buffer.get_mapped_range_mut(..).map_err(failed)?;
         let mut start = 0;
         for Array { host: bytes, device: target } in
@@ -159,7 +159,7 @@ impl Feed {
         }
         drop(view);
         staging.buffer.unmap();
-        staging.map_after(encoder);
+        staging.mapping = Mapping::after(encoder, &staging.buffer, MapMode::Write, staging.buffer.size());
         Ok(())
     }
 }
@@ -167,7 +167,7 @@ impl Feed {
 /// Memory that the host writes and the device copies from. Each step in flight has its own.
 pub(crate) struct Staging {
     buffer: Buffer,
-    mapping: Option<Mapping>,
+    mapping: Mapping,
 }
 
 impl Staging {
@@ -175,12 +175,6 @@ impl Staging {
     pub(crate) fn new(gpu: &Gpu, capacities: &Capacities, encoder: &CommandEncoder) -> Result<Self> {
         let bytes = capacities.total().next_multiple_of(wgpu::MAP_ALIGNMENT as usize);
         let buffer = gpu.buffer(bytes, BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC)?;
-        let mut staging = Self { buffer, mapping: None };
-        staging.map_after(encoder);
-        Ok(staging)
-    }
-
-    fn map_after(&mut self, encoder: &CommandEncoder) {
-        self.mapping = Some(Mapping::after(encoder, &self.buffer, wgpu::MapMode::Write, self.buffer.size()));
+        Ok(Self { mapping: Mapping::after(encoder, &buffer, MapMode::Write, buffer.size()), buffer })
     }
 }

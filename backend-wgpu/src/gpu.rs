@@ -42,7 +42,7 @@ impl Mapping {
     }
 
     /// Call it after [`Gpu::wait`] for the submission.
-    pub(crate) fn finish(self) -> Result<()> {
+    pub(crate) fn finish(&self) -> Result<()> {
         self.0.recv().map_err(failed)?.map_err(failed)
     }
 }
