@@ -28,12 +28,6 @@ pub(crate) struct Stored {
     pub(crate) gated: bool,
 }
 
-impl Stored {
-    pub(crate) fn as_given(id: WeightId) -> Self {
-        Self { id, gated: false }
-    }
-}
-
 pub(crate) struct MemoryPlan {
     pub(crate) weights: Vec<(Stored, Split)>,
     /// Buffers with the same kind of row are split at the same rows, into bands, and an op is launched
@@ -114,12 +108,7 @@ impl MemoryPlan {
                     format!("a vocabulary of {vocabulary} is more than the 16,777,216 that wgpu samples");
                 return Err(Error::new(ErrorKind::Unsupported, message).help("use --device cpu"));
             }
-            let row_bytes = row_bytes(vocabulary);
-            slots = Some(Split {
-                rows: limits.sequences,
-                row_bytes,
-                part_rows: fitting("the logits", row_bytes)?,
-            });
+            slots = Some(Split::new("the logits", limits.sequences, row_bytes(vocabulary), part_limit)?);
         }
 
         let feed = Capacities::new(program, limits);

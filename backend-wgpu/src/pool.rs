@@ -15,7 +15,7 @@ use wgpu::Buffer;
 use crate::feed::{Feed, Section};
 use crate::gpu::Gpu;
 use crate::kernel::{Kernel, PACK, QUAD, shader};
-use crate::refusals::{rows_that_fit, too_large};
+use crate::refusals::too_large;
 use crate::tensor::{Split, Tensor};
 
 /// The most buffers that a kernel binds besides a region's, the block table included.
@@ -50,13 +50,7 @@ impl PoolPlan {
             },
             state_bytes,
         );
-        let regions = layout.regions.iter().map(|&row_bytes| {
-            Ok(Split {
-                rows: blocks,
-                row_bytes,
-                part_rows: rows_that_fit("one KV block", row_bytes, part_limit)?,
-            })
-        });
+        let regions = layout.regions.iter().map(|&row| Split::new("one KV block", blocks, row, part_limit));
         let caches = program.caches().iter().filter(|cache| cache.kind != CacheKind::State);
         let entry_blocks = caches.map(|cache| cache.parts).sum::<usize>().max(1);
         Ok(Self { regions: regions.collect::<Result<_>>()?, layout, entry_blocks })

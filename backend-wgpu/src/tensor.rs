@@ -5,6 +5,7 @@ use std::ops::Range;
 use everyarch_backend_api::{Bytes, Result};
 
 use crate::gpu::Gpu;
+use crate::refusals::rows_that_fit;
 
 /// How a matrix is split.
 #[derive(Clone, Copy, Debug)]
@@ -17,6 +18,11 @@ pub(crate) struct Split {
 }
 
 impl Split {
+    /// The largest parts of at most `limit` bytes. `what` names a row, in case not one fits.
+    pub(crate) fn new(what: &str, rows: usize, row_bytes: usize, limit: usize) -> Result<Self> {
+        Ok(Self { rows, row_bytes, part_rows: rows_that_fit(what, row_bytes, limit)? })
+    }
+
     pub(crate) fn bytes(self) -> Bytes {
         Bytes(self.row_bytes as u64) * self.rows
     }

@@ -10,7 +10,6 @@ use crate::activation::activation_args;
 use crate::kernel::{Kernel, PACK, ROW_THREADS, kernel, shader};
 use crate::launch::{Band, float};
 use crate::matmul::{Variant, variants};
-use crate::memory_plan::Stored;
 
 /// Words in `Route` of `include/routes.wgsl`.
 const ROUTE_WORDS: usize = 5;
@@ -73,7 +72,7 @@ fn lower_mlps(
         let (weight, gated, bias) = (to.program.weight(id), index == 0, mlps.biases.map(|ids| ids[index]));
         let matrix_rows = weight.rows / weight.matrices;
         let epilogue = [sharing, pairs.is_routed.into(), bias.is_some().into(), gated.into()];
-        for part in &to.storage.weights[&Stored { id, gated }].parts {
+        for part in to.parts(id, gated) {
             let shape = [weight.columns.div_ceil(PACK), part.rows.start, part.rows.end, matrix_rows];
             let (buffers, args) =
                 ([input, &part.buffer, to.vector(bias), out, routes], [shape, epilogue, form].concat());

@@ -8,7 +8,6 @@ use crate::activation::activation_args;
 use crate::kernel::{PACK, shader};
 use crate::launch::float;
 use crate::matmul::variants;
-use crate::memory_plan::Stored;
 
 impl Lower for Linear {
     fn needs(&self, _: &Program, _: &Limits) -> Needs {
@@ -28,11 +27,9 @@ impl Lower for Linear {
         let weight_rows = to.program.weight(self.weight).rows;
         let [case, parameter] = activation_args(activation);
         let epilogue = [bias.is_some().into(), float(scale), case, parameter, gated.into()];
-        let stored = |id| &to.storage.weights[&Stored { id, gated }].parts;
-        let (parts, bias) =
-            (stored(self.weight), bias.map_or(&to.storage.unused, |bias| &stored(bias)[0].buffer));
+        let bias = bias.map_or(&to.storage.unused, |bias| &to.parts(bias, gated)[0].buffer);
         for (band, [input, out]) in to.bands([self.input, self.out]) {
-            for part in parts {
+            for part in to.parts(self.weight, gated) {
                 let (buffers, columns) = ([input, &part.buffer, bias, out], part.within(weight_rows));
                 let shape = [to.stride(self.input) / PACK, columns.start, columns.len(), to.stride(self.out)];
                 let args = [&shape[..], &epilogue].concat();

@@ -15,6 +15,7 @@ use crate::launch::{Band, Call, Extent, Launch};
 use crate::memory_plan::{Stored, WORKSPACES};
 use crate::pool::LayerCache;
 use crate::storage::Storage;
+use crate::tensor::Part;
 
 macro_rules! declare {
     ($($module:ident: $name:ident,)*) => {
@@ -137,10 +138,14 @@ impl<'a> Lowering<'a> {
         self.width(value).next_multiple_of(PACK)
     }
 
+    /// A weight, as it is given or [gated](Stored::gated).
+    fn parts(&self, id: WeightId, gated: bool) -> &'a [Part] {
+        &self.storage.weights[&Stored { id, gated }].parts
+    }
+
     /// A gain or a bias, or a stand-in that the launch must not read.
     fn vector(&self, id: impl Into<Option<WeightId>>) -> &'a Buffer {
-        let Storage { weights, unused, .. } = self.storage;
-        id.into().map_or(unused, |id| &weights[&Stored::as_given(id)].parts[0].buffer)
+        id.into().map_or(&self.storage.unused, |id| &self.parts(id, false)[0].buffer)
     }
 
     fn fed(&self, section: Section) -> &'a Buffer {
