@@ -41,26 +41,18 @@ pub(crate) fn variants(
         serves,
         tile,
     };
+    let plain = Kernel::new(plain, shader!("matmul_plain"));
+    let tiled = Kernel::new(tiled, shader!("matmul_tiled"));
     let stream = |rows, serves| {
         variant(Kernel::new(stream, shader!("matmul_stream")).reductions(), serves, [rows, COLUMN_GROUP])
     };
     match settings.form {
-        Form::Plain => {
-            vec![variant(
-                Kernel::new(plain, shader!("matmul_plain")),
-                1..=usize::MAX,
-                [1, THREADS * COLUMN_GROUP],
-            )]
-        }
+        Form::Plain => vec![variant(plain, 1..=usize::MAX, [1, THREADS * COLUMN_GROUP])],
         Form::Tuned if settings.batch_invariant => vec![stream(STREAM_TILE, 1..=usize::MAX)],
         Form::Tuned => vec![
             stream(1, 1..=1),
             stream(STREAM_TILE, 2..=STREAMED_ROWS),
-            variant(
-                Kernel::new(tiled, shader!("matmul_tiled")),
-                STREAMED_ROWS + 1..=usize::MAX,
-                [TILE, TILE],
-            ),
+            variant(tiled, STREAMED_ROWS + 1..=usize::MAX, [TILE, TILE]),
         ],
     }
 }
