@@ -4,7 +4,7 @@ use everyarch_backend_api::{
     BLOCK_TOKENS, Backend, Cache, CacheKind, Error, ErrorKind, Limits, Program, Result, Work,
 };
 use everyarch_engine::cost::{Floors, Link, Rates, Steps};
-use everyarch_engine::{EngineOptions, KvPool, Sizing};
+use everyarch_engine::{Cost, EngineOptions, KvPool, Sizing};
 use serde::Serialize;
 
 use super::Scenario;
@@ -126,18 +126,13 @@ impl<'a> Deployment<'a> {
 
     /// The load at the assumed efficiencies, if there is one to predict and it fits.
     pub(super) fn prediction(&self) -> Result<Option<Prediction>> {
-        let (true, Ok(limits), Some(roofline)) = (self.scenario.predicts, self.limits(), &self.roofline)
-        else {
-            return Ok(None);
-        };
-        Prediction::new(
-            &self.scenario.load,
-            self.arrivals,
-            &self.sizing.programs[0],
-            limits,
-            self.options,
-            roofline,
-        )
-        .map(Some)
+        let roofline = self.roofline.as_ref().filter(|_| self.scenario.predicts && self.limits().is_ok());
+        roofline.map(|roofline| self.prediction_by(roofline)).transpose()
+    }
+
+    /// The load, if each step takes as long as `cost` says.
+    pub(super) fn prediction_by(&self, cost: &dyn Cost) -> Result<Prediction> {
+        let (load, program) = (&self.scenario.load, &self.sizing.programs[0]);
+        Prediction::new(load, self.arrivals, program, self.limits()?, self.options, cost)
     }
 }

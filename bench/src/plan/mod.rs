@@ -15,7 +15,6 @@ use everyarch_engine::{Checkpoint, Cost, EngineOptions};
 pub use self::cards::find_card;
 use self::cards::find_link;
 use self::deployment::Deployment;
-use self::prediction::Prediction;
 pub use self::report::Report;
 pub use self::roofline::Efficiencies;
 use crate::latency::Workload;
@@ -102,23 +101,10 @@ pub fn run(scenario: &Scenario<'_>, hardware: Hardware) -> Result<Report> {
     let device = backend.info().clone();
     let (speeds, prediction) = match deployment.limits() {
         // An emulator's time says nothing about its card.
-        Ok(limits) if scenario.predicts && datasheet.is_none() && !is_emulated(&device) => {
+        Ok(_) if scenario.predicts && datasheet.is_none() && !is_emulated(&device) => {
             let cost = calibration::measure(scenario, backend)?;
             let speeds = deployment.speeds_by(|steps| steps.count * cost.seconds(&steps.mean()));
-            (
-                speeds,
-                Some(
-                    Prediction::new(
-                        &load,
-                        &arrivals,
-                        &deployment.sizing.programs[0],
-                        limits,
-                        options,
-                        &cost,
-                    )?
-                    .calibrated(),
-                ),
-            )
+            (speeds, Some(deployment.prediction_by(&cost)?.calibrated()))
         }
         _ => (deployment.speeds(), deployment.prediction()?),
     };
