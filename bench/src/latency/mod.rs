@@ -12,6 +12,7 @@ use self::ops::Breakdown;
 pub use self::report::Report;
 use self::report::{Floor, Times};
 use crate::batch::{Batcher, RequestShape};
+use crate::setup::{ModelSettings, Setup};
 
 /// The most prompt tokens in a batch, which is all held in memory at once.
 const MAX_BATCH_TOKENS: usize = 1 << 27;
@@ -43,12 +44,8 @@ impl Workload {
         Self { input_len, output_len, batch_size, n: 1, num_iters: 1, num_iters_warmup: 1 }
     }
 
-    /// Refuses a workload that `context` would cut short, since its times would look too good.
-    pub fn check(&self, context: usize) -> Result<()> {
-        self.check_with(context, |total| format!("use --max-model-len {total}"))
-    }
-
-    /// The same for the context that a model would have, before its weights are loaded.
+    /// Refuses a workload that the model's context would cut short, since its times would look too good. The
+    /// weights need not be loaded.
     pub fn check_model(&self, checkpoint: &Checkpoint, options: &EngineOptions) -> Result<()> {
         let own = checkpoint.config().context;
         self.check_with(options.max_model_len.unwrap_or(own), |total| {
@@ -130,5 +127,10 @@ pub fn run(engine: &Engine, model: &str, workload: &Workload) -> Result<Report> 
     let traces = (0..num_iters.min(TRACED_BATCHES)).map(trace).collect::<Result<Vec<_>>>()?;
     let steps = Breakdown::new(&engine.programs()[0], workload, &traces);
     let floors = Floors::new(engine.programs(), Rates::of(&info.device, || engine.peaks())?);
-    Report::new(engine, model, *workload, times, Floor::new(&floors, workload), steps)
+    let floor = Floor::new(&floors, workload);
+    let setup = Setup::new(model, &info.device, info.dtype, info.form, ModelSettings::in_engine(info));
+    let mut kernels: Vec<_> = engine.kernels()?.used.into_iter().map(|used| used.kernel).collect();
+    kernels.sort();
+    let (flags, workload) = (report::flags(info), *workload);
+    Ok(Report { benchmark: "latency", setup, flags, kernels, workload, times, floor, steps })
 }

@@ -2,33 +2,32 @@
 
 use std::fmt;
 
-use everyarch_backend_api::Result;
+use everyarch_engine::EngineInfo;
 use everyarch_engine::cost::{Floors, Rates};
-use everyarch_engine::{Engine, EngineInfo};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::Workload;
 use super::ops::Breakdown;
 use crate::batch::Timing;
-use crate::setup::{ModelSettings, Setup};
+use crate::setup::Setup;
 use crate::statistics::Summary;
 
 /// The results. Its `Display` is a table, and its fields are described in `docs/reference/file-formats.md`.
 #[derive(Debug, Serialize)]
 pub struct Report {
-    benchmark: &'static str,
+    pub(super) benchmark: &'static str,
     #[serde(flatten)]
-    setup: Setup,
-    flags: Value,
-    kernels: Vec<String>,
+    pub(super) setup: Setup,
+    pub(super) flags: Value,
+    pub(super) kernels: Vec<String>,
     #[serde(flatten)]
-    workload: Workload,
+    pub(super) workload: Workload,
     #[serde(flatten)]
-    times: Times,
+    pub(super) times: Times,
     #[serde(flatten)]
-    floor: Floor,
-    steps: Breakdown,
+    pub(super) floor: Floor,
+    pub(super) steps: Breakdown,
 }
 
 #[derive(Debug, Serialize)]
@@ -113,7 +112,7 @@ impl Floor {
 }
 
 /// The pool's size is left to the flag, since on a CPU it follows the free memory.
-fn flags(info: &EngineInfo) -> Value {
+pub(super) fn flags(info: &EngineInfo) -> Value {
     let options = &info.options;
     json!({
         "max_model_len": info.max_model_len,
@@ -127,23 +126,6 @@ fn flags(info: &EngineInfo) -> Value {
         "enforce_eager": !options.graphs,
         "disable_custom_all_reduce": !options.custom_all_reduce,
     })
-}
-
-impl Report {
-    pub(super) fn new(
-        engine: &Engine,
-        model: &str,
-        workload: Workload,
-        times: Times,
-        floor: Floor,
-        steps: Breakdown,
-    ) -> Result<Self> {
-        let info = engine.info();
-        let setup = Setup::new(model, &info.device, info.dtype, info.form, ModelSettings::in_engine(info));
-        let mut kernels: Vec<_> = engine.kernels()?.used.into_iter().map(|used| used.kernel).collect();
-        kernels.sort();
-        Ok(Self { benchmark: "latency", setup, flags: flags(info), kernels, workload, times, floor, steps })
-    }
 }
 
 impl fmt::Display for Report {
