@@ -34,29 +34,20 @@ pub struct Sizes {
 impl Sizes {
     /// Steps from bandwidth-bound to arithmetic-bound, within a model's context.
     pub fn usual(context: usize) -> Self {
-        Self::within(context, &[1, 8, 32], 512, &[128, 512, 2048], 7)
+        Self { batch_sizes: vec![1, 8, 32], kv_len: 512, prompt_lens: vec![128, 512, 2048], num_iters: 7 }
+            .within(context)
     }
 
     /// A few short steps, which show that the benchmark runs.
     pub fn small(context: usize) -> Self {
-        Self::within(context, &[1, 4], 16, &[48], 1)
+        Self { batch_sizes: vec![1, 4], kv_len: 16, prompt_lens: vec![48], num_iters: 1 }.within(context)
     }
 
-    fn within(
-        context: usize,
-        batch_sizes: &[usize],
-        kv_len: usize,
-        prompts: &[usize],
-        num_iters: usize,
-    ) -> Self {
-        let mut prompt_lens: Vec<_> = prompts.iter().map(|&length| length.min(context)).collect();
-        prompt_lens.dedup();
-        Self {
-            batch_sizes: batch_sizes.into(),
-            kv_len: kv_len.min(context.saturating_sub(1)),
-            prompt_lens,
-            num_iters,
-        }
+    fn within(mut self, context: usize) -> Self {
+        self.kv_len = self.kv_len.min(context.saturating_sub(1));
+        self.prompt_lens.iter_mut().for_each(|length| *length = context.min(*length));
+        self.prompt_lens.dedup();
+        self
     }
 
     fn longest(&self) -> usize {
@@ -66,18 +57,16 @@ impl Sizes {
     /// Refuses steps that are empty, or longer than a model's context.
     pub fn check(&self, context: usize) -> Result<()> {
         let counts = [self.kv_len, self.num_iters];
-        let (message, help) =
-            if self.batch_sizes.iter().chain(&self.prompt_lens).chain(&counts).any(|&n| n == 0) {
-                (format!("{self:?} has an empty step"), "make each length and count at least 1")
-            } else if self.longest() > context {
-                (
-                    format!("a step reaches {} tokens, but the context is {context}", self.longest()),
-                    "lower --kv-len or --prompt-lens, or raise --max-model-len",
-                )
-            } else {
-                return Ok(());
-            };
-        Err(Error::new(ErrorKind::Invalid, message).help(help))
+        if self.batch_sizes.iter().chain(&self.prompt_lens).chain(&counts).any(|&n| n == 0) {
+            return Err(Error::new(ErrorKind::Invalid, format!("{self:?} has an empty step"))
+                .help("make each length and count at least 1"));
+        }
+        if self.longest() > context {
+            let message = format!("a step reaches {} tokens, but the context is {context}", self.longest());
+            return Err(Error::new(ErrorKind::Invalid, message)
+                .help("lower --kv-len or --prompt-lens, or raise --max-model-len"));
+        }
+        Ok(())
     }
 
     /// Prefill steps reuse the blocks of the decode steps, which run first.
@@ -115,15 +104,12 @@ fn fit(
         }
         if sizes.batch_sizes.len() <= 1 {
             let device = &backend.info().name;
-            return Err(Error::new(
-                ErrorKind::OutOfMemory,
-                format!(
-                    "{model} needs {weights} for its weights and {rest} to run, but {device} has {free} free"
-                ),
-            )
-            .help(
-                "use smaller steps, or a config with a lower num_hidden_layers: its kernels are the same",
-            ));
+            let message = format!(
+                "{model} needs {weights} for its weights and {rest} to run, but {device} has {free} free"
+            );
+            let help =
+                "use smaller steps, or a config with a lower num_hidden_layers: its kernels are the same";
+            return Err(Error::new(ErrorKind::OutOfMemory, message).help(help));
         }
         left_out.extend(sizes.batch_sizes.pop());
     }
