@@ -3,6 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::metrics::Latency;
+use super::prompts::{Dataset, DatasetFile};
 use super::report::Report;
 use super::request::{Outcome, Status};
 use super::secrets::Secrets;
@@ -96,21 +97,22 @@ impl Report {
         fields
     }
 
-    pub(super) fn dataset(&self) -> Value {
-        let (dataset, load) = (&self.options.dataset, &self.options.load);
-        match dataset.file() {
-            Some(file) => json!({
-                "name": dataset.name(),
-                "file": file.path.file_name().map(|name| name.to_string_lossy()),
-                "output_len": file.output_len,
-            }),
-            None => json!({
-                "name": dataset.name(),
+    fn dataset(&self) -> Value {
+        let load = &self.options.load;
+        let of_file = |name: &str, file: &DatasetFile| {
+            let file_name = file.path.file_name().map(|name| name.to_string_lossy());
+            json!({"name": name, "file": file_name, "output_len": file.output_len})
+        };
+        match &self.options.dataset {
+            Dataset::ShareGpt(file) => of_file("sharegpt", file),
+            Dataset::Custom { file, .. } => of_file("custom", file),
+            Dataset::Random { prefix_len } => json!({
+                "name": "random",
                 "mean_input_len": load.input.mean(),
                 "max_input_len": load.input.max(),
                 "mean_output_len": load.output.mean(),
                 "max_output_len": load.output.max(),
-                "prefix_len": dataset.prefix_len(),
+                "prefix_len": prefix_len,
             }),
         }
     }

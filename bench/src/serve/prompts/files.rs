@@ -68,7 +68,6 @@ impl TryFrom<Value> for Count {
 
 /// At least one prompt.
 pub(super) fn prompts(
-    dataset: &Dataset,
     options: &Options,
     vocabulary: &Result<Vocabulary>,
     random: &mut Xoshiro256PlusPlus,
@@ -80,7 +79,7 @@ pub(super) fn prompts(
         })
     };
     let wanted = options.load.num_prompts;
-    match dataset {
+    match &options.dataset {
         Dataset::Random { .. } => unreachable!("random prompts have no file"),
         Dataset::ShareGpt(file) => {
             let conversations = records(&file.path, SHAREGPT)?;

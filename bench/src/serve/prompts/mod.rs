@@ -51,21 +51,6 @@ pub struct DatasetFile {
 }
 
 impl Dataset {
-    pub(super) fn name(&self) -> &'static str {
-        match self {
-            Self::Random { .. } => "random",
-            Self::ShareGpt(_) => "sharegpt",
-            Self::Custom { .. } => "custom",
-        }
-    }
-
-    pub(super) fn file(&self) -> Option<&DatasetFile> {
-        match self {
-            Self::Random { .. } => None,
-            Self::ShareGpt(file) | Self::Custom { file, .. } => Some(file),
-        }
-    }
-
     pub(super) fn prefix_len(&self) -> usize {
         if let Self::Random { prefix_len } = self { *prefix_len } else { 0 }
     }
@@ -130,7 +115,7 @@ impl Prompts {
                 }
                 words.prompts(&load.arrivals(options.seed), prefix_len, &mut random)?
             }
-            dataset => files::prompts(dataset, options, &vocabulary, &mut random)?,
+            _ => files::prompts(options, &vocabulary, &mut random)?,
         };
         load.num_prompts = timed.len();
         timed
