@@ -130,7 +130,7 @@ impl Prompts {
         at_most(options.num_warmups, input_len)?;
         let mut fresh = Xoshiro256PlusPlus::from_rng(&mut rand::rng());
         let warm_up = (0..options.num_warmups)
-            .map(|_| words.prompt(input_len, output_len.min(WARM_UP_OUTPUT), &mut fresh))
+            .map(|_| words.prompt(&[], input_len, output_len.min(WARM_UP_OUTPUT), &mut fresh))
             .collect::<Result<_>>()?;
         Ok(Self { warm_up, timed })
     }

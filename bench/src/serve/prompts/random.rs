@@ -46,37 +46,24 @@ impl<'a> Words<'a> {
         prefix_len: usize,
         random: &mut Xoshiro256PlusPlus,
     ) -> Result<Vec<Prompt>> {
-        let prefix: String = self.draw(prefix_len, random).collect();
-        arrivals
-            .iter()
-            .map(|a| self.prompt_after(&prefix, prefix_len, a.input_len, a.output_len, random))
-            .collect()
+        let prefix: Vec<_> = self.draw(prefix_len, random).collect();
+        arrivals.iter().map(|a| self.prompt(&prefix, a.input_len, a.output_len, random)).collect()
     }
 
-    /// `input_len` includes any token that the server adds, such as BOS.
+    /// `own_len` tokens after the pieces of `prefix`. That includes any token that the server adds, such as BOS.
     pub(super) fn prompt(
         &self,
-        input_len: usize,
-        output_len: usize,
-        random: &mut Xoshiro256PlusPlus,
-    ) -> Result<Prompt> {
-        self.prompt_after("", 0, input_len, output_len, random)
-    }
-
-    fn prompt_after(
-        &self,
-        prefix: &str,
-        prefix_len: usize,
+        prefix: &[&str],
         own_len: usize,
         output_len: usize,
         random: &mut Xoshiro256PlusPlus,
     ) -> Result<Prompt> {
-        let wanted = prefix_len + own_len;
+        let wanted = prefix.len() + own_len;
         let added = self.vocabulary.map_or(Ok(0), |vocabulary| vocabulary.count(""))?;
         let mut pieces: Vec<_> = self.draw(own_len.saturating_sub(added).max(1), random).collect();
         let mut prompt = Prompt { due: 0.0, text: String::new(), input_len: 0, output_len };
         for _ in 0..ROUNDS {
-            prompt.text = prefix.to_owned() + &pieces.concat();
+            prompt.text = prefix.iter().chain(&pieces).copied().collect();
             prompt.input_len =
                 self.vocabulary.map_or(Ok(wanted), |vocabulary| vocabulary.count(&prompt.text))?;
             if prompt.input_len == wanted {
