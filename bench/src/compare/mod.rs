@@ -91,26 +91,21 @@ impl Comparison {
         if measures.is_empty() && failed_requests.is_none() {
             return refuse("have no measurement in common".into(), "run both with the same flags");
         }
-        let unmatched = |of: &Saved, side: &str| {
-            let alone =
-                of.measures.iter().filter(|measure| measures.iter().all(|row| row.name != measure.name));
-            alone
-                .map(|measure| format!("{side}: {} has nothing to be compared with.", measure.name))
-                .collect::<Vec<_>>()
-        };
-        let cautions = [(&old, "old"), (&new, "new")].into_iter().flat_map(|(result, side)| {
-            result
-                .warnings
-                .iter()
-                .map(move |warning| format!("{side}: {warning}"))
-                .chain(unmatched(result, side))
-        });
+        let mut cautions = vec![];
+        for (result, side) in [(&old, "old"), (&new, "new")] {
+            cautions.extend(result.warnings.iter().map(|warning| format!("{side}: {warning}")));
+            for saved::Measure { name, .. } in &result.measures {
+                if measures.iter().all(|row| row.name != *name) {
+                    cautions.push(format!("{side}: {name} has nothing to be compared with."));
+                }
+            }
+        }
         Ok(Self {
             benchmark: old.benchmark,
             regression: measures.iter().any(|row| row.verdict == Verdict::Worse)
                 || failed_requests.as_ref().is_some_and(|failed| failed.regression),
             threshold,
-            cautions: cautions.collect(),
+            cautions,
             steps: Attribution::between(&old.steps, &new.steps, threshold, FALSE_ALARMS),
             differences: Difference::between(&old.settings, &new.settings),
             measures,

@@ -13,7 +13,7 @@ const LEAST_SHARE: f64 = 0.1;
 const MAIN_SHARE: f64 = 0.5;
 
 /// One kind of step, as a benchmark saved it.
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 pub(super) struct Step {
     kind: String,
     sequences: Option<u64>,
@@ -25,7 +25,7 @@ pub(super) struct Step {
     ops: Vec<Line>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 pub(super) struct Line {
     name: String,
     microseconds: f64,
@@ -45,16 +45,8 @@ impl Step {
     pub(super) fn mean_of(steps: u32, mut ops: Vec<Line>) -> Self {
         ops.iter_mut().for_each(|op| op.microseconds /= f64::from(steps));
         let microseconds = ops.iter().map(|op| op.microseconds).sum();
-        let total = Line { name: String::new(), microseconds, samples: vec![] };
-        Self {
-            kind: "the mean step".into(),
-            sequences: None,
-            tokens: None,
-            kv_len: None,
-            kernels: vec![],
-            total,
-            ops,
-        }
+        let total = Line { microseconds, ..Line::default() };
+        Self { kind: "the mean step".into(), total, ops, ..Self::default() }
     }
 
     pub(super) fn name(&self) -> String {

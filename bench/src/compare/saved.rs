@@ -51,6 +51,7 @@ const SETTINGS: [&str; 21] = [
     "total_output_tokens",
 ];
 
+#[derive(Default)]
 pub(super) struct Saved {
     pub(super) benchmark: &'static str,
     pub(super) load: Settings,
@@ -171,15 +172,8 @@ impl Saved {
         let pick = |keys: &[&str]| {
             flatten(&keys.iter().map(|&key| (key.into(), file[key].clone())).collect::<Map<_, _>>())
         };
-        let saved = Self {
-            benchmark: "",
-            load: pick(&LOAD),
-            settings: pick(&SETTINGS),
-            measures: vec![],
-            steps: vec![],
-            failed: None,
-            warnings: file["warning"].as_str().map(printable).into_iter().collect(),
-        };
+        let warnings = file["warning"].as_str().map(printable).into_iter().collect();
+        let saved = Self { load: pick(&LOAD), settings: pick(&SETTINGS), warnings, ..Self::default() };
         match file["benchmark"].as_str().unwrap_or_default() {
             "serve" => saved.with_serve(fields(file)?),
             "latency" => Ok(saved.with_latency(fields(file)?)),
