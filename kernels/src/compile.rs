@@ -104,28 +104,17 @@ fn first_word(text: &str) -> &str {
     text.trim_start().split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap_or_default()
 }
 
-/// Each kernel's part of `text`, where `marker` comes just before its name.
-fn for_each_section(
-    text: &str,
-    marker: &str,
-    kernels: &mut Kernels,
-    mut visit: impl FnMut(&mut Kernel, &str),
-) {
-    for section in text.split(marker).skip(1) {
-        if let Some(kernel) = kernels.get_mut(first_word(section)) {
-            visit(kernel, section);
-        }
+/// `marker` comes just before each kernel's name.
+fn count_matrix_instructions(assembly: &str, marker: &str, mnemonic: &str, kernels: &mut Kernels) {
+    for code in assembly.split(marker).skip(1) {
+        let Some(kernel) = kernels.get_mut(first_word(code)) else { continue };
+        kernel.matrix_instructions = code.matches(mnemonic).count() as u32;
     }
 }
 
-fn count_matrix_instructions(assembly: &str, marker: &str, mnemonic: &str, kernels: &mut Kernels) {
-    for_each_section(assembly, marker, kernels, |kernel, code| {
-        kernel.matrix_instructions = code.matches(mnemonic).count() as u32;
-    });
-}
-
 fn read_ptxas_report(report: &str, kernels: &mut Kernels) {
-    for_each_section(report, "Compiling entry function '", kernels, |kernel, section| {
+    for section in report.split("Compiling entry function '").skip(1) {
+        let Some(kernel) = kernels.get_mut(first_word(section)) else { continue };
         let before = |unit: &str| {
             let number = section.split_once(unit).and_then(|(text, _)| text.split_whitespace().last());
             number.and_then(|number| number.parse().ok()).unwrap_or(0)
@@ -134,7 +123,7 @@ fn read_ptxas_report(report: &str, kernels: &mut Kernels) {
         kernel.static_shared_bytes = kernel.static_shared_bytes.max(before(" bytes smem"));
         kernel.spilled_bytes =
             kernel.spilled_bytes.max(before(" bytes stack frame")).max(before(" bytes spill stores"));
-    });
+    }
 }
 
 fn read_amd_metadata(assembly: &str, kernels: &mut Kernels) {
