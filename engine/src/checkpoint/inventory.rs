@@ -8,7 +8,6 @@ use everyarch_backend_api::{Error, ErrorKind, Result};
 use super::names::{self, EMBEDDING, HEAD};
 use super::packed::PackedMatrix;
 use super::quantization::PackedFormat;
-use super::shards::StoredTensor;
 use super::tensor::Tensor;
 use super::{Grouping, Part, Role, view};
 
@@ -87,7 +86,7 @@ pub(crate) struct Stored {
 impl Stored {
     pub(super) fn new(
         checkpoint: &str,
-        tensors: BTreeMap<String, StoredTensor>,
+        tensors: BTreeMap<String, Tensor>,
         Expected { format, tied }: Expected<'_>,
     ) -> Result<Self> {
         let mut dense = names::language_model(tensors);

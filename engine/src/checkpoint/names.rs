@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::shards::StoredTensor;
 use super::tensor::Tensor;
 
 /// The module that turns tokens into rows.
@@ -21,13 +20,13 @@ const PREFIXES: [&str; 6] = [
 ];
 
 /// The tensors of the decoder and its head, under the names that they have in a model with only text.
-pub(super) fn language_model(tensors: BTreeMap<String, StoredTensor>) -> BTreeMap<String, Tensor> {
+pub(super) fn language_model(tensors: BTreeMap<String, Tensor>) -> BTreeMap<String, Tensor> {
     let is_used = |prefix: &&str| {
         tensors.keys().any(|name| name.strip_prefix(prefix).is_some_and(|rest| rest.starts_with("layers.")))
     };
     let prefix = PREFIXES.into_iter().find(is_used).unwrap_or("model.");
     let (mut own, mut others, mut skipped) = (BTreeMap::new(), BTreeSet::new(), 0);
-    for (name, stored) in tensors {
+    for (name, tensor) in tensors {
         let local = name.trim_start_matches("model.").trim_start_matches("language_model.");
         let module = local.split('.').next().unwrap_or_default();
         // With no prefix, only the module's name tells the decoder from a value head or a draft head.
@@ -41,7 +40,7 @@ pub(super) fn language_model(tensors: BTreeMap<String, StoredTensor>) -> BTreeMa
                 continue;
             }
         };
-        own.insert(key, Tensor { name, stored });
+        own.insert(key, tensor);
     }
     if skipped > 0 {
         let others = Vec::from_iter(others).join(", ");

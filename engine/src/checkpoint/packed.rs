@@ -41,9 +41,9 @@ impl PackedMatrix {
         let mut matrix = |suffix: &str| {
             let missing = format!("the packed module {module:?} has no {suffix}");
             let tensor = take(suffix).ok_or_else(|| Error::new(ErrorKind::Weights, missing).help(DAMAGED))?;
-            match *tensor.shape() {
+            match tensor.shape[..] {
                 [rows @ 1..=MAX_COLUMNS, columns @ 1..=MAX_COLUMNS] => Ok((tensor, [rows, columns])),
-                _ => Err(damaged(&tensor, format!("has the shape {:?}, which is no matrix", tensor.shape()))),
+                _ => Err(damaged(&tensor, format!("has the shape {:?}, which is no matrix", tensor.shape))),
             }
         };
         let (codes, [code_rows, _]) = matrix("qweight")?;
@@ -59,10 +59,10 @@ impl PackedMatrix {
         for (tensor, wanted) in
             [(&zeros, [groups, words(bits)]), (&codes, [code_rows, if is_awq { words(bits) } else { rows }])]
         {
-            if tensor.shape() != wanted {
+            if tensor.shape != wanted {
                 let what = format!(
                     "has the shape {:?}, but {format} and its scales make it {wanted:?}",
-                    tensor.shape()
+                    tensor.shape
                 );
                 return Err(damaged(tensor, what));
             }
@@ -106,7 +106,7 @@ pub(super) fn damaged(tensor: &Tensor, what: String) -> Error {
 }
 
 fn require_words(tensor: &Tensor) -> Result<()> {
-    match tensor.stored.dtype {
+    match tensor.dtype {
         Dtype::I32 | Dtype::U32 => Ok(()),
         other => Err(damaged(tensor, format!("is {other:?}, but must be I32"))),
     }
@@ -117,14 +117,14 @@ fn read_groups(g_idx: &Tensor, columns: usize, groups: usize) -> Result<Option<V
     if g_idx.bytes() == 0 {
         return Ok(None);
     }
-    if g_idx.shape() != [columns] {
+    if g_idx.shape != [columns] {
         return Err(damaged(
             g_idx,
-            format!("has the shape {:?}, but there are {columns} columns", g_idx.shape()),
+            format!("has the shape {:?}, but there are {columns} columns", g_idx.shape),
         ));
     }
     let bytes = g_idx.read_range(0..g_idx.bytes())?;
-    let ids: Vec<i64> = match g_idx.stored.dtype {
+    let ids: Vec<i64> = match g_idx.dtype {
         Dtype::I64 => bytes.as_chunks().0.iter().map(|&id| i64::from_le_bytes(id)).collect(),
         _ => {
             require_words(g_idx)?;

@@ -6,12 +6,13 @@ use everyarch_backend_api::Result;
 use safetensors::tensor::Metadata;
 
 use super::json;
-use super::shards::{Shard, StoredTensor};
+use super::shards::Shard;
+use super::tensor::Tensor;
 
 /// The format's own bound on a header.
 const MAX_HEADER: u64 = 100_000_000;
 
-pub(super) fn read(shard: &Arc<Shard>) -> Result<Vec<(String, StoredTensor)>> {
+pub(super) fn read(shard: &Arc<Shard>) -> Result<Vec<Tensor>> {
     let mut length = [0; 8];
     shard.require_size(8)?;
     shard.read(0, &mut length)?;
@@ -28,18 +29,13 @@ pub(super) fn read(shard: &Arc<Shard>) -> Result<Vec<(String, StoredTensor)>> {
         .map_err(|error| json::damaged(&shard.path, format_args!("has a damaged header: {error}")))?;
     shard.require_size(data.saturating_add(metadata.data_len() as u64))?;
 
-    let tensors = metadata.tensors().into_iter().map(|(name, info)| {
-        let offset = data + info.data_offsets.0 as u64;
-        (
-            name,
-            StoredTensor {
-                shard: shard.clone(),
-                offset,
-                dtype: info.dtype,
-                shape: info.shape.clone(),
-                strides: None,
-            },
-        )
+    let tensors = metadata.tensors().into_iter().map(|(name, info)| Tensor {
+        name,
+        shard: shard.clone(),
+        offset: data + info.data_offsets.0 as u64,
+        dtype: info.dtype,
+        shape: info.shape.clone(),
+        strides: None,
     });
     Ok(tensors.collect())
 }

@@ -8,10 +8,10 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use everyarch_backend_api::{Error, ErrorKind, Result};
-use safetensors::Dtype;
 
 use super::json::{self, JsonFile};
 use super::source::{QUANTIZE_CONFIG, Source};
+use super::tensor::Tensor;
 use super::{LoadFormat, safetensors_header, torch};
 
 /// An open file. It is read rather than mapped: page faults crawl on some file systems, and a
@@ -47,27 +47,6 @@ impl Shard {
         }
         let what = format_args!("is cut short: it has {} bytes, but needs {needed}", self.size);
         Err(json::damaged(&self.path, what))
-    }
-}
-
-/// A tensor, wholly inside its file and little-endian. Two may overlap.
-#[derive(Clone, Debug)]
-pub(super) struct StoredTensor {
-    pub(super) shard: Arc<Shard>,
-    pub(super) offset: u64,
-    pub(super) dtype: Dtype,
-    pub(super) shape: Vec<usize>,
-    /// In values, unless it is row-major and without gaps.
-    pub(super) strides: Option<Vec<usize>>,
-}
-
-impl StoredTensor {
-    /// Fills `out` with whole values, from the byte `start` in row-major order.
-    pub(super) fn read(&self, start: usize, out: &mut [u8]) -> Result<()> {
-        match &self.strides {
-            Some(strides) => torch::gather(self, strides, start, out),
-            None => self.shard.read(self.offset + start as u64, out),
-        }
     }
 }
 
@@ -142,7 +121,7 @@ impl Container {
 }
 
 /// As in transformers, a file's name tells its format, whichever index lists it.
-fn tensors_in(path: &Path) -> Result<Vec<(String, StoredTensor)>> {
+fn tensors_in(path: &Path) -> Result<Vec<Tensor>> {
     let shard = Arc::new(Shard::open(path)?);
     if is_safetensors(path) { safetensors_header::read(&shard) } else { torch::read(&shard) }
 }
@@ -167,7 +146,7 @@ pub(super) fn open(
     source: &Source,
     format: LoadFormat,
     named: Option<&str>,
-) -> Result<BTreeMap<String, StoredTensor>> {
+) -> Result<BTreeMap<String, Tensor>> {
     let Files { paths, are_listed } = match named {
         None => choose(source, Container::allowed_by(format))?,
         Some(name) => match source.file(name)? {
@@ -182,9 +161,9 @@ pub(super) fn open(
     };
     let (mut tensors, mut repeated) = (BTreeMap::new(), None);
     for path in paths {
-        for (name, tensor) in tensors_in(&path)? {
-            if let Some(other) = tensors.insert(name.clone(), tensor) {
-                let (first, second) = (other.shard.path.display(), path.display());
+        for tensor in tensors_in(&path)? {
+            if let Some(other) = tensors.insert(tensor.name.clone(), tensor) {
+                let (name, first, second) = (&other.name, other.shard.path.display(), path.display());
                 repeated.get_or_insert_with(|| format!("{name:?} is in both {first} and {second}"));
             }
         }

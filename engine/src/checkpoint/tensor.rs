@@ -7,31 +7,31 @@ use std::sync::Arc;
 use everyarch_backend_api::{DType, Error, ErrorKind, Result};
 use safetensors::Dtype;
 
-use super::shards::StoredTensor;
+use super::shards::Shard;
+use super::torch;
 
 /// Bytes in one read: enough for full speed from a disk or a network drive.
 pub(super) const READ_BYTES: usize = 8 << 20;
 
+/// Wholly inside its file, and little-endian. Two may overlap.
 #[derive(Clone, Debug)]
 pub(super) struct Tensor {
     pub(super) name: String,
-    pub(super) stored: StoredTensor,
+    pub(super) shard: Arc<Shard>,
+    pub(super) offset: u64,
+    pub(super) dtype: Dtype,
+    pub(super) shape: Vec<usize>,
+    /// In values, unless it is row-major and without gaps.
+    pub(super) strides: Option<Vec<usize>>,
 }
 
 impl Tensor {
     pub(super) fn error(&self, kind: ErrorKind, what: impl Display) -> Error {
-        Error::new(
-            kind,
-            format!("{} in {} {what}", self.name.escape_debug(), self.stored.shard.path.display()),
-        )
-    }
-
-    pub(super) fn shape(&self) -> &[usize] {
-        &self.stored.shape
+        Error::new(kind, format!("{} in {} {what}", self.name.escape_debug(), self.shard.path.display()))
     }
 
     pub(super) fn require_shape(&self, shape: &[usize]) -> Result<()> {
-        if self.shape() == shape { Ok(()) } else { Err(self.misshapen(self.shape(), shape)) }
+        if self.shape == shape { Ok(()) } else { Err(self.misshapen(&self.shape, shape)) }
     }
 
     pub(super) fn misshapen(&self, own: &[usize], wanted: &[usize]) -> Error {
@@ -41,7 +41,7 @@ impl Tensor {
 
     /// The format of a tensor that must be of floats.
     pub(super) fn float_type(&self) -> Result<DType> {
-        match self.stored.dtype {
+        match self.dtype {
             Dtype::F16 => Ok(DType::F16),
             Dtype::BF16 => Ok(DType::BF16),
             Dtype::F32 => Ok(DType::F32),
@@ -52,12 +52,15 @@ impl Tensor {
     }
 
     pub(super) fn bytes(&self) -> usize {
-        self.shape().iter().product::<usize>() * self.stored.dtype.bitsize() / 8
+        self.shape.iter().product::<usize>() * self.dtype.bitsize() / 8
     }
 
-    /// Fills `out` from the tensor's byte `start`.
+    /// Fills `out` with whole values, from the byte `start` in row-major order.
     pub(super) fn read(&self, start: usize, out: &mut [u8]) -> Result<()> {
-        self.stored.read(start, out)
+        match &self.strides {
+            Some(strides) => torch::gather(self, strides, start, out),
+            None => self.shard.read(self.offset + start as u64, out),
+        }
     }
 
     pub(super) fn read_range(&self, bytes: Range<usize>) -> Result<Vec<u8>> {
@@ -85,11 +88,13 @@ impl Tensor {
 
     /// Whether both have the same bits.
     pub(super) fn equals(&self, other: &Self) -> Result<bool> {
-        let (a, b) = (&self.stored, &other.stored);
-        if (a.dtype, &a.shape) != (b.dtype, &b.shape) {
+        if (self.dtype, &self.shape) != (other.dtype, &other.shape) {
             return Ok(false);
         }
-        if !(Arc::ptr_eq(&a.shard, &b.shard) && a.offset == b.offset && a.strides == b.strides) {
+        if !(Arc::ptr_eq(&self.shard, &other.shard)
+            && self.offset == other.offset
+            && self.strides == other.strides)
+        {
             for (a, b) in self.pieces().zip(other.pieces()) {
                 if a? != b? {
                     return Ok(false);

@@ -1,12 +1,11 @@
 //! Cuts a matrix out of a tensor of more dimensions, without reading it.
 
 use super::recipe::{Fused, Part, Role};
-use super::shards::StoredTensor;
 use super::tensor::Tensor;
 
 /// The matrix or vector that `part` means, of a tensor that has the [shape](Part::tensor_shape) it wants.
 pub(super) fn of(tensor: &Tensor, part: &Part) -> Tensor {
-    let strides = tensor.stored.strides.clone().unwrap_or_else(|| row_major(tensor.shape()));
+    let strides = tensor.strides.clone().unwrap_or_else(|| row_major(&tensor.shape));
     let Some(Fused { expert, half, transposed, .. }) = part.fused else {
         return match part.role {
             Role::Convolution => strided(tensor, 0, &part.shape, vec![strides[0], strides[2]]),
@@ -34,12 +33,10 @@ fn row_major(shape: &[usize]) -> Vec<usize> {
 
 /// `first` and `strides` count values.
 fn strided(tensor: &Tensor, first: usize, shape: &[usize], strides: Vec<usize>) -> Tensor {
-    let stored = StoredTensor {
-        shard: tensor.stored.shard.clone(),
-        offset: tensor.stored.offset + (first * tensor.stored.dtype.bitsize() / 8) as u64,
-        dtype: tensor.stored.dtype,
+    Tensor {
+        offset: tensor.offset + (first * tensor.dtype.bitsize() / 8) as u64,
         shape: shape.to_vec(),
         strides: (strides != row_major(shape)).then_some(strides),
-    };
-    Tensor { name: tensor.name.clone(), stored }
+        ..tensor.clone()
+    }
 }

@@ -26,7 +26,7 @@ impl Blocks {
 
     /// A way through the rows of a tensor that has two dimensions, best taken in order.
     pub(super) fn rows<'a>(&'a self, tensor: &'a Tensor) -> Rows<'a> {
-        let row_bytes = tensor.bytes() / tensor.shape()[0];
+        let row_bytes = tensor.bytes() / tensor.shape[0];
         Rows { blocks: self, tensor, row_bytes, block_rows: (READ_BYTES / row_bytes).max(1), current: None }
     }
 
@@ -39,7 +39,7 @@ impl Blocks {
         let block = Block::default();
         latest.push_front((tensor.name.clone(), first, block.clone()));
         // A few rows of a transposed tensor take as many reads as a block of them.
-        latest.truncate(if tensor.stored.strides.is_some() { SHARED_BLOCKS } else { self.capacity });
+        latest.truncate(if tensor.strides.is_some() { SHARED_BLOCKS } else { self.capacity });
         block
     }
 }

@@ -20,7 +20,7 @@ pub(super) struct DensePart {
 
 impl DensePart {
     pub(super) fn new(tensor: Tensor, rows: Picks, columns: Picks) -> Result<Self> {
-        let width = tensor.shape().get(1).copied().unwrap_or(1);
+        let width = tensor.shape.get(1).copied().unwrap_or(1);
         Ok(Self { dtype: tensor.float_type()?, tensor, rows, columns, width })
     }
 
@@ -31,7 +31,7 @@ impl DensePart {
         if matches!(rows, Picks::List(_)) || matches!(self.columns, Picks::List(_)) {
             out.fill(0);
         }
-        if self.columns == Picks::Run(0..self.width) && self.tensor.stored.strides.is_none() {
+        if self.columns == Picks::Run(0..self.width) && self.tensor.strides.is_none() {
             return rows.runs().into_iter().try_for_each(|(at, run)| {
                 self.read_whole_rows(run.start, dtype, &mut out[at * row_bytes..][..run.len() * row_bytes])
             });

@@ -11,9 +11,10 @@ use zip::{CompressionMethod, ZipArchive};
 
 use super::{MAX_PICKLE, locate, unpickle, unsupported, views};
 use crate::checkpoint::json;
-use crate::checkpoint::shards::{Shard, StoredTensor};
+use crate::checkpoint::shards::Shard;
+use crate::checkpoint::tensor::Tensor;
 
-pub(super) fn read(shard: &Arc<Shard>) -> Result<Vec<(String, StoredTensor)>> {
+pub(super) fn read(shard: &Arc<Shard>) -> Result<Vec<Tensor>> {
     let archive = Archive::open(shard)?;
     if archive.record("byteorder")?.is_some_and(|order| order != b"little") {
         return Err(unsupported(shard, "is big-endian"));

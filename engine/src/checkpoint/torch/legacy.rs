@@ -9,7 +9,8 @@ use everyarch_backend_api::Result;
 use super::pickle::Object;
 use super::{MAX_PICKLE, locate, unpickle, views};
 use crate::checkpoint::json;
-use crate::checkpoint::shards::{Shard, StoredTensor};
+use crate::checkpoint::shards::Shard;
+use crate::checkpoint::tensor::Tensor;
 
 /// The first pickle's opcode and number.
 const MAGIC: &[u8] = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
@@ -18,7 +19,7 @@ pub(super) fn starts_with(start: &[u8]) -> bool {
     start.windows(MAGIC.len()).any(|bytes| bytes == MAGIC)
 }
 
-pub(super) fn read(shard: &Arc<Shard>) -> Result<Vec<(String, StoredTensor)>> {
+pub(super) fn read(shard: &Arc<Shard>) -> Result<Vec<Tensor>> {
     let mut start = vec![0; shard.size.min(MAX_PICKLE) as usize];
     shard.read(0, &mut start)?;
     let mut unread = &start[..];

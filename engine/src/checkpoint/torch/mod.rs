@@ -19,7 +19,8 @@ use self::pickle::{Fault, Id, Object, Pickle};
 pub(super) use self::strides::gather;
 use self::view::View;
 use super::json;
-use super::shards::{Shard, StoredTensor};
+use super::shards::Shard;
+use super::tensor::Tensor;
 
 /// Room for about 100,000 tensors.
 const MAX_PICKLE: u64 = 16 << 20;
@@ -28,7 +29,7 @@ const MAX_TENSORS: usize = 100_000;
 /// With a stride of 0, a few bytes can stand for terabytes. A tensor may have this many, or as many as its file.
 const MAX_EXPANDED: u64 = 1 << 20;
 
-pub(super) fn read(shard: &Arc<Shard>) -> Result<Vec<(String, StoredTensor)>> {
+pub(super) fn read(shard: &Arc<Shard>) -> Result<Vec<Tensor>> {
     let mut start = vec![0; shard.size.min(32) as usize];
     shard.read(0, &mut start)?;
     if start.starts_with(b"PK\x03\x04") {
@@ -80,7 +81,7 @@ fn locate(
     shard: &Arc<Shard>,
     views: Vec<(&str, View<'_>)>,
     storage: impl Fn(&str) -> Option<Range<u64>>,
-) -> Result<Vec<(String, StoredTensor)>> {
+) -> Result<Vec<Tensor>> {
     let tensor = |(name, view): (&str, View<'_>)| {
         let (storage, bytes) = storage(view.storage)
             .zip(view.bytes())
@@ -91,7 +92,7 @@ fn locate(
         }
         let (offset, strides) = (storage.start + bytes.start, (!view.is_row_major()).then_some(view.strides));
         let (shard, dtype, shape) = (shard.clone(), view.dtype, view.shape);
-        Ok((name.to_owned(), StoredTensor { shard, offset, dtype, shape, strides }))
+        Ok(Tensor { name: name.to_owned(), shard, offset, dtype, shape, strides })
     };
     views.into_iter().map(tensor).collect()
 }

@@ -2,7 +2,7 @@
 
 use everyarch_backend_api::Result;
 
-use crate::checkpoint::shards::StoredTensor;
+use crate::checkpoint::tensor::Tensor;
 
 /// One read may take this many bytes, however few of them are wanted.
 const PAGE: usize = 4096;
@@ -19,7 +19,7 @@ struct Axis {
 
 /// Fills `out` with whole values, from the byte `start` of `tensor` in row-major order.
 pub(in crate::checkpoint) fn gather(
-    tensor: &StoredTensor,
+    tensor: &Tensor,
     strides: &[usize],
     mut start: usize,
     mut out: &mut [u8],
@@ -48,7 +48,7 @@ pub(in crate::checkpoint) fn gather(
 
 /// Copies a box of values, and halves it in the file until each read is mostly of values that are wanted.
 fn copy(
-    tensor: &StoredTensor,
+    tensor: &Tensor,
     offset: usize,
     axes: &mut [Axis],
     buffer: &mut Vec<u8>,

@@ -11,7 +11,8 @@ use safetensors::Dtype;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
-use crate::checkpoint::shards::{Shard, StoredTensor};
+use crate::checkpoint::shards::Shard;
+use crate::checkpoint::tensor::Tensor;
 use crate::mutation::{check, mutants};
 
 const FIRST: &[u8] = include_bytes!("../../../tests/data/first.bin");
@@ -76,7 +77,7 @@ fn archive(pickle: &[u8]) -> Vec<u8> {
     zip.finish().unwrap().into_inner()
 }
 
-fn read(file: &[u8]) -> Result<Vec<(String, StoredTensor)>> {
+fn read(file: &[u8]) -> Result<Vec<Tensor>> {
     let mut saved = tempfile::NamedTempFile::new().unwrap();
     saved.write_all(file).unwrap();
     super::read(&Arc::new(Shard::open(saved.path())?))
@@ -96,8 +97,8 @@ fn fuzz(cases: u32) {
     check(cases, files, |file| {
         let Ok(tensors) = read(&file) else { return Ok(()) };
         accepted.update(|count| count + 1);
-        for (name, tensor) in tensors {
-            let StoredTensor { dtype, shape, .. } = &tensor;
+        for tensor in tensors {
+            let Tensor { name, dtype, shape, .. } = &tensor;
             // Callers multiply the sizes in any order.
             let bound = shape.iter().try_fold(dtype.bitsize(), |bits, &size| bits.checked_mul(size.max(1)));
             prop_assert!(bound.is_some(), "{name} has the shape {shape:?}");
@@ -124,11 +125,12 @@ fn a_mutated_file_is_refused_or_has_its_tensors_inside_it_in_a_long_run() {
 #[test]
 fn strided_views_have_the_values_that_pytorch_gives_them() {
     for file in [STRIDED, include_bytes!("../../../tests/data/legacy_strided.bin")] {
-        let tensors: HashMap<_, _> = read(file).unwrap().into_iter().collect();
+        let tensors: HashMap<_, _> =
+            read(file).unwrap().into_iter().map(|tensor| (tensor.name.clone(), tensor)).collect();
         let views: Vec<_> = tensors.iter().filter(|(_, tensor)| tensor.strides.is_some()).collect();
         assert_eq!(views.len() * 2, tensors.len());
         for (name, view) in views {
-            let values = |tensor: &StoredTensor| {
+            let values = |tensor: &Tensor| {
                 let mut bytes = vec![0; tensor.shape.iter().product::<usize>() * tensor.dtype.bitsize() / 8];
                 tensor.read(0, &mut bytes).map(|()| (tensor.shape.clone(), bytes)).unwrap()
             };
@@ -152,7 +154,8 @@ fn any_range_of_any_view_has_the_values_that_its_strides_name() {
         });
         let [a, b] = ends.map(|end| end.index(places.len() + 1));
         let (shape, strides) = axes.into_iter().unzip();
-        let tensor = StoredTensor {
+        let tensor = Tensor {
+            name: String::new(),
             shard: shard.clone(),
             offset: 12,
             dtype: Dtype::I32,
