@@ -9,7 +9,7 @@ use super::names::{self, EMBEDDING, HEAD};
 use super::packed::PackedMatrix;
 use super::quantization::PackedFormat;
 use super::tensor::Tensor;
-use super::{Grouping, Part, Role, view};
+use super::{Grouping, JsonFile, LoadFormat, Part, Role, Source, shards, view};
 
 /// What a program depends on that only the tensors can tell.
 pub(crate) trait Inventory {
@@ -84,12 +84,15 @@ pub(crate) struct Stored {
 }
 
 impl Stored {
-    pub(super) fn new(
+    /// Fetches the weights, and reads their headers.
+    pub(crate) fn open(
         checkpoint: &str,
-        tensors: BTreeMap<String, Tensor>,
+        source: &Source,
+        load_format: LoadFormat,
+        config: &JsonFile,
         Expected { format, tied }: Expected<'_>,
     ) -> Result<Self> {
-        let mut dense = names::language_model(tensors);
+        let mut dense = names::language_model(shards::open(source, load_format, config)?);
         let modules: Vec<String> =
             dense.keys().filter_map(|name| Some(name.strip_suffix(".qweight")?.into())).collect();
         let (mut packed, mut groupings) = (BTreeMap::new(), HashSet::<Grouping>::new());

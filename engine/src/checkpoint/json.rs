@@ -54,7 +54,7 @@ pub(crate) struct JsonFile {
 }
 
 impl JsonFile {
-    pub(super) fn read(path: &Path) -> Result<Self> {
+    pub(crate) fn read(path: &Path) -> Result<Self> {
         let bytes = std::fs::read(path).map_err(|error| unreadable(path, &error))?;
         if bytes.starts_with(LFS_POINTER) {
             return Err(lfs_pointer(path));
@@ -66,14 +66,16 @@ impl JsonFile {
     }
 
     /// An object that came from `origin`, such as a flag.
-    pub(super) fn given(origin: &str, fields: Map<String, Value>) -> Self {
+    pub(crate) fn given(origin: &str, fields: Map<String, Value>) -> Self {
         Self { path: origin.into(), prefix: String::new(), fields }
     }
 
-    /// The top-level keys, to be changed as `flag` asks. Errors then name the flag too.
-    pub(super) fn changed_by(&mut self, flag: &str) -> &mut Map<String, Value> {
-        self.path += &format!(" with {flag}");
-        &mut self.fields
+    /// Applies `--hf-overrides`, which errors then name beside the file.
+    pub(crate) fn apply_overrides(&mut self, overrides: &Map<String, Value>) {
+        if !overrides.is_empty() {
+            self.path += " with --hf-overrides";
+            super::overrides::apply(&mut self.fields, overrides.clone());
+        }
     }
 
     /// Gives the keys that are left out their `defaults`. A `null` stays, except in place of an object.

@@ -134,22 +134,19 @@ pub(super) fn are_present(source: &Source) -> bool {
     source.present().is_ok_and(|names| names.iter().any(|name| is_usual(name) || is_safetensors(name)))
 }
 
-/// The file or index that a config says to load in place of the usual ones.
-pub(super) fn named_by(config: &JsonFile) -> Result<Option<String>> {
-    const KEY: &str = "transformers_weights";
-    let inside = |name: String| inside(&name).ok_or_else(|| config.invalid(KEY, "inside the model's folder"));
-    config.get(KEY)?.map(inside).transpose()
-}
-
 /// Every tensor of a checkpoint, by name. Only the headers have been read.
 pub(super) fn open(
     source: &Source,
     format: LoadFormat,
-    named: Option<&str>,
+    config: &JsonFile,
 ) -> Result<BTreeMap<String, Tensor>> {
-    let Files { paths, are_listed } = match named {
+    /// The file or index that a config says to load in place of the usual ones.
+    const KEY: &str = "transformers_weights";
+    let checked =
+        |name: String| inside(&name).ok_or_else(|| config.invalid(KEY, "inside the model's folder"));
+    let Files { paths, are_listed } = match config.get(KEY)?.map(checked).transpose()? {
         None => choose(source, Container::allowed_by(format))?,
-        Some(name) => match source.file(name)? {
+        Some(name) => match source.file(&name)? {
             Some(index) if name.ends_with(".json") => listed(source, &JsonFile::read(&index)?)?,
             Some(path) => Files::unlisted(vec![path]),
             None => {

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use everyarch_backend_api::{Error, ErrorKind, Result};
 
 use super::hub::{self, Repository};
-use super::{CheckpointOptions, LoadFormat, json, shards};
+use super::{CheckpointOptions, JsonFile, LoadFormat, json, shards};
 
-pub(super) const CONFIG: &str = "config.json";
+const CONFIG: &str = "config.json";
 pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(super) const QUANTIZE_CONFIG: &str = "quantize_config.json";
 pub(super) const AWQ_CONFIG: &str = "quant_config.json";
@@ -35,13 +35,13 @@ const OLDER_TOKENIZER_FILES: [&str; 4] = [SENTENCEPIECE, TEKKEN, "vocab.json", M
 
 /// A folder that has `config.json`.
 #[derive(Debug)]
-pub(super) struct Source {
+pub(crate) struct Source {
     folder: PathBuf,
     hub: Option<Repository>,
 }
 
 impl Source {
-    pub(super) fn open(model: &str, options: &CheckpointOptions) -> Result<Self> {
+    pub(crate) fn open(model: &str, options: &CheckpointOptions) -> Result<Self> {
         let path = Path::new(model);
         let refuse = |what: &str, help: &str| {
             Err(Error::new(ErrorKind::Weights, format!("{model:?} {what}")).help(help))
@@ -64,12 +64,16 @@ impl Source {
     }
 
     /// A source with no files. An empty path would be the working folder.
-    pub(super) fn empty() -> Self {
+    pub(crate) fn empty() -> Self {
         Self { folder: "/dev/null".into(), hub: None }
     }
 
-    pub(super) fn folder(&self) -> &Path {
+    pub(crate) fn folder(&self) -> &Path {
         &self.folder
+    }
+
+    pub(crate) fn config(&self) -> Result<JsonFile> {
+        JsonFile::read(&self.folder.join(CONFIG))
     }
 
     /// A file's path, downloading it if need be, or `None` if the model has no such file.
@@ -93,7 +97,7 @@ impl Source {
     }
 
     /// Brings the tokenizer and the other small files into the folder.
-    pub(super) fn fetch_small_files(&self, load_format: LoadFormat) -> Result<()> {
+    pub(crate) fn fetch_small_files(&self, load_format: LoadFormat) -> Result<()> {
         let Some(hub) = &self.hub else { return Ok(()) };
         // Weights are fetched last.
         match fetch_with_tokenizer(hub, &SETTINGS_FILES, shards::are_present(self)) {
@@ -106,7 +110,7 @@ impl Source {
     }
 
     /// Brings the small files into the folder, but for the tokenizer's.
-    pub(super) fn fetch_settings(&self) -> Result<()> {
+    pub(crate) fn fetch_settings(&self) -> Result<()> {
         self.hub.as_ref().map_or(Ok(()), |hub| hub.fetch_optional(SETTINGS_FILES, shards::are_present(self)))
     }
 

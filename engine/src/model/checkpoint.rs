@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::config::Config;
 use super::{Model, ModelConfig, Placement};
-use crate::checkpoint::{self, Expected, ModelFiles, PackedFormat, StoredWeights};
+use crate::checkpoint::{self, Expected, JsonFile, PackedFormat, Source, Stored, StoredWeights};
 use crate::text::{self, Tokenizer};
 use crate::{CheckpointOptions, EngineOptions, GenerationDefaults, LoadFormat, Quantization};
 
@@ -15,7 +15,11 @@ use crate::{CheckpointOptions, EngineOptions, GenerationDefaults, LoadFormat, Qu
 /// [`Engine::start`](crate::Engine::start).
 #[derive(Debug)]
 pub struct Checkpoint {
-    files: ModelFiles,
+    name: String,
+    source: Source,
+    load_format: LoadFormat,
+    /// All of `config.json`, with any overrides.
+    json: JsonFile,
     config: Config,
     packed: Option<PackedFormat>,
     generation: GenerationDefaults,
@@ -26,7 +30,8 @@ impl Checkpoint {
     /// Opens a folder, or else a hub name such as `HuggingFaceTB/SmolLM2-360M-Instruct`. It blocks
     /// while it downloads the small files of a model that is not cached.
     pub fn open(model: &str, options: &CheckpointOptions) -> Result<Self> {
-        let mut this = Self::new(ModelFiles::open(model, options)?, options)?;
+        let source = Source::open(model, options)?;
+        let mut this = Self::new(model, source.config()?, source, Some(options.load_format), options)?;
         // The engine runs without a tokenizer. Whoever opens a damaged one is told what is wrong with it.
         this.tokenizer = Tokenizer::open(this.folder()).unwrap_or_default();
         if let Some(token) = this.tokenizer.as_ref().and_then(Tokenizer::end_token) {
@@ -38,22 +43,38 @@ impl Checkpoint {
     /// Opens a model for its shape alone, with [`LoadFormat::Dummy`]. Besides a folder, `model` may be a
     /// config file of any name, or a hub name, of which no tokenizer is fetched.
     pub fn open_config(model: &str, options: &CheckpointOptions) -> Result<Self> {
-        Self::new(ModelFiles::open_config(model, options)?, options)
+        if Path::new(model).is_file() {
+            return Self::new(model, JsonFile::read(model.as_ref())?, Source::empty(), None, options);
+        }
+        let source = Source::open(model, options)?;
+        Self::new(model, source.config()?, source, None, options)
     }
 
     /// A model with no files, and [`LoadFormat::Dummy`]. `config` is what its `config.json` would hold.
     pub fn from_config(name: &str, config: &Value, options: &CheckpointOptions) -> Result<Self> {
-        Self::new(ModelFiles::from_config(name, config, options), options)
+        let json = JsonFile::given(name, config.as_object().cloned().unwrap_or_default());
+        Self::new(name, json, Source::empty(), None, options)
     }
 
-    fn new(files: ModelFiles, options: &CheckpointOptions) -> Result<Self> {
+    /// With no `load_format`, only the model's shape is wanted: no weights, and no tokenizer.
+    fn new(
+        name: &str,
+        mut json: JsonFile,
+        source: Source,
+        load_format: Option<LoadFormat>,
+        options: &CheckpointOptions,
+    ) -> Result<Self> {
+        json.apply_overrides(&options.config_overrides);
         // First, so that a model that cannot be run costs no other download.
-        let config = Config::read(&files.config)?;
-        files.fetch_small_files()?;
-        let (folder, vocabulary) = (files.folder(), config.shape.vocab_size);
-        let packed = PackedFormat::read(&files.config, folder)?;
-        let generation = GenerationDefaults::read(folder, &files.config, vocabulary, options)?;
-        Ok(Self { files, config, packed, generation, tokenizer: None })
+        let config = Config::read(&json)?;
+        match load_format {
+            Some(format) => source.fetch_small_files(format)?,
+            None => source.fetch_settings()?,
+        }
+        let packed = PackedFormat::read(&json, source.folder())?;
+        let generation = GenerationDefaults::read(source.folder(), &json, config.shape.vocab_size, options)?;
+        let load_format = load_format.unwrap_or(LoadFormat::Dummy);
+        Ok(Self { name: name.into(), source, load_format, json, config, packed, generation, tokenizer: None })
     }
 
     /// The local folder of a tokenizer that is kept apart from its model: `name` itself, or else the hub
@@ -64,13 +85,13 @@ impl Checkpoint {
 
     /// The name or path, as it was given.
     pub fn name(&self) -> &str {
-        &self.files.name
+        &self.name
     }
 
     /// The local folder that holds `config.json`, and whichever of `tokenizer.json`,
     /// `tokenizer_config.json`, `special_tokens_map.json` and `chat_template.jinja` the model has.
     pub fn folder(&self) -> &Path {
-        self.files.folder()
+        self.source.folder()
     }
 
     /// The model's tokenizer, as [`Tokenizer::open`] gives it for [`Self::folder`], without reading it again.
@@ -80,7 +101,7 @@ impl Checkpoint {
 
     /// Where the weights come from.
     pub fn load_format(&self) -> LoadFormat {
-        self.files.load_format
+        self.load_format
     }
 
     /// The model's shape.
@@ -142,7 +163,7 @@ impl Checkpoint {
             let refuse = |is: &dyn std::fmt::Display| {
                 Error::new(
                     ErrorKind::Invalid,
-                    format!("--quantization is {wanted}, but {} is {is}", self.files.name),
+                    format!("--quantization is {wanted}, but {} is {is}", self.name),
                 )
             };
             match &self.packed {
@@ -173,7 +194,7 @@ impl Checkpoint {
 
     /// Each rank's part of the model and its weights, after fetching their files and checking every shape.
     pub(crate) fn stored_shards(&self, placement: Placement) -> Result<(Vec<Model>, Vec<StoredWeights>)> {
-        let stored = self.files.tensors(self.expected())?;
+        let stored = Stored::open(&self.name, &self.source, self.load_format, &self.json, self.expected())?;
         let shards = super::build(&self.config, &stored, placement)?;
         let recipes: Vec<_> = shards.iter().map(|shard| (&shard.program, &shard.recipes[..])).collect();
         let weights = StoredWeights::of(&stored, &recipes)?;

@@ -125,7 +125,7 @@ mod tests {
 
     use super::*;
     use crate::checkpoint::inventory::Found;
-    use crate::checkpoint::{CheckpointOptions, Expected, ModelFiles, PackedFormat, Part};
+    use crate::checkpoint::{CheckpointOptions, Expected, LoadFormat, PackedFormat, Part, Source, Stored};
 
     /// A little more than one block of codes.
     const SHAPE: [usize; 2] = [1000, 8448];
@@ -151,9 +151,11 @@ mod tests {
         ];
         std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
         safetensors::serialize_to_file(tensors, None, &folder.path().join("model.safetensors")).unwrap();
-        let files = ModelFiles::open(folder.path().to_str().unwrap(), &CheckpointOptions::default()).unwrap();
-        let format = PackedFormat::read(&files.config, files.folder()).unwrap();
-        let stored = files.tensors(Expected { format: format.as_ref(), tied: false }).unwrap();
+        let source = Source::open(folder.path().to_str().unwrap(), &CheckpointOptions::default()).unwrap();
+        let config = source.config().unwrap();
+        let format = PackedFormat::read(&config, source.folder()).unwrap();
+        let expected = Expected { format: format.as_ref(), tied: false };
+        let stored = Stored::open("m", &source, LoadFormat::Auto, &config, expected).unwrap();
         match stored.find(&Part::matrix("model.m", SHAPE, Picks::Run(0..rows))).unwrap() {
             Found::Packed(matrix) => matrix,
             Found::Dense(_) => unreachable!(),
