@@ -1,7 +1,7 @@
 //! How a request fails, and when it is tried again.
 
 use std::time::Duration;
-use std::{fmt, io, thread};
+use std::{io, thread};
 
 use jiff::Timestamp;
 use jiff::fmt::rfc2822::DateTimeParser;
@@ -16,16 +16,23 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// The hub counts requests in windows of five minutes. A wait far beyond that is for the user to choose.
 const LONGEST_ASKED_PAUSE: Duration = Duration::from_secs(15 * 60);
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
 pub(super) enum Failure {
     /// An answer other than the one wanted. `pause` is how long the server asks to be left alone.
+    #[error(
+        "{host} answered {status}{reason}{}",
+        pause.map(|pause| format!(" and asks for a wait of {} s", pause.as_secs())).unwrap_or_default()
+    )]
     Status { status: StatusCode, host: String, reason: String, pause: Option<Duration> },
     /// No answer, or part of one.
+    #[error("{0}")]
     Network(String),
     /// An answer that no hub would give.
+    #[error("{0}")]
     Protocol(String),
     /// The cache cannot be read or written.
-    Disk(io::Error),
+    #[error(transparent)]
+    Disk(#[from] io::Error),
 }
 
 impl Failure {
@@ -54,25 +61,6 @@ impl Failure {
                 Some(pause.unwrap_or_default().max(backoff)).filter(|&pause| pause <= LONGEST_ASKED_PAUSE)
             }
             _ => None,
-        }
-    }
-}
-
-impl From<io::Error> for Failure {
-    fn from(error: io::Error) -> Self {
-        Self::Disk(error)
-    }
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Status { status, host, reason, pause } => {
-                write!(out, "{host} answered {status}{reason}")?;
-                pause.map_or(Ok(()), |pause| write!(out, " and asks for a wait of {} s", pause.as_secs()))
-            }
-            Self::Network(what) | Self::Protocol(what) => out.write_str(what),
-            Self::Disk(error) => error.fmt(out),
         }
     }
 }
