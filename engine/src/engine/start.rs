@@ -90,7 +90,6 @@ impl Engine {
             inbox,
             runner,
             backend,
-            program: models[0].program.clone(),
             scheduler: Scheduler::for_program(&models[0].program, limits, options.itl_target, idle_blocks),
             host_memory,
             cost,

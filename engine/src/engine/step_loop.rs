@@ -6,8 +6,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use everyarch_backend_api::{
-    Backend, DType, Error, ErrorKind, Masks, Peaks, Program, Result, Runner, STEPS_IN_FLIGHT, Step,
-    StepResult,
+    Backend, DType, Error, ErrorKind, Masks, Peaks, Result, Runner, STEPS_IN_FLIGHT, Step, StepResult,
 };
 use tokio::sync::watch;
 
@@ -53,8 +52,6 @@ pub(super) struct Parts {
     pub(super) inbox: mpsc::Receiver<Command>,
     pub(super) runner: Runner,
     pub(super) backend: Box<dyn Backend>,
-    /// The first rank's.
-    pub(super) program: Program,
     pub(super) scheduler: Scheduler,
     /// Where the KV pool is not allocated up front.
     pub(super) host_memory: Option<HostMemory>,
@@ -119,8 +116,10 @@ impl StepLoop {
             self.recorders.retain(Recorder::is_recording);
             let is_traced = !self.recorders.is_empty();
             if self.flights.is_empty() {
-                let Parts { backend, program, .. } = &self.parts;
-                self.peaks_wanted.drain(..).for_each(|reply| drop(reply.send(backend.peaks_for(program))));
+                let Parts { backend, runner, .. } = &self.parts;
+                self.peaks_wanted
+                    .drain(..)
+                    .for_each(|reply| drop(reply.send(backend.peaks_for(runner.program()))));
             }
             if let Parts { host_memory: Some(memory), backend, runner, scheduler, .. } = &mut self.parts {
                 memory.tend(backend.as_ref(), runner, scheduler)?;
@@ -164,7 +163,7 @@ impl StepLoop {
 
     fn take_off(&mut self) {
         self.flights.push_back(Flight {
-            work: Work::of(&self.step, self.parts.program.window()),
+            work: Work::of(&self.step, self.parts.runner.program().window()),
             given: Instant::now(),
         });
         self.parts.watchdog.expect(self.expected_seconds());
@@ -283,7 +282,7 @@ impl StepLoop {
 
     /// The counts go out first, so that a caller who has an update finds it counted.
     fn publish(&mut self) {
-        let Parts { scheduler, guides, callers, stats, program, .. } = &mut self.parts;
+        let Parts { scheduler, guides, callers, stats, runner, .. } = &mut self.parts;
         stats.send_replace(Stats { busy: self.busy, host: self.busy - self.waited, ..scheduler.stats() });
         if self.events.is_empty() {
             return;
@@ -296,10 +295,8 @@ impl StepLoop {
                 }
             }
         }
-        let events = self.events.drain(..);
-        callers.deliver(
-            events.map(|(id, outcome)| (id, outcome.map_err(|NotFinite| not_finite(program.dtype())))),
-        );
+        let (events, dtype) = (self.events.drain(..), runner.program().dtype());
+        callers.deliver(events.map(|(id, outcome)| (id, outcome.map_err(|NotFinite| not_finite(dtype)))));
     }
 }
 
