@@ -63,60 +63,30 @@ impl Format {
     }
 }
 
-/// A tokenizer's files, read but not yet made ready to encode.
-struct Files {
+/// The ids that go before a text and after it, where no post-processor gives them.
+fn configured_frame(
     format: Format,
-    path: PathBuf,
-    config: TokenConfig,
-    definition: Definition,
-    added: AddedTokens,
-}
-
-impl Files {
-    fn read(folder: &Path) -> Result<Option<Self>, Error> {
-        let Some((format, path)) = Format::find(folder) else { return Ok(None) };
-        let config = TokenConfig::read(folder)?;
-        let definition = Definition::read(format, &path, &config)?;
-        let added = AddedTokens::new(&definition, &config)?;
-        Ok(Some(Self { format, path, config, definition, added }))
-    }
-
-    /// The id of a token such as `eos_token`.
-    fn id_of(&self, role: &str) -> Option<TokenId> {
-        self.added.id(self.config.role(role)?)
-    }
-
-    /// The ids that go before a text and after it.
-    fn frame(&self) -> Result<[Vec<TokenId>; 2], Error> {
-        let wanted = |setting, default, role| {
-            let is_wanted = match self.format {
-                Format::Json => default,
-                _ => self.config.get(setting)?.unwrap_or(default),
-            };
-            Ok(Vec::from_iter(self.id_of(role).filter(|_| is_wanted)))
+    config: &TokenConfig,
+    added: &AddedTokens,
+) -> Result<[Vec<TokenId>; 2], Error> {
+    let wanted = |setting, default, role| {
+        let is_wanted = match format {
+            Format::Json => default,
+            _ => config.get(setting)?.unwrap_or(default),
         };
-        let is_code_llama = self.config.class == Class::CodeLlama;
-        if self.format == Format::Json && !is_code_llama {
-            return self.definition.frame().map_err(|error| Error::damaged(&self.path, error));
-        }
-        Ok([
-            wanted("add_bos_token", is_code_llama, "bos_token")?,
-            wanted("add_eos_token", false, "eos_token")?,
-        ])
-    }
-}
-
-struct Shared {
-    encoder: Encoder,
-    /// The ids that go before a text and after it.
-    frame: [Vec<TokenId>; 2],
-    end_token: Option<TokenId>,
+        Ok(Vec::from_iter(config.role(role).and_then(|text| added.id(text)).filter(|_| is_wanted)))
+    };
+    let is_code_llama = config.class == Class::CodeLlama;
+    Ok([wanted("add_bos_token", is_code_llama, "bos_token")?, wanted("add_eos_token", false, "eos_token")?])
 }
 
 /// Turns text into ids and back. Clones are cheap and share one vocabulary.
 #[derive(Clone)]
 pub struct Tokenizer {
-    shared: Arc<Shared>,
+    encoder: Arc<Encoder>,
+    /// The ids that go before a text and after it.
+    frame: [Vec<TokenId>; 2],
+    end_token: Option<TokenId>,
     vocabulary: Arc<Vocabulary>,
 }
 
@@ -130,9 +100,15 @@ impl Tokenizer {
     /// Reads the first of `tokenizer.json`, `tekken.json`, `tokenizer.model` and `vocab.json` that a
     /// folder has, if any, and the files that go with it.
     pub fn open(folder: &Path) -> Result<Option<Self>, Error> {
-        let Some(files) = Files::read(folder)? else { return Ok(None) };
-        let (frame, end_token) = (files.frame()?, files.id_of("eos_token"));
-        let Files { path, config, definition, added, .. } = files;
+        let Some((format, path)) = Format::find(folder) else { return Ok(None) };
+        let config = TokenConfig::read(folder)?;
+        let definition = Definition::read(format, &path, &config)?;
+        let added = AddedTokens::new(&definition, &config)?;
+        let frame = match format == Format::Json && config.class != Class::CodeLlama {
+            true => definition.frame().map_err(|error| Error::damaged(&path, error))?,
+            false => configured_frame(format, &config, &added)?,
+        };
+        let end_token = config.role("eos_token").and_then(|text| added.id(text));
         let vocabulary = Vocabulary::new(&definition.decoder, definition.model.vocab(), &added.tokens);
         let vocabulary = vocabulary.map_err(|reason| Error::File {
             path: path.clone(),
@@ -141,13 +117,12 @@ impl Tokenizer {
         })?;
         let encoder = Encoder::new(definition, &added, config.get("split_special_tokens")?.unwrap_or(false));
         let encoder = encoder.map_err(|error| Error::damaged(&path, error))?;
-        let shared = Arc::new(Shared { encoder, frame, end_token });
-        Ok(Some(Self { shared, vocabulary: Arc::new(vocabulary) }))
+        Ok(Some(Self { encoder: Arc::new(encoder), frame, end_token, vocabulary: Arc::new(vocabulary) }))
     }
 
     /// The id of its `eos_token`.
     pub fn end_token(&self) -> Option<TokenId> {
-        self.shared.end_token
+        self.end_token
     }
 
     /// The ids of `text`. With `add_special_tokens` they include what the model expects around any
@@ -194,13 +169,10 @@ impl Tokenizer {
             )));
         }
         let [before, after] =
-            self.shared.frame.each_ref().map(|ids| if add_special_tokens { &ids[..] } else { &[] });
+            self.frame.each_ref().map(|ids| if add_special_tokens { &ids[..] } else { &[] });
         let (mut out, prompt) = (Encoding { ids: Vec::new(), starts }, Span::new(text, true));
         before.iter().for_each(|&id| out.push(id, prompt, 0));
-        self.shared
-            .encoder
-            .encode(text, literal, &mut out)
-            .map_err(|error| Error::Encode(error.to_string()))?;
+        self.encoder.encode(text, literal, &mut out).map_err(|error| Error::Encode(error.to_string()))?;
         after.iter().for_each(|&id| out.push(id, prompt, text.len()));
         Ok(out)
     }
@@ -208,12 +180,12 @@ impl Tokenizer {
     /// The texts of the tokens that give a prompt its structure: the special ones, and added ones that
     /// are markup, such as `<tool_call>` and `[INST]`.
     pub fn control_tokens(&self) -> &[String] {
-        &self.shared.encoder.control_tokens
+        &self.encoder.control_tokens
     }
 
     /// The sorted byte ranges of `text` that spell control tokens, as they are or once they are normalized.
     pub fn find_control_tokens(&self, text: &str) -> Result<Vec<Range<usize>>, Error> {
-        self.shared.encoder.find_controls(text).map_err(|error| Error::Encode(error.to_string()))
+        self.encoder.find_controls(text).map_err(|error| Error::Encode(error.to_string()))
     }
 
     /// The text of `tokens`, with U+FFFD for bytes that are not UTF-8.
