@@ -30,7 +30,7 @@ impl ThinkingBudget {
         tokenizer: &Tokenizer,
     ) -> Result<Self, Error> {
         let (decoder, parser) =
-            (tokenizer.decoder(&[], true), ReplyParser::with_formats(thinking, format, None));
+            (tokenizer.decoder(&[], true), ReplyParser::with_tools(thinking, format, None, &[]));
         let closings = if format == ThinkingFormat::Harmony {
             // The model chooses between a call and an answer, but only once.
             let next = [harmony::END, harmony::START, harmony::ROLE].concat();

@@ -65,16 +65,12 @@ pub struct ReplyParser {
 impl ReplyParser {
     /// Without a `format`, all that follows the thinking is content.
     pub fn new(thinking: Thinking, format: Option<ToolFormat>) -> Self {
-        Self::with_formats(thinking, ThinkingFormat::Tags, format)
+        Self::with_tools(thinking, ThinkingFormat::Tags, format, &[])
     }
 
-    /// The same for a model that may mark its thinking otherwise than with `<think>`.
-    pub fn with_formats(thinking: Thinking, marking: ThinkingFormat, format: Option<ToolFormat>) -> Self {
-        Self::with_tools(thinking, marking, format, &[])
-    }
-
-    /// The same with the request's tools. Where a format writes strings without quotes, their schemas give each
-    /// argument its type. Without one, an argument is JSON if it can be read as JSON.
+    /// The same for a model that may mark its thinking otherwise than with `<think>`, and with the request's tools.
+    /// Where a format writes strings without quotes, their schemas give each argument its type. Without one, an
+    /// argument is JSON if it can be read as JSON.
     pub fn with_tools(
         thinking: Thinking,
         marking: ThinkingFormat,
