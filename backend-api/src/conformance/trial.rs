@@ -10,15 +10,7 @@ use crate::{
     Probe, Program, Rows, Runner, Sampled, Settings, Shard, Step, StepResult, Value, Weights,
 };
 
-/// Why a case ended early.
-pub(super) enum Stop {
-    Mismatch(String),
-    Failed(Error),
-    Skipped(String),
-    Unsupported(String),
-}
-
-impl Stop {
+impl Outcome {
     /// Says where a mismatch was.
     pub(super) fn within(self, place: &str) -> Self {
         match self {
@@ -28,16 +20,17 @@ impl Stop {
     }
 }
 
-impl From<Error> for Stop {
+impl From<Error> for Outcome {
     fn from(error: Error) -> Self {
         Self::Failed(error)
     }
 }
 
-pub(super) type Check<T = ()> = Result<T, Stop>;
+/// An error is how a case ended early.
+pub(super) type Check<T = ()> = Result<T, Outcome>;
 
 pub(super) fn require(holds: bool, difference: impl FnOnce() -> String) -> Check {
-    if holds { Ok(()) } else { Err(Stop::Mismatch(difference())) }
+    if holds { Ok(()) } else { Err(Outcome::Mismatch(difference())) }
 }
 
 /// Some or all elements of a row-major matrix, as (index, value).
@@ -88,15 +81,13 @@ impl<'a> Trial<'a> {
             Ok(()) => {
                 Outcome::Passed { error: trial.worst, kernels: trial.kernels, collectives: trial.collectives }
             }
-            Err(Stop::Skipped(reason)) => Outcome::Skipped(reason),
-            Err(Stop::Unsupported(reason)) => Outcome::Unsupported(reason),
-            Err(Stop::Failed(error)) => Outcome::Failed(error),
-            Err(Stop::Mismatch(difference)) => {
+            Err(Outcome::Mismatch(difference)) => {
                 let ran = trial.loaded.map(|loaded| loaded.runner.kernels()).unwrap_or_default();
                 let names: Vec<_> = ran.into_iter().map(|used| used.kernel).collect();
                 let ran = if names.is_empty() { String::new() } else { format!(" [{}]", names.join(", ")) };
                 Outcome::Mismatch(difference + &ran)
             }
+            Err(outcome) => outcome,
         }
     }
 
@@ -118,13 +109,13 @@ impl<'a> Trial<'a> {
         for Shard { program, .. } in shards {
             let footprint = match self.backend.footprint(program, limits, self.settings) {
                 Err(error) if error.kind == ErrorKind::Unsupported && !is_within(capabilities, program) => {
-                    return Err(Stop::Unsupported(error.message));
+                    return Err(Outcome::Unsupported(error.message));
                 }
                 footprint => footprint?,
             };
             let needed = footprint.weights + footprint.scratch + footprint.block * limits.blocks;
             if needed > free {
-                return Err(Stop::Skipped(format!("it needs {needed}, and the device has {free} free")));
+                return Err(Outcome::Skipped(format!("it needs {needed}, and the device has {free} free")));
             }
         }
         let runner = self.backend.prepare_shards(shards, limits, self.settings)?;
@@ -270,7 +261,7 @@ impl<'a> Trial<'a> {
         require(rows == 0 || !wanted.is_empty(), || format!("{what}: the case compares nothing"))?;
         self.expect_among(what, &got, width, wanted, tolerance)?;
         match got.iter().position(|value| !value.is_finite()) {
-            Some(index) => Err(Stop::Mismatch(format!("{} is {}", place(what, width, index), got[index]))),
+            Some(index) => Err(Outcome::Mismatch(format!("{} is {}", place(what, width, index), got[index]))),
             None => Ok(got),
         }
     }
@@ -297,7 +288,7 @@ impl<'a> Trial<'a> {
         }
         if let Some((index, value, allowed)) = first_wrong {
             let (place, got, compared) = (place(what, width, index), got[index], wanted.len());
-            return Err(Stop::Mismatch(format!(
+            return Err(Outcome::Mismatch(format!(
                 "{place} is {got}, not {value} within {allowed:.1e} ({wrong} of {compared} are wrong)"
             )));
         }
@@ -321,5 +312,5 @@ pub(super) fn same_bits(what: &str, width: usize, first: &[f32], second: &[f32])
         return Ok(());
     };
     let (row, column, a, b) = (index / width, index % width, first[index], second[index]);
-    Err(Stop::Mismatch(format!("{what}: the bits of row {row}, column {column} differ: {a:e} and {b:e}")))
+    Err(Outcome::Mismatch(format!("{what}: the bits of row {row}, column {column} differ: {a:e} and {b:e}")))
 }
