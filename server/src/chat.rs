@@ -59,7 +59,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     })?;
     let mut options = args.engine.options();
     options.max_num_seqs.get_or_insert(1);
-    let engine = args.engine.start(&checkpoint, &options)?;
+    let engine = Engine::start(args.engine.open_device(&checkpoint)?.0, &checkpoint, &options)?;
 
     let mut settings = checkpoint.generation().request(Vec::new());
     settings.temperature = args.temperature.unwrap_or(settings.temperature);

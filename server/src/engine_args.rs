@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::ensure;
 use clap::ValueHint;
 use everyarch_engine::{
-    Backend, Checkpoint, CheckpointOptions, DType, Engine, EngineOptions, KvFormat, LoadFormat, Quantization,
+    Backend, Checkpoint, CheckpointOptions, DType, EngineOptions, KvFormat, LoadFormat, Quantization,
 };
 
 use crate::devices::DeviceChoice;
@@ -236,12 +236,9 @@ impl EngineArgs {
         options
     }
 
-    /// Opens a device for each rank, once it is known that the model can be split so.
-    pub(crate) fn open_device(&self, checkpoint: &Checkpoint) -> anyhow::Result<Box<dyn Backend>> {
-        Ok(self.choose_device(checkpoint)?.0)
-    }
-
-    fn choose_device(&self, checkpoint: &Checkpoint) -> anyhow::Result<(Box<dyn Backend>, String)> {
+    /// Opens a device for each rank, once it is known that the model can be split so. The phrase says why it took
+    /// that device.
+    pub(crate) fn open_device(&self, checkpoint: &Checkpoint) -> anyhow::Result<(Box<dyn Backend>, String)> {
         let ranks = self.tensor_parallel_size.unwrap_or(1);
         checkpoint.config().check_ranks(ranks)?;
         let (backend, reason) = self.device.open_ranks(ranks)?;
@@ -254,21 +251,5 @@ impl EngineArgs {
             );
         }
         Ok((backend, reason))
-    }
-
-    /// Opens the device, loads the weights and warms up. `options` is [`Self::options`], with any
-    /// changes that the command needs.
-    pub(crate) fn start(&self, checkpoint: &Checkpoint, options: &EngineOptions) -> anyhow::Result<Engine> {
-        Ok(self.start_explained(checkpoint, options)?.0)
-    }
-
-    /// As [`Self::start`], with a phrase that says why it took that device.
-    pub(crate) fn start_explained(
-        &self,
-        checkpoint: &Checkpoint,
-        options: &EngineOptions,
-    ) -> anyhow::Result<(Engine, String)> {
-        let (backend, reason) = self.choose_device(checkpoint)?;
-        Ok((Engine::start(backend, checkpoint, options)?, reason))
     }
 }

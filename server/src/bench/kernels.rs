@@ -53,7 +53,7 @@ pub(super) fn run(args: Args) -> anyhow::Result<()> {
     sizes.num_iters = args.num_iters.unwrap_or(sizes.num_iters);
     sizes.check(context)?;
 
-    let backend = args.engine.open_device(&checkpoint)?;
+    let (backend, _) = args.engine.open_device(&checkpoint)?;
     let programs =
         checkpoint.programs(checkpoint.dtype(options.dtype, &*backend)?, backend.ranks(), &options)?;
     let mut settings = Settings::default();

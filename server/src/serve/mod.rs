@@ -15,6 +15,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
+use everyarch_engine::Engine;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
@@ -135,7 +136,8 @@ fn load(args: Args) -> anyhow::Result<Loaded> {
         tokenizer.encode("Ready in 3, 2, 1.", true)?;
     }
     tracing::info!("loading {}", checkpoint.name());
-    let (engine, reason) = args.engine.start_explained(&checkpoint, &args.engine.options())?;
+    let (backend, reason) = args.engine.open_device(&checkpoint)?;
+    let engine = Engine::start(backend, &checkpoint, &args.engine.options())?;
     let model = Model::serving(engine, &checkpoint, args.served_model_name, text);
     heap::settle_after_loading();
     Ok(Loaded { model, reason })
