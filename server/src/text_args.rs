@@ -7,6 +7,8 @@ use everyarch_engine::text::{ChatTemplate, ContentFormat, ThinkingFormat, Tokeni
 use everyarch_engine::{Checkpoint, CheckpointOptions, LoadFormat};
 use serde_json::{Map, Value};
 
+use crate::flags::values::object;
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Text")]
 pub(crate) struct TextArgs {
@@ -101,10 +103,6 @@ pub(crate) struct Text {
     pub(crate) tool_format: Option<ToolFormat>,
     /// None if the model does not think.
     pub(crate) thinking_format: Option<ThinkingFormat>,
-}
-
-fn object(text: &str) -> Result<Map<String, Value>, String> {
-    serde_json::from_str(text).map_err(|error| format!("give a JSON object, in single quotes ({error})"))
 }
 
 impl TextArgs {
