@@ -46,7 +46,7 @@ impl Backlog {
             asked += count(if is_chosen { longest } else { request.min_tokens });
             most += count(longest.max(request.min_tokens));
         }
-        let param = jobs[0].settings.names.logprobs;
+        let param = jobs[0].settings.name_of("logprobs");
         if asked > MAX_LOGPROBS {
             let message = format!(
                 "the reply could hold {asked} logprobs, and the most is {MAX_LOGPROBS}; ask for fewer choices, \

@@ -7,7 +7,7 @@ use everyarch_engine::RequestError;
 use super::choice::Choice;
 use crate::http::error::ApiError;
 use crate::http::request::Job;
-use crate::http::request::sampling::Names;
+use crate::http::request::sampling::Settings;
 use crate::http::{Model, blocking_if};
 
 /// More tokens than this, over all choices, are copied and hashed off the async threads.
@@ -25,8 +25,7 @@ pub(crate) async fn submit(model: Arc<Model>, mut jobs: Vec<Job>) -> Result<Vec<
         let context = model.engine.info().max_model_len;
         let requests = jobs.iter().flat_map(|job| job.settings.requests(&job.prompt.tokens, context));
         let generations = model.engine.submit_all(requests);
-        let mut generations =
-            generations.map_err(|error| refusal(error, jobs[0].settings.names))?.into_iter();
+        let mut generations = generations.map_err(|error| refusal(error, &jobs[0].settings))?.into_iter();
         let mut choices = Vec::new();
         for Job { prompt, settings } in jobs {
             let prompt = Arc::new(prompt);
@@ -40,11 +39,11 @@ pub(crate) async fn submit(model: Arc<Model>, mut jobs: Vec<Job>) -> Result<Vec<
 }
 
 /// The engine's refusal, in the names that the request used.
-fn refusal(error: RequestError, names: Names) -> ApiError {
+fn refusal(error: RequestError, settings: &Settings) -> ApiError {
     if let Some(wait) = error.retry_after {
         return ApiError::busy(error.message, wait);
     }
-    let param = names.of(error.field);
+    let param = settings.name_of(error.field);
     let message = match error.field {
         "prompt" => error.message,
         field => error.message.replace(field, param),

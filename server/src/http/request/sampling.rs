@@ -91,7 +91,8 @@ pub(crate) struct Settings {
     pub(crate) default_max_tokens: Option<usize>,
     /// The server's cap on any limit.
     token_limit: Option<usize>,
-    pub(crate) names: Names,
+    /// What the caller calls the fields of the engine's [`Request`], where that differs.
+    pub(crate) names: BTreeMap<&'static str, &'static str>,
     pub(crate) n: usize,
     pub(crate) stops: Stops,
     pub(crate) include_stop: bool,
@@ -104,38 +105,12 @@ pub(crate) struct Settings {
     pub(crate) splitting: Splitting,
 }
 
-/// What the caller calls the fields of the engine's [`Request`].
-#[derive(Clone, Copy)]
-pub(crate) struct Names {
-    pub(crate) prompt: &'static str,
-    pub(crate) max_tokens: &'static str,
-    pub(crate) min_tokens: &'static str,
-    pub(crate) logprobs: &'static str,
-    pub(crate) prompt_logprobs: &'static str,
-}
-
-impl Names {
-    const ENGINES: Self = Self {
-        prompt: "prompt",
-        max_tokens: "max_tokens",
-        min_tokens: "min_tokens",
-        logprobs: "logprobs",
-        prompt_logprobs: "prompt_logprobs",
-    };
-
-    pub(crate) fn of(self, field: &'static str) -> &'static str {
-        match field {
-            "prompt" => self.prompt,
-            "max_tokens" => self.max_tokens,
-            "min_tokens" => self.min_tokens,
-            "logprobs" => self.logprobs,
-            "prompt_logprobs" => self.prompt_logprobs,
-            _ => field,
-        }
-    }
-}
-
 impl Settings {
+    /// What the caller calls a field of the engine's [`Request`].
+    pub(crate) fn name_of(&self, field: &'static str) -> &'static str {
+        self.names.get(field).copied().unwrap_or(field)
+    }
+
     /// Each route adds the lengths and the logprobs, which it names in its own way.
     pub(crate) fn read(model: &Model, body: &Body) -> Result<Self, ApiError> {
         let fields: Fields = body.fields()?;
@@ -150,7 +125,7 @@ impl Settings {
             request: fields.request(model)?,
             default_max_tokens: model.defaults.max_new_tokens,
             token_limit: model.defaults.token_limit,
-            names: Names::ENGINES,
+            names: BTreeMap::new(),
             n,
             stops: stop_strings(model, fields.stop, include_stop)?,
             include_stop,

@@ -99,13 +99,13 @@ struct Answer<'a> {
 impl Api for Chat {
     fn read(model: Arc<Model>, body: &Body) -> Result<(Self, GenerationRequest), ApiError> {
         let (envelope, mut settings) = Envelope::read(&model, body)?;
-        (settings.names.prompt, settings.names.logprobs) = ("messages", "top_logprobs");
+        settings.names.extend([("prompt", "messages"), ("logprobs", "top_logprobs")]);
         let fields: Fields = body.fields()?;
         if fields.echo == Some(true) {
             return Err(unsupported::error("echo", "echo in a chat"));
         }
         if settings.request.max_tokens == Some(0) {
-            let param = settings.names.max_tokens;
+            let param = settings.name_of("max_tokens");
             return Err(ApiError::invalid(param, format!("{param} must be at least 1 in a chat")));
         }
         settings.request.logprobs = match (fields.logprobs, fields.top_logprobs.unwrap_or(0)) {

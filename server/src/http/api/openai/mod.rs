@@ -126,7 +126,7 @@ impl Envelope {
             _ => Delivery::Whole,
         };
         if fields.max_completion_tokens.is_some() {
-            settings.names.max_tokens = "max_completion_tokens";
+            settings.names.insert("max_tokens", "max_completion_tokens");
         }
         settings.request.max_tokens = fields.max_completion_tokens.or(fields.max_tokens);
         settings.request.min_tokens = fields.min_tokens.unwrap_or(0);

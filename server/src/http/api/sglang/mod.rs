@@ -20,7 +20,7 @@ use crate::http::reply::Api;
 use crate::http::reply::choice::Piece;
 use crate::http::reply::usage::Usage;
 use crate::http::request::prompt::{Prompt, Prompts};
-use crate::http::request::sampling::{Names, Settings};
+use crate::http::request::sampling::Settings;
 use crate::http::request::{Delivery, Encoded, GenerationRequest, Job, constraint, sampling, unsupported};
 use crate::http::{Model, Ready, reply};
 
@@ -164,9 +164,13 @@ impl GenerateRequest {
             settings.request.max_tokens = lengths.max_new_tokens.or(lengths.max_tokens);
             settings.request.min_tokens = lengths.min_new_tokens.or(lengths.min_tokens).unwrap_or(0);
             settings.default_max_tokens = Some(DEFAULT_MAX_TOKENS);
-            let logprobs = "top_logprobs_num";
-            let (max_tokens, min_tokens) = ("max_new_tokens", "min_new_tokens");
-            settings.names = Names { prompt, max_tokens, min_tokens, logprobs, prompt_logprobs: logprobs };
+            settings.names.extend([
+                ("prompt", prompt),
+                ("max_tokens", "max_new_tokens"),
+                ("min_tokens", "min_new_tokens"),
+                ("logprobs", "top_logprobs_num"),
+                ("prompt_logprobs", "top_logprobs_num"),
+            ]);
             Ok(settings)
         };
         let json = self.sampling_params.as_deref().map_or("{}", RawValue::get);
