@@ -80,6 +80,19 @@ pub struct Peaks {
     pub arithmetic: Option<f64>,
 }
 
+/// Equal cards that are not here, for a backend to say what a program would need on them.
+#[derive(Clone, Debug)]
+pub struct PlannedCards {
+    /// The maker's name for them.
+    pub name: String,
+    /// The memory of each.
+    pub memory: Bytes,
+    /// The multiprocessors of each, if they differ from those of the backend's usual card.
+    pub multiprocessors: Option<usize>,
+    /// How many there are.
+    pub ranks: usize,
+}
+
 /// A device that a backend's `probe` saw, whether or not it can be used.
 #[derive(Clone, Debug)]
 pub struct Found {

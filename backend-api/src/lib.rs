@@ -35,7 +35,7 @@ pub use cache::{
     KvGroupId, KvLayer, PagePlace, PoolLayout, StateGroup, StateLayer, TableSpan,
 };
 pub use cost::{Cost, Work};
-pub use device::{Capabilities, DeviceClass, DeviceInfo, Found, Memory, Peaks};
+pub use device::{Capabilities, DeviceClass, DeviceInfo, Found, Memory, Peaks, PlannedCards};
 pub use error::{Error, ErrorKind, Result};
 pub use executor::{Buffers, Executor, KernelUse};
 pub use masks::Masks;

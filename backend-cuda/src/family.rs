@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use everyarch_backend_api::{Backend, Bytes, Capabilities, DType, DeviceInfo, Result};
+use everyarch_backend_api::{Backend, Capabilities, DType, DeviceInfo, PlannedCards, Result};
 use everyarch_backend_gpu::{
     Card, CollectiveLibrary, Driver, Images, python_package_folders, setting, unusable,
 };
@@ -90,17 +90,9 @@ impl Family {
         Ok((Arc::new(CudaDriver::retain(device.handle)?), card))
     }
 
-    /// `ranks` cards that are not here, for planning. No driver is needed.
-    pub fn describe(
-        &self,
-        name: &str,
-        memory: Bytes,
-        multiprocessors: Option<usize>,
-        ranks: usize,
-    ) -> Result<Box<dyn Backend>> {
-        let usual = self.usual_card(name, String::new());
-        let card = Card { multiprocessors: multiprocessors.unwrap_or(usual.multiprocessors), ..usual };
-        everyarch_backend_gpu::describe(card, memory, ranks)
+    /// Cards that are not here, for planning. No driver is needed.
+    pub fn describe(&self, cards: &PlannedCards) -> Result<Box<dyn Backend>> {
+        everyarch_backend_gpu::describe(self.usual_card(&cards.name, String::new()), cards)
     }
 
     /// With the sizes of an A100, or for Turing of a 2080 Ti. In a plan they only size workspaces.

@@ -8,7 +8,7 @@ mod driver;
 mod family;
 mod wsl;
 
-use everyarch_backend_api::{Backend, Bytes, DType, Result};
+use everyarch_backend_api::{Backend, DType, PlannedCards, Result};
 
 pub use discovery::probe;
 pub use family::{Capability, Family};
@@ -36,12 +36,7 @@ pub fn open_ranks(indices: &[usize]) -> Result<Box<dyn Backend>> {
     AMPERE_AND_NEWER.open_ranks(indices)
 }
 
-/// `ranks` cards that are not here, which say what a program would need on them. No driver is needed.
-pub fn describe(
-    name: &str,
-    memory: Bytes,
-    multiprocessors: Option<usize>,
-    ranks: usize,
-) -> Result<Box<dyn Backend>> {
-    AMPERE_AND_NEWER.describe(name, memory, multiprocessors, ranks)
+/// Cards that are not here, which say what a program would need on them. No driver is needed.
+pub fn describe(cards: &PlannedCards) -> Result<Box<dyn Backend>> {
+    AMPERE_AND_NEWER.describe(cards)
 }

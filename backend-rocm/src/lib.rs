@@ -12,7 +12,7 @@ mod tests;
 
 use std::sync::Arc;
 
-use everyarch_backend_api::{Backend, Bytes, Capabilities, DType, DeviceInfo, Result};
+use everyarch_backend_api::{Backend, Capabilities, DType, DeviceInfo, PlannedCards, Result};
 use everyarch_backend_gpu::{Card, CollectiveLibrary, Driver, Images};
 
 pub use discovery::probe;
@@ -41,16 +41,9 @@ pub fn open_ranks(indices: &[usize]) -> Result<Box<dyn Backend>> {
     everyarch_backend_gpu::open_ranks(indices, CollectiveLibrary { name: "RCCL", paths }, connect)
 }
 
-/// `ranks` cards that are not here, which say what a program would need on them. No driver is needed.
-pub fn describe(
-    name: &str,
-    memory: Bytes,
-    multiprocessors: Option<usize>,
-    ranks: usize,
-) -> Result<Box<dyn Backend>> {
-    let usual = usual_card(name, String::new());
-    let card = Card { multiprocessors: multiprocessors.unwrap_or(usual.multiprocessors), ..usual };
-    everyarch_backend_gpu::describe(card, memory, ranks)
+/// Cards that are not here, which say what a program would need on them. No driver is needed.
+pub fn describe(cards: &PlannedCards) -> Result<Box<dyn Backend>> {
+    everyarch_backend_gpu::describe(usual_card(&cards.name, String::new()), cards)
 }
 
 /// With the sizes of an MI210.

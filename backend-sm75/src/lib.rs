@@ -2,7 +2,7 @@
 //!
 //! This crate never knows a model or a request. `everyarch_backend_cuda::probe` finds its cards.
 
-use everyarch_backend_api::{Backend, Bytes, DType, Result};
+use everyarch_backend_api::{Backend, DType, PlannedCards, Result};
 use everyarch_backend_cuda::{Capability, Family};
 
 const TURING: Family = Family {
@@ -23,12 +23,7 @@ pub fn open_ranks(indices: &[usize]) -> Result<Box<dyn Backend>> {
     TURING.open_ranks(indices)
 }
 
-/// `ranks` cards that are not here, which say what a program would need on them. No driver is needed.
-pub fn describe(
-    name: &str,
-    memory: Bytes,
-    multiprocessors: Option<usize>,
-    ranks: usize,
-) -> Result<Box<dyn Backend>> {
-    TURING.describe(name, memory, multiprocessors, ranks)
+/// Cards that are not here, which say what a program would need on them. No driver is needed.
+pub fn describe(cards: &PlannedCards) -> Result<Box<dyn Backend>> {
+    TURING.describe(cards)
 }

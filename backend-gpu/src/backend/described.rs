@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use everyarch_backend_api::{
-    Backend, Bytes, DeviceInfo, Error, ErrorKind, Executor, Footprint, Limits, Memory, Peaks, Program,
-    Result, Settings, Shard,
+    Backend, Bytes, DeviceInfo, Error, ErrorKind, Executor, Footprint, Limits, Memory, Peaks, PlannedCards,
+    Program, Result, Settings, Shard,
 };
 
 use super::Card;
@@ -17,12 +17,13 @@ use crate::tuning::Tuner;
 /// What a driver is assumed to take for itself and for a context.
 const DRIVER_BYTES: u64 = 600 << 20;
 
-/// `ranks` cards with `memory` each, which say what a program needs and cannot load one. No driver is called.
+/// Cards like `usual`, which say what a program needs and cannot load one. No driver is called.
 /// They are taken to have NCCL or RCCL, and no cuBLAS.
-pub fn describe(card: Card, memory: Bytes, ranks: usize) -> Result<Box<dyn Backend>> {
-    check_rank_count(ranks)?;
+pub fn describe(usual: Card, cards: &PlannedCards) -> Result<Box<dyn Backend>> {
+    check_rank_count(cards.ranks)?;
+    let card = Card { multiprocessors: cards.multiprocessors.unwrap_or(usual.multiprocessors), ..usual };
     let modules = Arc::new(Modules::new(None, &card));
-    Ok(Box::new(Described { card, modules, memory, ranks }))
+    Ok(Box::new(Described { card, modules, memory: cards.memory, ranks: cards.ranks }))
 }
 
 struct Described {

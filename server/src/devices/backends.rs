@@ -1,6 +1,6 @@
 //! The only place that knows the backends: their crates, and the words that `--device` takes for them.
 
-use everyarch_backend_api::{Backend, Bytes, DeviceClass, Error, ErrorKind, Found, Result};
+use everyarch_backend_api::{Backend, Bytes, DeviceClass, Error, ErrorKind, Found, PlannedCards, Result};
 use everyarch_engine::cost::Card;
 use {
     everyarch_backend_cpu as cpu, everyarch_backend_cuda as cuda, everyarch_backend_rocm as rocm,
@@ -8,8 +8,7 @@ use {
 };
 
 type Opened = Result<Box<dyn Backend>>;
-/// From a card's name, memory and multiprocessors, and the number of ranks.
-type Describe = fn(&str, Bytes, Option<usize>, usize) -> Opened;
+type Describe = fn(&PlannedCards) -> Opened;
 
 /// What is known of a backend before any device has been found.
 pub(super) struct Entry {
@@ -105,7 +104,8 @@ pub(crate) fn describe(card: &Card, ranks: usize) -> Opened {
             .help(format!("give it one of {}", names.join(", ")))
     })?;
     let memory = Bytes((card.memory_gib * f64::from(1 << 30)) as u64);
-    describe(&card.name, memory, card.multiprocessors.map(usize::from), ranks)
+    let multiprocessors = card.multiprocessors.map(usize::from);
+    describe(&PlannedCards { name: card.name.clone(), memory, multiprocessors, ranks })
 }
 
 /// What the drivers of one class see, with each driver asked once.

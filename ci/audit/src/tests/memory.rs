@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use everyarch_backend_api::{
-    DType, Footprint, Limits, Probe, ProgramBuilder, Result, Settings, SlotId, Step, WeightId, WeightReader,
-    Weights,
+    DType, Footprint, Limits, PlannedCards, Probe, ProgramBuilder, Result, Settings, SlotId, Step, WeightId,
+    WeightReader, Weights,
 };
 
 use super::{Host, on};
@@ -18,7 +18,9 @@ fn assert_described_alike(host: &Host) {
         _ => everyarch_backend_cuda::describe,
     };
     let real = host.open();
-    let described = describe(card.key, real.memory().unwrap().total, None, ranks).unwrap();
+    let memory = real.memory().unwrap().total;
+    let described =
+        describe(&PlannedCards { name: card.key.into(), memory, multiprocessors: None, ranks }).unwrap();
     let program = &host.programs(&rig::llama(4, 4096, 11_008, 32_000))[0];
     let limits = Limits { tokens: 2048, sequences: 256, outputs: 256, context: 4096, blocks: 1000 };
     let [real, described] = [real, described].map(|backend| {
