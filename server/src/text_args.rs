@@ -43,7 +43,7 @@ pub(crate) struct ParserArgs {
     #[arg(long)]
     enable_auto_tool_choice: bool,
 
-    /// The format of tool calls, by vLLM's name: hermes, qwen3_coder, gemma4, openai and others [default: from the template]
+    /// The format of tool calls, by vLLM's name: hermes, qwen3_coder, openai and others [default: from the template]
     #[arg(long, value_name = "NAME", ignore_case = true, hide_possible_values = true)]
     tool_call_parser: Option<ToolCallParser>,
 

@@ -118,12 +118,12 @@ pub(crate) fn limits(tokens: usize, context: usize, blocks: usize) -> Limits {
 /// Runs `count` tokens of one sequence from `position` on, and draws after the last.
 pub(crate) fn step(runner: &mut Runner, limits: &Limits, position: usize, count: usize) -> Result<()> {
     let caches = runner.program().caches();
-    let parts = caches.iter().map(|cache| cache.parts).max().unwrap_or(0);
     let blocks = Vec::from_iter((0..limits.blocks as u32).map(BlockId));
     let (state, paged) = blocks.split_at(KvPool::new(caches, 0).state_blocks());
+    let mut paged = paged.iter().copied().cycle();
     let table = |cache: &Cache| match cache.kind {
         CacheKind::State => state.repeat(2),
-        _ => paged.iter().copied().cycle().take(parts * limits.context.div_ceil(BLOCK_TOKENS)).collect(),
+        _ => paged.by_ref().take(cache.parts * limits.context.div_ceil(BLOCK_TOKENS)).collect(),
     };
     let tables = Vec::from_iter(caches.iter().map(table));
     let tokens: Vec<_> = (position..position + count).map(|position| position as u32 % 7).collect();

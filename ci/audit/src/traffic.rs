@@ -14,8 +14,8 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 use everyarch_backend_api::ops::{Epilogue, Linear};
 use everyarch_backend_api::{
-    Activation, BLOCK_TOKENS, Backend, DType, Encoding, KvFormat, KvGroup, Op, Packing, Precision, Probe,
-    Program, ProgramBuilder, QuantisedRows, Rope, Rows, Settings, WeightId, WeightReader, Weights,
+    Activation, BLOCK_TOKENS, Backend, CacheKind, DType, Encoding, KvFormat, KvGroup, Op, Packing, Precision,
+    Probe, Program, ProgramBuilder, QuantisedRows, Rope, Rows, Settings, WeightId, WeightReader, Weights,
 };
 use everyarch_emulator_device::Card;
 use everyarch_engine::EngineOptions;
@@ -140,7 +140,9 @@ impl Auditor {
         steps: &[(usize, usize)],
     ) -> Result<Launch> {
         let most = |size: fn(&(usize, usize)) -> usize| steps.iter().map(size).fold(1, usize::max);
-        let limits = rig::limits(most(|step| step.1), most(|step| step.0 + step.1), BLOCKS);
+        let states = program.caches().iter().filter(|cache| cache.kind == CacheKind::State);
+        let blocks = BLOCKS + states.map(|cache| cache.parts).sum::<usize>();
+        let limits = rig::limits(most(|step| step.1), most(|step| step.0 + step.1), blocks);
         let mut runner =
             self.backend.prepare(program, Weights::Stored(&Blank), &limits, Settings::default())?;
         for &(position, tokens) in steps {

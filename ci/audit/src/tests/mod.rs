@@ -16,8 +16,10 @@ use std::fs;
 use std::path::PathBuf;
 
 use everyarch_backend_api::conformance::{Case, Outcome, Scale, cases};
-use everyarch_backend_api::{Backend, DType, Limits, Probe, Program, Runner, Settings, Shard, Weights};
-use everyarch_engine::{EngineOptions, KvPool};
+use everyarch_backend_api::{
+    Backend, Cache, CacheKind, DType, Limits, Probe, Program, Runner, Settings, Shard, Weights,
+};
+use everyarch_engine::EngineOptions;
 use serde_json::Value;
 
 use crate::{rig, trace};
@@ -130,8 +132,9 @@ struct Model {
 
 impl Model {
     fn new(backend: &dyn Backend, programs: &[Program], settings: Settings) -> Self {
-        let state = KvPool::new(programs[0].caches(), 0).state_blocks();
-        let limits = Limits { sequences: 40, ..rig::limits(PROMPT, 96, 6 + state) };
+        let own = |cache: &Cache| cache.parts * if cache.kind == CacheKind::State { 1 } else { 6 };
+        let blocks = programs[0].caches().iter().map(own).sum();
+        let limits = Limits { sequences: 40, ..rig::limits(PROMPT, 96, blocks) };
         let shards: Vec<_> =
             programs.iter().map(|program| Shard { program, weights: Weights::Random }).collect();
         let runner = backend.prepare_shards(&shards, &limits, settings).unwrap();

@@ -145,7 +145,7 @@ fn schema_says_what_a_value_without_quotes_is() {
 #[test]
 fn markers_that_are_only_quoted_stay_in_their_string() {
     let text = "<think></think> <tool_call>\n<function=g>\n<parameter=b>\n</parameter> and </function>\n</tool_call> \
-                </arg_value> and <arg_key> <|\"|> <tool_call|><|end|><|start|>assistant<|/tool_call|></parameter>";
+                </arg_value> and <arg_key> <|\"|> or <tool_call|><|end|><|start|>assistant<|/tool_call|></parameter>";
     for format in FORMATS {
         let value = json!({"text": text});
         assert_eq!(arguments(format, &of_text(), &written(format, &value)), [value], "{format:?}");
