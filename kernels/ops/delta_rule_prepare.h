@@ -131,10 +131,10 @@ struct PrepareChunks {
     // A thread makes one column of T and of P, by forward substitution in f32. The decays factor out of the
     // inverse. They are running products, since a difference of summed logarithms loses its digits after one
     // strong decay.
-    DEVICE static void make_column(const Arguments& a, const DeltaChunk& chunk, u32 head) {
+    DEVICE static void make_column(const Arguments& a, const DeltaChunk& chunk, u32 head, float beta) {
         u32 column = arch::thread() % DELTA_CHUNK;
         const Float2* gates = shared<Float2>(GATES) + (arch::thread() - column);
-        float beta = gates[column][1], since_start = 1, since_column = 0;
+        float since_start = 1, since_column = 0;
         Float4 weighted[DELTA_CHUNK / 4] = {};
         u16* mixes = a.workspace.mixes + record_of(a, chunk.row, head) * (2 * DELTA_CHUNK) + column;
         UNROLL for (u32 i = 0; i < DELTA_CHUNK; ++i) {
@@ -173,10 +173,11 @@ struct PrepareChunks {
         gates.load_token(a, chunk.row + min(token, chunk.tokens - 1), head);
         NO_UNROLL for (u32 kind = 0; kind < 2; ++kind) make_units(a, chunk, kind, first_head);
         // A token past the end changes nothing.
-        shared<Float2>(GATES)[arch::thread()] = token < chunk.tokens ? gates.get() : Float2{1, 0};
+        Float2 own = token < chunk.tokens ? gates.get() : Float2{1, 0};
+        shared<Float2>(GATES)[arch::thread()] = own;
         arch::barrier();
         multiply_units();
         arch::barrier();
-        if (member < group) make_column(a, chunk, head);
+        if (member < group) make_column(a, chunk, head, own[1]);
     }
 };

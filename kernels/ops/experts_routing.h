@@ -112,7 +112,8 @@ struct Chooser {
         if (rank == a.chosen - 1) memory.ranked[rank] = best;
         arch::warp_barrier();
 
-        u64 least = memory.ranked[a.chosen - 1];
+        // With few experts, some of those lanes have only padding, whose keys are below the last expert's.
+        u64 least = max(memory.ranked[a.chosen - 1], u64(~(a.experts - 1)));
         u32 count = 0, place = 0, candidates = 0;
         UNROLL for (u64 key : keys) count += key >= least;
         if (rank < a.chosen) memory.counts[rank] = count;
