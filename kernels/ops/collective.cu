@@ -167,10 +167,17 @@ EXPORT struct SumNormArguments {
 template <class Format, bool ONE_SHOT>
 struct AllReduceNorm {
     using Reduce = AllReduce<Format, ONE_SHOT>;
-    static constexpr Launch LAUNCH = AddRmsNorm<Format>::LAUNCH;
+    static constexpr Launch LAUNCH{AddRmsNorm<Format>::LAUNCH.threads, REDUCE_BYTES + sizeof(NormArguments)};
     using Arguments = SumNormArguments;
 
     DEVICE static void run(const Arguments& a) {
+        // The norm's arguments wait here, since gfx90a has too few scalar registers for them and the sum's.
+        const NormArguments* norm = shared<NormArguments>(REDUCE_BYTES);
+        if (arch::thread() == 0) {
+            UNROLL for (u32 i = 0; i < sizeof(NormArguments) / sizeof(u64); ++i) {
+                shared<u64>(REDUCE_BYTES)[i] = reinterpret_cast<const u64*>(&a.norm)[i];
+            }
+        }
         Post post(a.sum.mail);
         u32 row_chunks = stride_of(a.norm.width) / 8, rows = a.sum.deal.chunks / row_chunks;
         u32 first_row = rows * arch::block_x() / a.sum.deal.blocks;
@@ -183,7 +190,7 @@ struct AllReduceNorm {
             sum.terms.values = a.second;
         }
         arch::barrier();
-        for (u32 row = first_row; row < end_row; ++row) AddRmsNorm<Format>::run_row(a.norm, row);
+        for (u32 row = first_row; row < end_row; ++row) AddRmsNorm<Format>::run_row(*norm, row);
     }
 };
 

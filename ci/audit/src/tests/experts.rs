@@ -99,11 +99,13 @@ fn a_decode_layer_with_experts_takes_at_most_eleven_launches() {
 
 #[test]
 #[ignore = "slow"]
-fn two_ranks_of_quantised_experts_take_no_more_launches() {
+fn two_ranks_of_quantised_experts_also_take_at_most_eleven_launches() {
     on("2080ti,2080ti", &[], |host| {
         let mut options = EngineOptions::default();
         options.quantization = Some(Quantization::Int4);
         for (family, launches) in LAUNCHES {
+            // A recurrent layer's gates are not rounded, and so have a matmul of their own.
+            let launches = launches + usize::from(family == "Qwen3_5Moe");
             assert_eq!(launches_in_two_layers(host, family, &options), [launches; 2], "{family}");
         }
     });

@@ -38,6 +38,11 @@ struct Host {
 fn on(cards: &'static str, variables: &[(&str, &str)], test: impl FnOnce(&Host)) {
     const FOLDER: &str = "EVERYARCH_TEST_FOLDER";
     if let Some(folder) = std::env::var_os(FOLDER).map(PathBuf::from) {
+        // A test may call this with several faults, and each has a process of its own.
+        if variables.iter().any(|&(name, value)| name == rig::FAULT && std::env::var(name).unwrap() != value)
+        {
+            return;
+        }
         let log = fs::File::options().create(true).append(true).open(folder.join("log")).unwrap();
         tracing_subscriber::fmt().with_writer(std::sync::Arc::new(log)).init();
         rig::set("EVERYARCH_CACHE_DIR", &folder);
