@@ -50,7 +50,11 @@ impl Drafts {
 
     /// Whether the run had any calls.
     fn end_run(&mut self) -> bool {
-        let mut parts = self.run.take().map(|run| run.parts).unwrap_or_default();
+        let Some(Run { parser, mut parts, .. }) = self.run.take() else { return false };
+        // Words among its arguments have broken the last call off.
+        if parser.is_in_arguments() {
+            parts.truncate(parts.iter().rposition(|part| matches!(part, Part::Call { .. })).unwrap_or(0));
+        }
         parts.retain(|part| !is_content(part));
         let has_calls = !parts.is_empty();
         if has_calls {

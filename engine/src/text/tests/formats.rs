@@ -229,6 +229,15 @@ fn call_in_a_thinking_that_is_never_closed_has_its_types() {
 }
 
 #[test]
+fn call_that_words_break_off_in_such_a_thinking_stays_a_thought() {
+    let call =
+        "<tool_call>\n<function=f>\n<parameter=list>\n[1] or so\n</parameter>\n</function>\n</tool_call>";
+    let parameters = json!({"properties": {"list": {"type": "array"}}});
+    let reply = cut_anywhere(&parser(QwenXml, &parameters), &format!("<think>{call}"));
+    assert_eq!(reply, Reply { reasoning: call.into(), content: String::new(), calls: vec![] });
+}
+
+#[test]
 fn harmonys_channels_are_sorted_into_thinking_content_and_calls() {
     let reply = |messages: &[&str]| {
         let text = messages.join("<|end|><|start|>assistant");
