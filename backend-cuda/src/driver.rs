@@ -136,9 +136,9 @@ impl Driver for CudaDriver {
         Ok(DevicePointer(pointer))
     }
 
-    fn create_stream(&self) -> Result<Handle> {
+    fn create_stream(&self, priority: i32) -> Result<Handle> {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        created(|stream| unsafe { call_in!(self, cuStreamCreate(stream, flags)) })
+        created(|stream| unsafe { call_in!(self, cuStreamCreateWithPriority(stream, flags, priority)) })
     }
 
     unsafe fn destroy_stream(&self, stream: Handle) -> Result<()> {
@@ -183,6 +183,10 @@ impl Driver for CudaDriver {
 
     unsafe fn record(&self, stream: Handle, event: Handle) -> Result<()> {
         unsafe { call_in!(self, cuEventRecord(event.raw(), stream.raw())) }
+    }
+
+    unsafe fn wait_in(&self, stream: Handle, event: Handle) -> Result<()> {
+        unsafe { call_in!(self, cuStreamWaitEvent(stream.raw(), event.raw(), 0)) }
     }
 
     unsafe fn wait(&self, event: Handle) -> Result<()> {

@@ -89,9 +89,9 @@ impl Driver for HipDriver {
         Ok(DevicePointer(mapped.0 as u64))
     }
 
-    fn create_stream(&self) -> Result<Handle> {
+    fn create_stream(&self, priority: i32) -> Result<Handle> {
         let flags = bindings::STREAM_NON_BLOCKING;
-        created(|stream| unsafe { call_on!(self, hipStreamCreateWithFlags(stream, flags)) })
+        created(|stream| unsafe { call_on!(self, hipStreamCreateWithPriority(stream, flags, priority)) })
     }
 
     unsafe fn destroy_stream(&self, stream: Handle) -> Result<()> {
@@ -136,6 +136,10 @@ impl Driver for HipDriver {
 
     unsafe fn record(&self, stream: Handle, event: Handle) -> Result<()> {
         unsafe { call_on!(self, hipEventRecord(event.raw(), stream.raw())) }
+    }
+
+    unsafe fn wait_in(&self, stream: Handle, event: Handle) -> Result<()> {
+        unsafe { call_on!(self, hipStreamWaitEvent(stream.raw(), event.raw(), 0)) }
     }
 
     unsafe fn wait(&self, event: Handle) -> Result<()> {

@@ -134,7 +134,7 @@ impl Backend for Ranks {
         let mut executors =
             self.on_each(shards.iter().zip(faults).zip(links), |gpu, ((shard, faulty), links)| {
                 let target = gpu.target(limits, settings, &faulty);
-                Ok(GpuExecutor::load(target, &links.stream, *shard)?.linked(links))
+                GpuExecutor::load(target, &links.stream, *shard)?.linked(links)
             })?;
         if executors.iter().any(GpuExecutor::calls_library) {
             network.hold_meetings(executors.len());

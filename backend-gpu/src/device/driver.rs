@@ -65,8 +65,9 @@ pub trait Driver: Send + Sync {
     /// This device's address for mapped memory that `allocate_pinned` gave, on this or another device.
     unsafe fn mapped_address(&self, memory: NonNull<u8>) -> Result<DevicePointer>;
 
-    /// A stream that does not synchronise with the default one.
-    fn create_stream(&self) -> Result<Handle>;
+    /// A stream that does not synchronise with the default one. Of the blocks that wait for a place, those of
+    /// the stream with the lowest `priority` start first. 0 is the usual one.
+    fn create_stream(&self, priority: i32) -> Result<Handle>;
     /// Releases a stream.
     unsafe fn destroy_stream(&self, stream: Handle) -> Result<()>;
     /// Waits for all of a stream's work.
@@ -87,6 +88,8 @@ pub trait Driver: Send + Sync {
     unsafe fn destroy_event(&self, event: Handle) -> Result<()>;
     /// Queues an event.
     unsafe fn record(&self, stream: Handle, event: Handle) -> Result<()>;
+    /// Makes a stream's later work wait for the event's latest record, without blocking the host.
+    unsafe fn wait_in(&self, stream: Handle, event: Handle) -> Result<()>;
     /// Waits until a recorded event has been reached.
     unsafe fn wait(&self, event: Handle) -> Result<()>;
     /// The device's time between two timed events that have been reached.

@@ -45,7 +45,12 @@ pub(crate) struct Stream {
 
 impl Stream {
     pub(crate) fn new(driver: &Arc<dyn Driver>) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { driver: driver.clone(), handle: driver.create_stream()? }))
+        Self::with_priority(driver, 0)
+    }
+
+    /// See [`Driver::create_stream`].
+    pub(crate) fn with_priority(driver: &Arc<dyn Driver>, priority: i32) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { driver: driver.clone(), handle: driver.create_stream(priority)? }))
     }
 
     pub(crate) fn synchronize(&self) -> Result<()> {
@@ -296,6 +301,12 @@ impl Event {
     pub(crate) fn wait(&self) -> Result<()> {
         // SAFETY: the handle is alive.
         unsafe { self.stream.driver.wait(self.handle) }
+    }
+
+    /// Makes the later work of another stream of the card wait for the latest record.
+    pub(crate) fn hold_back(&self, other: &Stream) -> Result<()> {
+        // SAFETY: both handles are alive.
+        unsafe { other.driver.wait_in(other.handle, self.handle) }
     }
 
     pub(crate) fn since(&self, start: &Self) -> Result<Duration> {

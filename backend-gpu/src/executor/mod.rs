@@ -2,6 +2,7 @@
 
 mod buffers;
 mod graphs;
+mod parts;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,8 +14,9 @@ use everyarch_backend_api::{
 };
 
 use self::graphs::Bucket;
+use self::parts::SumStream;
 use crate::device::{Event, Modules, Queue, Staging, Stream};
-use crate::links::{Links, Watched};
+use crate::links::{Links, Watched, overlap};
 use crate::lowering::{Launcher, Lowered, LoweredProgram, Target};
 use crate::ops::sample::Sampler;
 use crate::upload::Extent;
@@ -34,6 +36,8 @@ pub(crate) struct GpuExecutor {
     /// What [`Precision::Wide`] values are multiplied by in memory.
     wide_scale: f32,
     queue: Queue,
+    /// `None` if no step is ever cut.
+    sums: Option<SumStream>,
     /// Smallest first.
     buckets: Vec<Bucket>,
     /// The bucket of the step that awaits `sample`.
@@ -68,6 +72,7 @@ impl GpuExecutor {
             limits: *target.limits,
             wide_scale: target.scale_of(program.dtype(), Precision::Wide),
             queue: Queue::new(stream),
+            sums: None,
             buckets: vec![],
             bucket: None,
             replays: 0,
@@ -85,14 +90,16 @@ impl GpuExecutor {
     }
 
     /// Makes this one rank of several. It must be on the links' stream.
-    pub(crate) fn linked(mut self, links: Links) -> Self {
+    pub(crate) fn linked(mut self, links: Links) -> Result<Self> {
+        let parts = overlap::parts(self.limits.tokens, self.program.rank().count, links.part_rows).len();
+        self.sums = (parts > 1).then(|| SumStream::new(&links.stream, parts)).transpose()?;
         self.links = Some(links);
-        self
+        Ok(self)
     }
 
     fn launcher(&mut self) -> (Launcher<'_>, &[Lowered]) {
         let LoweredProgram { ops, states, upload, .. } = &self.lowered;
-        (Launcher { upload, states, links: self.links.as_ref(), queue: &mut self.queue }, ops)
+        (Launcher { upload, states, links: self.links.as_ref(), queue: &mut self.queue, part: None }, ops)
     }
 
     /// The ops of `forward` and those of `sample`.
@@ -146,7 +153,7 @@ impl Executor for GpuExecutor {
             return launcher.states.find::<Sampler>().map_or(Ok(()), |sampler| sampler.recall(launcher));
         }
         let [layers, _] = self.phases();
-        let Some(index) = self.bucket else { return self.run(layers) };
+        let Some(index) = self.bucket else { return self.run_in_parts(layers) };
         self.replays += 1;
         self.queue.tally.add(&self.buckets[index].tally);
         // SAFETY: a valid step has just been uploaded in the layout that the graph was captured with.
@@ -221,5 +228,7 @@ impl Drop for GpuExecutor {
     fn drop(&mut self) {
         let _watched = self.watch();
         let _ = self.queue.stream.synchronize();
+        // After an error, the main stream may not have been told to wait for the other.
+        let _ = self.sums.as_ref().map(SumStream::synchronize);
     }
 }

@@ -12,13 +12,14 @@ use super::crossover::{crossover, is_clearly_faster, timed_sizes};
 use super::mailbox::{Geometry, Mailboxes, resident_blocks};
 use super::message::{CHUNK, Traffic};
 use super::nccl::{Api, CollectiveLibrary, Nccl};
+use super::overlap::PART_ROWS;
 use super::trial::{Demands, prove};
 use super::waiting::{DEFAULT_TIMEOUT, TIMEOUT_VARIABLE, Watchdog};
 use super::wire::{Wire, wire_chunks};
 use super::{Links, Network, Proven, Route};
 use crate::Driver;
 use crate::device::{Modules, Stream};
-use crate::environment::seconds;
+use crate::environment::{seconds, setting};
 
 /// What is left for NCCL's own buffers and kernels on each card.
 const LIBRARY_RESERVE: Bytes = Bytes(768 << 20);
@@ -26,6 +27,8 @@ const LIBRARY_RESERVE: Bytes = Bytes(768 << 20);
 const LONGEST_TRIAL: usize = 16 << 20;
 /// Tells NCCL and RCCL not to use peer memory.
 const NO_PEERS_VARIABLE: &str = "NCCL_P2P_DISABLE";
+/// The fewest rows in a part of a step that is cut, or `off`.
+const PART_ROWS_VARIABLE: &str = "EVERYARCH_OVERLAP_ROWS";
 
 const PEER_MEMORY: &str = "peer memory";
 const HOST_MEMORY: &str = "pinned host memory";
@@ -88,6 +91,16 @@ impl Switchboard {
             return None;
         }
         *self.api.get_or_init(|| Api::find(&self.library))
+    }
+
+    /// Ranks that share a card have no link to hide, and their second streams may not run side by side.
+    fn part_rows(&self) -> Result<usize> {
+        let parse = |text: &str| match text {
+            "off" => Some(usize::MAX),
+            _ => text.parse().ok().filter(|&rows| rows > 0),
+        };
+        let rows = setting(PART_ROWS_VARIABLE, "a positive number of rows, or off", parse)?;
+        Ok(if self.shares_a_card() { usize::MAX } else { rows.unwrap_or(PART_ROWS) })
     }
 
     /// The most memory that the routes take on a rank's card.
@@ -218,7 +231,7 @@ impl Switchboard {
         settings: Settings,
         is_timed: bool,
     ) -> Result<(Arc<Network>, Vec<Links>)> {
-        let ranks = self.members.len();
+        let (ranks, part_rows) = (self.members.len(), self.part_rows()?);
         let patience = seconds(TIMEOUT_VARIABLE, 1.0..=86_400.0)?.unwrap_or(DEFAULT_TIMEOUT);
         let Settings { graphs, custom_all_reduce, .. } = settings;
         // Between two ranks a second round saves no bytes.
@@ -287,7 +300,7 @@ impl Switchboard {
             meeting: OnceLock::new(),
         });
         let _ = watched.set(Arc::downgrade(&network));
-        let links = |(rank, stream)| Links { rank, network: network.clone(), stream };
+        let links = |(rank, stream)| Links { rank, network: network.clone(), stream, part_rows };
         let links = network.small.streams.iter().cloned().enumerate().map(links).collect();
         Ok((network, links))
     }

@@ -4,7 +4,7 @@ use everyarch_backend_api::{DType, Limits, Op, OpKind, Program, Rows};
 
 use crate::DevicePointer;
 use crate::abi::{Columns, NormArguments, Terms, stride_of};
-use crate::lowering::fusible_after;
+use crate::lowering::{Launcher, fusible_after};
 use crate::upload::Extent;
 
 /// Bytes in the unit that routes move: eight 16-bit terms of a sum, or four f32 columns of a gather.
@@ -60,8 +60,13 @@ impl MessageSize {
         program.ops().iter().filter(|op| op.is_collective()).map(|op| Self::of(program, op))
     }
 
-    pub(crate) fn chunks(self, extent: Extent) -> usize {
+    pub(super) fn chunks(self, extent: Extent) -> usize {
         extent.count(self.rows) * self.row_chunks
+    }
+
+    /// The chunks of the step, or of the part of one, that is being launched.
+    pub(crate) fn launched(self, launcher: &Launcher<'_>) -> usize {
+        launcher.rows(self.rows) * self.row_chunks
     }
 }
 

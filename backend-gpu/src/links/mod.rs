@@ -2,7 +2,7 @@
 //!
 //! `choice` picks the routes, once `trial` has proved and timed each and `crossover` has compared the times. A
 //! route is either `mailbox`, where our kernels write to each other, or `wire`, where `nccl` or `copies` moves
-//! what a kernel has packed.
+//! what a kernel has packed. `overlap` says how a step is cut so that its sums run beside its arithmetic.
 
 mod choice;
 mod copies;
@@ -10,6 +10,7 @@ mod crossover;
 mod mailbox;
 mod message;
 mod nccl;
+pub(crate) mod overlap;
 mod trial;
 mod waiting;
 mod wire;
@@ -162,6 +163,8 @@ pub(crate) struct Links {
     /// The stream that the routes were proven on. Two ranks of one card need streams that run side by side,
     /// and a driver may put two others in one queue.
     pub(crate) stream: Arc<Stream>,
+    /// For [`overlap::parts`].
+    pub(crate) part_rows: usize,
 }
 
 impl Links {

@@ -1,11 +1,13 @@
 //! What an op becomes, and what it has to hand when it is launched. Eager steps and graph capture both come
 //! through here.
 
+use std::ops::Range;
+
 use bytemuck::Pod;
 use everyarch_backend_api::{Form, Result, Rows};
 
-use super::States;
-use crate::device::{Kernel, Queue};
+use super::{States, Storage};
+use crate::device::{DevicePointer, Kernel, Queue};
 use crate::links::Links;
 use crate::upload::Upload;
 
@@ -24,9 +26,16 @@ impl Lowered {
         Self { alone: Box::new(launch), fused: None, form: Form::Tuned }
     }
 
-    /// One kernel whose arguments never change, with `blocks` for each row of the step.
-    pub(crate) fn by_row(kernel: Kernel, rows: Rows, blocks: usize, arguments: impl Pod + Send) -> Self {
-        Self::new(move |launcher| launcher.launch(&kernel, [launcher.rows(rows), blocks, 1], &arguments))
+    /// One kernel, with `blocks` for each row.
+    pub(crate) fn by_row<A: Pod>(
+        kernel: Kernel,
+        rows: Rows,
+        blocks: usize,
+        arguments: impl Fn(&Launcher<'_>) -> A + Send + 'static,
+    ) -> Self {
+        Self::new(move |launcher| {
+            launcher.launch(&kernel, [launcher.rows(rows), blocks, 1], &arguments(launcher))
+        })
     }
 
     /// Adds a way to do `ops` ops at once, from this one on. If it does not suit a step, it queues nothing and
@@ -51,6 +60,14 @@ pub(crate) struct Launcher<'a> {
     /// `None` unless the program is one rank of several.
     pub(crate) links: Option<&'a Links>,
     pub(crate) queue: &'a mut Queue,
+    /// `None` unless the step is [cut](crate::links::overlap), and these launches are for some of its rows.
+    pub(crate) part: Option<Part<'a>>,
+}
+
+/// Some of a step's tokens.
+pub(crate) struct Part<'a> {
+    pub(crate) rows: Range<usize>,
+    pub(crate) storage: &'a Storage,
 }
 
 impl Launcher<'_> {
@@ -60,9 +77,20 @@ impl Launcher<'_> {
         unsafe { self.queue.launch(kernel, grid, arguments) }
     }
 
-    /// The rows of a value in this step, with any padding.
+    /// The rows of a value in this step or part, with any padding.
     pub(crate) fn rows(&self, rows: Rows) -> usize {
-        self.upload.extent.count(rows)
+        match (&self.part, rows) {
+            (Some(part), Rows::Tokens) => part.rows.len(),
+            _ => self.upload.extent.count(rows),
+        }
+    }
+
+    /// Moves an address in a value's first row to the first of [`Self::rows`]. Null stays null.
+    pub(crate) fn in_part(&self, value: DevicePointer) -> DevicePointer {
+        match &self.part {
+            Some(part) if value.0 != 0 => value.plus(part.rows.start * part.storage.row_bytes_at(value)),
+            _ => value,
+        }
     }
 
     /// Queues one op by itself.
@@ -74,7 +102,7 @@ impl Launcher<'_> {
     pub(crate) fn run(&mut self, mut ops: &[Lowered]) -> Result<()> {
         while let Some(op) = ops.first() {
             ops = match &op.fused {
-                Some((count, fused)) if fused(self)? => &ops[*count..],
+                Some((count, fused)) if *count <= ops.len() && fused(self)? => &ops[*count..],
                 _ => self.run_alone(op).map(|()| &ops[1..])?,
             };
         }

@@ -96,6 +96,8 @@ impl Allocator {
 pub(crate) struct Storage {
     pub(crate) weights: Vec<Allocation>,
     pub(crate) buffers: Vec<Allocation>,
+    /// Of each buffer.
+    row_bytes: Vec<usize>,
 }
 
 impl Storage {
@@ -108,6 +110,14 @@ impl Storage {
                 (limits.rows(shape.rows) * row_bytes(shape), stride_of(shape.width) != shape.width);
             if is_padded { allocator.zeroed(bytes) } else { allocator.scratch(bytes) }
         };
-        Ok(Self { weights, buffers: program.buffers().iter().map(buffer).collect::<Result<_>>()? })
+        let buffers = program.buffers().iter().map(buffer).collect::<Result<_>>()?;
+        Ok(Self { weights, buffers, row_bytes: program.buffers().iter().copied().map(row_bytes).collect() })
+    }
+
+    /// Of the buffer whose first row has this address.
+    pub(super) fn row_bytes_at(&self, address: DevicePointer) -> usize {
+        let mut rows = self.buffers.iter().map(Allocation::pointer).zip(&self.row_bytes);
+        let found = rows.find(|&(first, &bytes)| (first.0..first.plus(bytes).0).contains(&address.0));
+        *found.expect("the address is of a value").1
     }
 }

@@ -11,7 +11,7 @@ use everyarch_backend_api::{
     DType, Error, ErrorKind, Form, Limits, Op, OpKind, Precision, Program, Result, Settings, Value, WeightId,
 };
 
-pub(crate) use self::launch::{Launcher, Lowered};
+pub(crate) use self::launch::{Launcher, Lowered, Part};
 pub(crate) use self::memory::{Allocator, Storage, row_bytes};
 pub(crate) use self::state::{State, States};
 use crate::device::{Kernel, MAX_GRID, Modules, Stream};

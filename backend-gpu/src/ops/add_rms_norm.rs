@@ -6,16 +6,33 @@ use everyarch_backend_api::{Op, Result};
 
 use super::gather_columns::gather;
 use crate::abi::{Branch, NormArguments, Reader};
-use crate::lowering::{Lowered, Lowering, fusible_after};
+use crate::lowering::{Launcher, Lowered, Lowering, fusible_after};
 
 pub(super) fn lower(op: AddRmsNorm, cx: &mut Lowering<'_>) -> Result<Lowered> {
     let (kernel, rows) = (cx.kernel("add_rms_norm")?, cx.program.shape(op.out).rows);
     let (fused, ops) = arguments(op, cx.index, cx)?;
     let (gather, second, third) = Default::default();
-    let alone = Lowered::by_row(kernel, rows, 1, NormArguments { gather, second, third, ..fused });
+    let alone = NormArguments { gather, second, third, ..fused };
+    let alone = Lowered::by_row(kernel, rows, 1, move |launcher| in_part(alone, launcher));
     Ok(alone.or_fused(ops, move |launcher| {
-        launcher.launch(&kernel, [launcher.rows(rows), 1, 1], &fused).map(|()| true)
+        launcher.launch(&kernel, [launcher.rows(rows), 1, 1], &in_part(fused, launcher)).map(|()| true)
     }))
+}
+
+fn in_part(mut a: NormArguments, launcher: &Launcher<'_>) -> NormArguments {
+    let values = [
+        &mut a.residual,
+        &mut a.delta,
+        &mut a.branch.value,
+        &mut a.out,
+        &mut a.gather.out,
+        &mut a.second.out,
+        &mut a.third.out,
+    ];
+    for value in values {
+        *value = launcher.in_part(*value);
+    }
+    a
 }
 
 /// What any kernel needs to do `op`, which has this index, with the ops after it that it can do too; and how many ops that is.

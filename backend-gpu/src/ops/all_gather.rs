@@ -13,7 +13,6 @@ pub(super) fn lower(op: AllGather, cx: &mut Lowering<'_>) -> Result<Lowered> {
     let (size, content) =
         (MessageSize::of(cx.program, &op.into()), Content::Gather { input: cx.value(op.input), columns });
     Ok(Lowered::new(move |launcher| {
-        Links::carry(launcher, Message { chunks: size.chunks(launcher.upload.extent), content }, None)
-            .map(drop)
+        Links::carry(launcher, Message { chunks: size.launched(launcher), content }, None).map(drop)
     }))
 }

@@ -11,9 +11,11 @@ use crate::lowering::{Launcher, Lowered, Lowering, fusible_after};
 
 pub(super) fn lower(op: AllReduce, cx: &mut Lowering<'_>) -> Result<Lowered> {
     let (size, rows) = (MessageSize::of(cx.program, &op.into()), cx.program.shape(op.values).rows);
-    let content = Content::sum(cx.value(op.values), cx.scale_of(Precision::Wide));
-    let message =
-        move |launcher: &Launcher<'_>| Message { chunks: size.chunks(launcher.upload.extent), content };
+    let (values, scale) = (cx.value(op.values), cx.scale_of(Precision::Wide));
+    let message = move |launcher: &Launcher<'_>| Message {
+        chunks: size.launched(launcher),
+        content: Content::sum(launcher.in_part(values), scale),
+    };
     let alone = Lowered::new(move |launcher| Links::carry(launcher, message(launcher), None).map(drop));
     let (sums, last, second) = match cx.program.ops().get(cx.index + 1) {
         Some(&Op::AllReduce(next)) if cx.program.shape(next.values) == cx.program.shape(op.values) => {

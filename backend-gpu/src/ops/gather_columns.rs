@@ -15,7 +15,10 @@ pub(super) fn lower(op: GatherColumns, cx: &mut Lowering<'_>) -> Result<Lowered>
         input_stride: stride_of(cx.program.shape(op.input).width) as u32,
         unused: 0,
     };
-    Ok(Lowered::by_row(kernel, shape.rows, shape.width.div_ceil(kernel.columns()), arguments))
+    Ok(Lowered::by_row(kernel, shape.rows, shape.width.div_ceil(kernel.columns()), move |launcher| {
+        let gather = Gather { out: launcher.in_part(arguments.gather.out), ..arguments.gather };
+        GatherColumnsArguments { gather, input: launcher.in_part(arguments.input), ..arguments }
+    }))
 }
 
 /// What any kernel needs to do `op`.

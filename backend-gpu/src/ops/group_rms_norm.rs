@@ -21,6 +21,7 @@ pub(super) fn lower(op: GroupRmsNorm, cx: &mut Lowering<'_>) -> Result<Lowered> 
         epsilon: op.norm.epsilon,
     };
     Ok(Lowered::new(move |launcher| {
+        let arguments = GroupNormArguments { values: launcher.in_part(arguments.values), ..arguments };
         launcher.launch(&kernel, [launcher.rows(shape.rows) * op.groups, 1, 1], &arguments)
     }))
 }

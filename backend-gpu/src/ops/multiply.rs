@@ -20,5 +20,9 @@ pub(super) fn lower(op: Multiply, cx: &mut Lowering<'_>) -> Result<Lowered> {
         is_activated: activation.is_some().into(),
         unused: 0,
     };
-    Ok(Lowered::by_row(kernel, shape.rows, shape.width.div_ceil(kernel.columns()), arguments))
+    Ok(Lowered::by_row(kernel, shape.rows, shape.width.div_ceil(kernel.columns()), move |launcher| {
+        let [input, factors, out] =
+            [arguments.input, arguments.factors, arguments.out].map(|value| launcher.in_part(value));
+        MultiplyArguments { input, factors, out, ..arguments }
+    }))
 }

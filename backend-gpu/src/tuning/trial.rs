@@ -25,7 +25,7 @@ pub(crate) struct Trial<'a> {
 
 impl Trial<'_> {
     pub(crate) fn launcher(&mut self) -> Launcher<'_> {
-        Launcher { upload: self.upload, states: self.states, links: None, queue: &mut self.queue }
+        Launcher { upload: self.upload, states: self.states, links: None, queue: &mut self.queue, part: None }
     }
 
     pub(crate) fn buffer(&self, value: Value) -> &Allocation {

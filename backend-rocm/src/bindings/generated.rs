@@ -104,14 +104,26 @@ pub struct Hip {
         unsafe extern "C" fn(hipError: hipError_t) -> *const ::std::os::raw::c_char,
         ::libloading::Error,
     >,
-    pub hipStreamCreateWithFlags: Result<
-        unsafe extern "C" fn(stream: *mut hipStream_t, flags: ::std::os::raw::c_uint) -> hipError_t,
+    pub hipStreamCreateWithPriority: Result<
+        unsafe extern "C" fn(
+            stream: *mut hipStream_t,
+            flags: ::std::os::raw::c_uint,
+            priority: ::std::os::raw::c_int,
+        ) -> hipError_t,
         ::libloading::Error,
     >,
     pub hipStreamDestroy:
         Result<unsafe extern "C" fn(stream: hipStream_t) -> hipError_t, ::libloading::Error>,
     pub hipStreamSynchronize:
         Result<unsafe extern "C" fn(stream: hipStream_t) -> hipError_t, ::libloading::Error>,
+    pub hipStreamWaitEvent: Result<
+        unsafe extern "C" fn(
+            stream: hipStream_t,
+            event: hipEvent_t,
+            flags: ::std::os::raw::c_uint,
+        ) -> hipError_t,
+        ::libloading::Error,
+    >,
     pub hipEventCreateWithFlags: Result<
         unsafe extern "C" fn(event: *mut hipEvent_t, flags: ::std::os::raw::c_uint) -> hipError_t,
         ::libloading::Error,
@@ -293,9 +305,10 @@ impl Hip {
         let hipDeviceGetAttribute = __library.get(b"hipDeviceGetAttribute\0").map(|sym| *sym);
         let hipGetDeviceProperties = __library.get(b"hipGetDeviceProperties\0").map(|sym| *sym);
         let hipGetErrorString = __library.get(b"hipGetErrorString\0").map(|sym| *sym);
-        let hipStreamCreateWithFlags = __library.get(b"hipStreamCreateWithFlags\0").map(|sym| *sym);
+        let hipStreamCreateWithPriority = __library.get(b"hipStreamCreateWithPriority\0").map(|sym| *sym);
         let hipStreamDestroy = __library.get(b"hipStreamDestroy\0").map(|sym| *sym);
         let hipStreamSynchronize = __library.get(b"hipStreamSynchronize\0").map(|sym| *sym);
+        let hipStreamWaitEvent = __library.get(b"hipStreamWaitEvent\0").map(|sym| *sym);
         let hipEventCreateWithFlags = __library.get(b"hipEventCreateWithFlags\0").map(|sym| *sym);
         let hipEventRecord = __library.get(b"hipEventRecord\0").map(|sym| *sym);
         let hipEventDestroy = __library.get(b"hipEventDestroy\0").map(|sym| *sym);
@@ -336,9 +349,10 @@ impl Hip {
             hipDeviceGetAttribute,
             hipGetDeviceProperties,
             hipGetErrorString,
-            hipStreamCreateWithFlags,
+            hipStreamCreateWithPriority,
             hipStreamDestroy,
             hipStreamSynchronize,
+            hipStreamWaitEvent,
             hipEventCreateWithFlags,
             hipEventRecord,
             hipEventDestroy,

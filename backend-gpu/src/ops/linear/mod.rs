@@ -104,6 +104,9 @@ struct Matmuls {
 
 impl Matmuls {
     fn launch(&self, launcher: &mut Launcher<'_>, matmul: &Matmul) -> Result<()> {
+        let [input, out] =
+            [matmul.arguments.input, matmul.arguments.out].map(|value| launcher.in_part(value));
+        let matmul = &Matmul { arguments: LinearArguments { input, out, ..matmul.arguments }, ..*matmul };
         match launcher.rows(matmul.rows) {
             0 => Ok(()),
             rows if self.planner.is_plain => {

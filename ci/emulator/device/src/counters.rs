@@ -6,7 +6,7 @@ use std::ops::AddAssign;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{LazyLock, Mutex, Once};
 
-use serde_json::{Map, json};
+use serde_json::{Map, Value, json};
 
 use crate::error::append_to_file_in;
 use crate::{Reads, lock};
@@ -61,9 +61,9 @@ pub fn is_tracing() -> bool {
 }
 
 /// Notes that the host has asked for work.
-pub(crate) fn trace_call(call: &str, bytes: usize) {
+pub(crate) fn trace_call(describe: impl FnOnce() -> Value) {
     if is_tracing() {
-        append_to_file_in(TRACE_VARIABLE, &format!("{}\n", json!({ "call": call, "bytes": bytes })));
+        append_to_file_in(TRACE_VARIABLE, &format!("{}\n", describe()));
     }
 }
 

@@ -76,7 +76,7 @@ impl Event {
         let state = lock(&self.state).clone();
         match (state, stream.capture()) {
             (State::Fresh, _) => Ok(()),
-            (State::Recorded { mark, .. }, None) => stream.submit(Work::Wait(mark)),
+            (State::Recorded { mark, .. }, None) => stream.wait_for(mark),
             (State::Recorded { .. }, Some(capture)) => {
                 Err(capture.invalidate(Code::CAPTURE_ISOLATION, "a capture cannot wait for work outside it"))
             }

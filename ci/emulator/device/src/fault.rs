@@ -8,7 +8,7 @@ use crate::{Code, Error, Result};
 
 const USAGE: &str = "matrix:NAME, nan:NAME, slow:NAME, launch:N, launch:N@CARD, hang, idle, while:FILE, no-pinned, \
     no-peer, link:lost, link:hang, link:slow, nccl:init, nccl:init-hang, nccl:hang, nccl:wrong, nccl:no-capture, \
-    cublas:init, cublas:refuse, cublas:no-capture, driver:VERSION, init:CODE, free:MIB, wsl or eager";
+    cublas:init, cublas:refuse, cublas:no-capture, driver:VERSION, init:CODE, free:MIB, wsl, lost-waits or eager";
 
 /// What becomes of a write to a peer, over a link that is advertised all the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,6 +81,8 @@ pub struct Faults {
     pub(crate) free_memory: Option<usize>,
     /// `wsl`: Windows keeps less on each card than the driver reports as free.
     pub(crate) wsl: bool,
+    /// `lost-waits`: outside a capture, no stream waits for an event.
+    pub(crate) lost_waits: bool,
     /// `eager`: work runs as soon as it is queued, the opposite extreme to the default.
     pub(crate) eager: bool,
 }
@@ -162,6 +164,7 @@ impl Faults {
             None if item == "wsl" => self.wsl = true,
             None if item == "hang" => self.hang = true,
             None if item == "idle" => self.idle = true,
+            None if item == "lost-waits" => self.lost_waits = true,
             None if item == "eager" => self.eager = true,
             None if item == "no-peer" => self.no_peer = true,
             Some(("link", "lost")) => self.link = Some(LinkFault::Lost),

@@ -6,6 +6,8 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread;
 use std::time::Duration;
 
+use serde_json::{Value, json};
+
 use crate::capture::Capture;
 use crate::context::Device;
 use crate::counters::trace_call;
@@ -57,6 +59,11 @@ pub(crate) struct Mark {
 }
 
 impl Mark {
+    /// For a trace: which stream, and how much comes before.
+    fn place(&self) -> Value {
+        json!([Arc::as_ptr(&self.stream).addr(), self.count])
+    }
+
     pub(crate) fn is_reached(&self) -> bool {
         self.stream.finished.load(Ordering::Acquire) >= self.count
     }
@@ -156,9 +163,26 @@ impl Stream {
         }
     }
 
+    /// Notes a call with its place in the stream, and what it is `of`: a kernel's name, or an awaited place.
+    fn trace(self: &Arc<Self>, call: &str, bytes: usize, of: impl FnOnce() -> Value) {
+        let card = self.device.gpu.slot;
+        trace_call(
+            || json!({ "call": call, "bytes": bytes, "card": card, "place": self.mark().place(), "of": of() }),
+        );
+    }
+
+    /// Makes later work wait for a point in another stream.
+    pub(crate) fn wait_for(self: &Arc<Self>, mark: Mark) -> Result {
+        if Faults::get()?.lost_waits {
+            return Ok(());
+        }
+        self.trace("wait", 0, || mark.place());
+        self.submit(Work::Wait(mark))
+    }
+
     /// Queues a kernel.
     pub fn launch(self: &Arc<Self>, kernel: Box<dyn Kernel>) -> Result {
-        trace_call("launch", 0);
+        self.trace("launch", 0, || kernel.name().into());
         self.submit(Work::Kernel(kernel))
     }
 
@@ -170,7 +194,7 @@ impl Stream {
         }
         self.device.check()?;
         self.take_turn()?;
-        trace_call("graph", 0);
+        self.trace("graph", 0, Value::default);
         if !Faults::get()?.is_idle() {
             graph.replay(self);
         }
@@ -188,7 +212,7 @@ impl Stream {
         if size == 0 {
             return Ok(());
         }
-        trace_call("upload", size);
+        self.trace("upload", size, Value::default);
         let space = AddressSpace::new(&self.device);
         let to = space.span(to, size)?;
         if space.pinned(from as u64).is_some() {
@@ -211,7 +235,7 @@ impl Stream {
         if size == 0 {
             return Ok(());
         }
-        trace_call("download", size);
+        self.trace("download", size, Value::default);
         let space = AddressSpace::new(&self.device);
         if space.pinned(to as u64).is_some() {
             return self.queue_copy(to as u64, from, size);
@@ -228,7 +252,7 @@ impl Stream {
         if size == 0 {
             return Ok(());
         }
-        trace_call("copy", size);
+        self.trace("copy", size, Value::default);
         self.queue_copy(to, from, size)
     }
 
@@ -256,7 +280,7 @@ impl Stream {
         if size == 0 {
             return Ok(());
         }
-        trace_call("fill", size);
+        self.trace("fill", size, Value::default);
         let to = AddressSpace::new(&self.device).span(to, size)?;
         to.allocation.is_device_target.store(true, Ordering::Relaxed);
         self.submit(Work::Fill { to, value })

@@ -38,7 +38,7 @@ fn event(handle: usize) -> Result<Arc<Event>> {
 }
 
 driver_calls! {
-    fn cuStreamCreate(handle: Out<usize>, flags: u32) {
+    fn cuStreamCreateWithPriority(handle: Out<usize>, flags: u32, _priority: i32) {
         check_flags(flags, STREAM_NON_BLOCKING)?;
         put(handle, STREAMS.insert(current()?.create_stream(flags & STREAM_NON_BLOCKING == 0)))
     }

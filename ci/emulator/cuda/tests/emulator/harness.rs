@@ -130,7 +130,7 @@ pub(crate) fn download<T: Pod>(address: u64, count: usize) -> Status<Vec<T>> {
 }
 
 pub(crate) fn new_stream() -> usize {
-    result(|out| unsafe { cuStreamCreate(out, NON_BLOCKING) }).unwrap()
+    result(|out| unsafe { cuStreamCreateWithPriority(out, NON_BLOCKING, 0) }).unwrap()
 }
 
 pub(crate) fn finish(stream: usize) -> Status {

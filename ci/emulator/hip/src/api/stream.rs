@@ -31,7 +31,7 @@ pub(super) fn stream_of(context: &Context, handle: usize) -> Result<Arc<Stream>>
 }
 
 runtime_calls! {
-    fn hipStreamCreateWithFlags(handle: Out<usize>, flags: u32) {
+    fn hipStreamCreateWithPriority(handle: Out<usize>, flags: u32, _priority: i32) {
         check_flags(flags, STREAM_NON_BLOCKING)?;
         put(handle, STREAMS.insert(current()?.create_stream(flags & STREAM_NON_BLOCKING == 0)))
     }

@@ -170,7 +170,7 @@ impl Exchange {
                 assert_eq!(session.made(|out| unsafe { hipDeviceCanAccessPeer(out, own, peer) })?, 1);
                 session.check(unsafe { hipDeviceEnablePeerAccess(peer, 0) })?;
             }
-            streams[rank] = session.made(|out| unsafe { hipStreamCreateWithFlags(out, 1) })?;
+            streams[rank] = session.made(|out| unsafe { hipStreamCreateWithPriority(out, 1, 0) })?;
             mailboxes[rank] = session
                 .made(|out| unsafe { hipExtMallocWithFlags(out, 4 * Self::WORDS, self.memory_flags) })?;
             session.check(unsafe { hipMemsetD8Async(mailboxes[rank], 0, 4 * Self::WORDS, streams[rank]) })?;
