@@ -24,6 +24,7 @@ DEVICE u32 load_acquire(const u32* at) {
 
 // For what another card wrote before a release that this block has acquired, which has emptied L1.
 DEVICE Chunk load_delivered(const Chunk* from) { return *from; }
+DEVICE HalfChunk load_delivered(const HalfChunk* from) { return *from; }
 
 // The counter runs at 25 MHz.
 DEVICE u64 nanoseconds() { return 40 * __builtin_amdgcn_s_memrealtime(); }

@@ -28,6 +28,12 @@ DEVICE Chunk load_delivered(const Chunk* from) {
     return Chunk{x, y, z, w};
 }
 
+DEVICE HalfChunk load_delivered(const HalfChunk* from) {
+    u32 x, y;
+    asm volatile("ld.volatile.global.v2.u32 {%0, %1}, [%2];" : "=r"(x), "=r"(y) : "l"(from) : "memory");
+    return HalfChunk{x, y};
+}
+
 DEVICE u64 nanoseconds() {
     u64 time;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));

@@ -11,52 +11,67 @@
 
 constexpr int THREADS = 256;
 
-// The f32 values of a sum.
+// The values of a sum. They are stored in f32, or if NARROW as they travel.
 EXPORT struct Terms {
-    Float4* values;
-    // What they are multiplied by on the wire, and its reciprocal: powers of two.
+    void* values;
+    // What f32 values are multiplied by on the wire, and its reciprocal: powers of two.
     float scale;
     float unscale;
 };
 
-// The same, to and from their format on the wire.
-template <class Format>
+// Adds every rank's pairs of 16-bit terms. `receive` gives another rank's.
+template <class Format, class Pairs, class Receive>
+DEVICE Pairs add_ranks(const Mailboxes& mail, Pairs mine, Receive receive) {
+    // This many ranks' terms are asked for before the first is used, so that their latencies overlap.
+    constexpr u32 BATCH = 4, PAIRS = sizeof(Pairs) / sizeof(u32);
+    float low[PAIRS] = {}, high[PAIRS] = {};
+    NO_UNROLL for (u32 first = 0; first < mail.ranks; first += BATCH) {
+        Pairs terms[BATCH] = {};
+        UNROLL for (u32 j = 0; j < BATCH; ++j) {
+            if (first + j < mail.ranks && first + j != mail.rank) terms[j] = receive(first + j);
+        }
+        UNROLL for (u32 j = 0; j < BATCH; ++j) {
+            if (first + j >= mail.ranks) continue;
+            UNROLL for (u32 p = 0; p < PAIRS; ++p) {
+                u32 own = mine[p], other = terms[j][p], pair = first + j == mail.rank ? own : other;
+                low[p] += Format::widen(pair);
+                high[p] += Format::widen(pair >> 16);
+            }
+        }
+    }
+    UNROLL for (u32 p = 0; p < PAIRS; ++p) mine[p] = Format::pack(low[p], high[p]);
+    return mine;
+}
+
+// A sum's values, to and from their format on the wire.
+template <class Format, bool NARROW>
 struct WireTerms : Terms {
-    DEVICE Chunk load(u32 chunk) const {
-        Float4 a = values[2 * u64(chunk)] * scale, b = values[2 * u64(chunk) + 1] * scale;
-        return Chunk{Format::pack(a[0], a[1]), Format::pack(a[2], a[3]), Format::pack(b[0], b[1]),
-                     Format::pack(b[2], b[3])};
+    DEVICE HalfChunk load_quad(u64 quad) const {
+        if (NARROW) return static_cast<HalfChunk*>(values)[quad];
+        return pack_quad<Format>(static_cast<Float4*>(values)[quad] * scale);
+    }
+    DEVICE Float4 widen(u32 first, u32 second) const {
+        return widen_quad<Format>(HalfChunk{first, second}) * unscale;
     }
 
-    DEVICE static Float4 widen(u32 first, u32 second) {
-        return Float4{Format::widen(first), Format::widen(first >> 16), Format::widen(second),
-                      Format::widen(second >> 16)};
+    DEVICE Chunk load(u32 chunk) const {
+        if (NARROW) return static_cast<Chunk*>(values)[chunk];
+        HalfChunk a = load_quad(2 * u64(chunk)), b = load_quad(2 * u64(chunk) + 1);
+        return Chunk{a[0], a[1], b[0], b[1]};
     }
 
     DEVICE void store(u32 chunk, Chunk wire) const {
-        values[2 * u64(chunk)] = widen(wire[0], wire[1]) * unscale;
-        values[2 * u64(chunk) + 1] = widen(wire[2], wire[3]) * unscale;
+        if (NARROW) {
+            static_cast<Chunk*>(values)[chunk] = wire;
+        } else {
+            static_cast<Float4*>(values)[2 * u64(chunk)] = widen(wire[0], wire[1]);
+            static_cast<Float4*>(values)[2 * u64(chunk) + 1] = widen(wire[2], wire[3]);
+        }
     }
 
     template <class Receive>
     DEVICE Chunk sum(const Mailboxes& mail, u32 chunk, Receive receive) const {
-        // This many terms are asked for before the first is used, so that their latencies overlap.
-        constexpr u32 BATCH = 4;
-        Chunk mine = load(chunk);
-        Float4 a{}, b{};
-        NO_UNROLL for (u32 first = 0; first < mail.ranks; first += BATCH) {
-            Chunk terms[BATCH] = {};
-            UNROLL for (u32 j = 0; j < BATCH; ++j) {
-                if (first + j < mail.ranks && first + j != mail.rank) terms[j] = receive(first + j);
-            }
-            UNROLL for (u32 j = 0; j < BATCH; ++j) {
-                Chunk term = first + j == mail.rank ? mine : terms[j];
-                a += widen(term[0], term[1]);
-                b += widen(term[2], term[3]);
-            }
-        }
-        return Chunk{Format::pack(a[0], a[1]), Format::pack(a[2], a[3]), Format::pack(b[0], b[1]),
-                     Format::pack(b[2], b[3])};
+        return add_ranks<Format>(mail, load(chunk), receive);
     }
 };
 
@@ -97,9 +112,9 @@ EXPORT struct SumArguments {
 
 // Sums a span from `first` on, short of `end`, in one round: every rank sends all of its terms to every
 // other.
-template <int BLOCK, class Format>
+template <int BLOCK, class Format, bool NARROW>
 DEVICE void push(Post& post, const SumArguments& a, u32 first, u32 end) {
-    WireTerms<Format> terms{a.terms};
+    WireTerms<Format, NARROW> terms{a.terms};
     u32 count = min(a.deal.span, end - first);
     for (u32 i = arch::thread(); i < count; i += BLOCK) post.broadcast(i, terms.load(first + i));
     post.exchange();
@@ -111,9 +126,9 @@ DEVICE void push(Post& post, const SumArguments& a, u32 first, u32 end) {
 
 // Sums a span for each rank in two rounds, which move the least data: each rank is sent the terms of one
 // span, and broadcasts their sums.
-template <int BLOCK, class Format>
+template <int BLOCK, class Format, bool NARROW>
 DEVICE void scatter(Post& post, const SumArguments& a, u32 first, u32 end) {
-    WireTerms<Format> terms{a.terms};
+    WireTerms<Format, NARROW> terms{a.terms};
     auto for_each_chunk = [&](u32 owner, auto visit) {
         u32 start = first + owner * a.deal.span, stop = min(start + a.deal.span, end);
         for (u32 i = arch::thread(); start + i < stop; i += BLOCK) visit(i, start + i);
@@ -134,7 +149,7 @@ DEVICE void scatter(Post& post, const SumArguments& a, u32 first, u32 end) {
     });
 }
 
-template <class Format, bool ONE_SHOT>
+template <class Format, bool NARROW, bool ONE_SHOT>
 struct AllReduce {
     static constexpr Launch LAUNCH{THREADS};
     using Arguments = SumArguments;
@@ -143,7 +158,8 @@ struct AllReduce {
 
     template <int BLOCK>
     DEVICE static void take_turn(Post& post, const Arguments& a, u32 first, u32 end) {
-        ONE_SHOT ? push<BLOCK, Format>(post, a, first, end) : scatter<BLOCK, Format>(post, a, first, end);
+        ONE_SHOT ? push<BLOCK, Format, NARROW>(post, a, first, end)
+                 : scatter<BLOCK, Format, NARROW>(post, a, first, end);
     }
 
     DEVICE static void run(const Arguments& a) {
@@ -158,16 +174,17 @@ struct AllReduce {
 EXPORT struct SumNormArguments {
     SumArguments sum;
     NormArguments norm;
-    // The values of a second sum of the same size, or null.
+    // The values of a second sum of the same size, or null. Neither is then narrow.
     Float4* second;
 };
 
 // One or two sums and the norm that adds them to the residual stream, with the same bits as each apart. A
 // block takes whole rows.
-template <class Format, bool ONE_SHOT>
+template <class Format, bool NARROW, bool ONE_SHOT>
 struct AllReduceNorm {
-    using Reduce = AllReduce<Format, ONE_SHOT>;
-    static constexpr Launch LAUNCH{AddRmsNorm<Format>::LAUNCH.threads, REDUCE_BYTES + sizeof(NormArguments)};
+    using Reduce = AllReduce<Format, NARROW, ONE_SHOT>;
+    using Norm = AddRmsNorm<Format, NARROW>;
+    static constexpr Launch LAUNCH{Norm::LAUNCH.threads, REDUCE_BYTES + sizeof(NormArguments)};
     using Arguments = SumNormArguments;
 
     DEVICE static void run(const Arguments& a) {
@@ -183,14 +200,80 @@ struct AllReduceNorm {
         u32 first_row = rows * arch::block_x() / a.sum.deal.blocks;
         u32 end_row = rows * (arch::block_x() + 1) / a.sum.deal.blocks, end = end_row * row_chunks;
         SumArguments sum = a.sum;
-        NO_UNROLL for (u32 left = a.second ? 2 : 1; left > 0; --left) {
+        NO_UNROLL for (u32 left = !NARROW && a.second ? 2 : 1; left > 0; --left) {
             for (u32 first = first_row * row_chunks; first < end; first += Reduce::turn_chunks(sum)) {
                 Reduce::template take_turn<LAUNCH.threads>(post, sum, first, end);
             }
             sum.terms.values = a.second;
         }
         arch::barrier();
-        for (u32 row = first_row; row < end_row; ++row) AddRmsNorm<Format>::run_row(*norm, row);
+        for (u32 row = first_row; row < end_row; ++row) Norm::run_row(*norm, row);
+    }
+};
+
+EXPORT constexpr u32 MAX_ROW_WIDTH = 8192;
+
+// The one-round form again, with the same messages and bits, for a norm that has only a gain and any gather.
+// A block takes one row, which has no padding and fits a slot. It asks for its terms, the stream and the
+// gains at once and keeps them in registers, so after the exchange it waits for nothing but the other ranks'
+// terms.
+template <class Format, bool NARROW>
+struct AllReduceRowNorm {
+    using Norm = AddRmsNorm<Format, NARROW>;
+    static constexpr Launch LAUNCH = Norm::LAUNCH;
+    using Arguments = SumNormArguments;
+    static constexpr u32 QUADS = MAX_ROW_WIDTH / 4 / LAUNCH.threads;
+
+    struct Pairs {
+        u32 words[2 * QUADS];
+
+        DEVICE u32& operator[](u32 p) { return words[p]; }
+        DEVICE void set(u32 j, HalfChunk quad) { words[2 * j] = quad[0], words[2 * j + 1] = quad[1]; }
+    };
+
+    DEVICE static void run(const Arguments& a) {
+        Post post(a.sum.mail);
+        WireTerms<Format, NARROW> terms{a.sum.terms};
+        const NormArguments& n = a.norm;
+        u32 quads = n.width / 4, row = arch::block_x() * quads;
+        // A thread has the quads that the norm gives it, so that it adds the same squares.
+        auto for_each_quad = [&](auto visit) {
+            UNROLL for (u32 j = 0; j < QUADS; ++j) {
+                if (u32 i = j * LAUNCH.threads + arch::thread(); i < quads) visit(j, i);
+            }
+        };
+        // Past the end the last quad is loaded again, so that no branch comes between the loads.
+        auto for_each_load = [&](auto visit) {
+            UNROLL for (u32 j = 0; j < QUADS; ++j)
+                visit(j, min(j * LAUNCH.threads + arch::thread(), quads - 1));
+        };
+
+        Float4 stream[QUADS], gains[QUADS];
+        Pairs mine;
+        for_each_load([&](u32 j, u32 i) { stream[j] = n.residual[row + i], gains[j] = n.gain[i]; });
+        for_each_load([&](u32 j, u32 i) { mine.set(j, terms.load_quad(row + i)); });
+        post.for_each_outbox([&](Chunk* outbox) {
+            for_each_quad([&](u32 j, u32 i) {
+                reinterpret_cast<HalfChunk*>(outbox)[i] = HalfChunk{mine[2 * j], mine[2 * j + 1]};
+            });
+        });
+        post.exchange();
+
+        Pairs sums = add_ranks<Format>(a.sum.mail, mine, [&](u32 r) {
+            Pairs theirs{};
+            for_each_quad([&](u32 j, u32 i) { theirs.set(j, post.receive_broadcast<HalfChunk>(r, i)); });
+            return theirs;
+        });
+        float squares = 0;
+        for_each_quad([&](u32 j, u32 i) {
+            stream[j] += terms.widen(sums[2 * j], sums[2 * j + 1]);
+            n.residual[row + i] = stream[j];
+            squares = Norm::add_squares(stream[j], squares);
+        });
+        float scale = Norm::norm_scale(n, squares, n.epsilon) * n.out_scale;
+        for_each_quad(
+            [&](u32 j, u32 i) { n.out[row + i] = pack_quad<Format>(stream[j] * scale * gains[j]); });
+        Norm::gather_row(n, arch::block_x());
     }
 };
 
@@ -240,7 +323,7 @@ struct AllReduceConvert {
     DEVICE static void run(const Arguments& a) {
         u32 i = arch::block_x() * THREADS + arch::thread();
         if (i >= a.count) return;
-        WireTerms<Format> terms{a.terms};
+        WireTerms<Format, false> terms{a.terms};
         if (TO_WIRE) {
             a.wire[i] = terms.load(a.first + i);
         } else {
@@ -270,11 +353,16 @@ struct AllGatherPlace {
 KERNEL(all_gather_push, AllGatherPush)
 KERNEL(all_gather_place, AllGatherPlace)
 
-#define DEFINE(suffix, Format)                                             \
-    KERNEL(all_reduce_push_##suffix, AllReduce<Format, true>)              \
-    KERNEL(all_reduce_scatter_##suffix, AllReduce<Format, false>)          \
-    KERNEL(all_reduce_push_norm_##suffix, AllReduceNorm<Format, true>)     \
-    KERNEL(all_reduce_scatter_norm_##suffix, AllReduceNorm<Format, false>) \
-    KERNEL(all_reduce_pack_##suffix, AllReduceConvert<Format, true>)       \
+#define SUM_KERNELS(suffix, ...)                                                \
+    KERNEL(all_reduce_push_##suffix, AllReduce<__VA_ARGS__, true>)              \
+    KERNEL(all_reduce_scatter_##suffix, AllReduce<__VA_ARGS__, false>)          \
+    KERNEL(all_reduce_push_norm_##suffix, AllReduceNorm<__VA_ARGS__, true>)     \
+    KERNEL(all_reduce_scatter_norm_##suffix, AllReduceNorm<__VA_ARGS__, false>) \
+    KERNEL(all_reduce_push_row_##suffix, AllReduceRowNorm<__VA_ARGS__>)
+
+#define DEFINE(suffix, Format)                                       \
+    SUM_KERNELS(suffix, Format, false)                               \
+    SUM_KERNELS(narrow_##suffix, Format, true)                       \
+    KERNEL(all_reduce_pack_##suffix, AllReduceConvert<Format, true>) \
     KERNEL(all_reduce_unpack_##suffix, AllReduceConvert<Format, false>)
 FOR_EACH_FORMAT(DEFINE)

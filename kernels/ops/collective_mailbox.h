@@ -50,12 +50,18 @@ class Post {
     // This round's slot for what one rank is sent.
     DEVICE Chunk* outbox(u32 to) const { return mail.boxes[to] + slot(round + 1, mail.rank); }
 
-    DEVICE void broadcast(u32 i, Chunk chunk) const {
+    // This round's slots for what all ranks are sent.
+    template <class Visit>
+    DEVICE void for_each_outbox(Visit visit) const {
         if (mail.on_host) {
-            mail.board[slot(round + 1, mail.rank) + i] = chunk;
+            visit(mail.board + slot(round + 1, mail.rank));
         } else {
-            for_each_other([&](u32 r) { outbox(r)[i] = chunk; });
+            for_each_other([&](u32 r) { visit(outbox(r)); });
         }
+    }
+
+    DEVICE void broadcast(u32 i, Chunk chunk) const {
+        for_each_outbox([&](Chunk* outbox) { outbox[i] = chunk; });
     }
 
     // Ends this block's writes of a round, and waits for those of the other ranks: a thread for each.
@@ -76,8 +82,9 @@ class Post {
         return arch::load_delivered(mail.own + slot(round, from) + i);
     }
 
-    DEVICE Chunk receive_broadcast(u32 from, u32 i) const {
-        return arch::load_delivered(mail.board + slot(round, from) + i);
+    template <class Unit = Chunk>
+    DEVICE Unit receive_broadcast(u32 from, u32 i) const {
+        return arch::load_delivered(reinterpret_cast<const Unit*>(mail.board + slot(round, from)) + i);
     }
 
   private:

@@ -2,5 +2,7 @@
 
 #include "norm.h"
 
-#define DEFINE(suffix, Format) KERNEL(add_rms_norm_##suffix, AddRmsNorm<Format>)
+#define DEFINE(suffix, Format)                               \
+    KERNEL(add_rms_norm_##suffix, AddRmsNorm<Format, false>) \
+    KERNEL(add_rms_norm_narrow_##suffix, AddRmsNorm<Format, true>)
 FOR_EACH_FORMAT(DEFINE)

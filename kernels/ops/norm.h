@@ -23,7 +23,7 @@ EXPORT struct Reader {
 EXPORT struct NormArguments {
     Float4* residual;
     // Each of these four is null if its step is left out.
-    const Float4* delta;
+    const void* delta;
     const Float4* delta_gain;
     const float* factor;
     const Float4* gain;
@@ -38,9 +38,24 @@ EXPORT struct NormArguments {
     Branch branch;
     Reader second;
     Reader third;
+    // What a narrow `delta` is multiplied by.
+    float delta_unscale;
+    u32 unused;
 };
 
 template <class Format>
+DEVICE HalfChunk pack_quad(Float4 x) {
+    return HalfChunk{Format::pack(x[0], x[1]), Format::pack(x[2], x[3])};
+}
+
+template <class Format>
+DEVICE Float4 widen_quad(HalfChunk x) {
+    return Float4{Format::widen(x[0]), Format::widen(x[0] >> 16), Format::widen(x[1]),
+                  Format::widen(x[1] >> 16)};
+}
+
+// A NARROW delta has 16-bit elements and not f32, and no branch.
+template <class Format, bool NARROW>
 struct AddRmsNorm {
     static constexpr Launch LAUNCH{512, REDUCE_BYTES};
     using Arguments = NormArguments;
@@ -71,17 +86,32 @@ struct AddRmsNorm {
         return x;
     }
 
+    DEVICE static Float4 load_delta(const Arguments& a, u64 quad) {
+        if (!NARROW) return static_cast<const Float4*>(a.delta)[quad];
+        return widen_quad<Format>(static_cast<const HalfChunk*>(a.delta)[quad]) * a.delta_unscale;
+    }
+
+    // Reorders a row of `out` that the block has just stored, if that is asked for.
+    DEVICE static void gather_row(const Arguments& a, u32 index) {
+        if (!a.gather.order) return;
+        arch::barrier();
+        const u16* row = reinterpret_cast<const u16*>(a.out) + u64(index) * stride_of(a.width);
+        for (u32 pair = arch::thread(); pair < a.gather.out_pairs; pair += LAUNCH.threads) {
+            a.gather.make_pair(row, index, pair);
+        }
+    }
+
     DEVICE static void run_row(const Arguments& a, u32 index) {
         u64 row = u64(index) * (stride_of(a.width) / 4);
         const Branch& b = a.branch;
         float delta_scale = 0, squares = 0, scales[2] = {};
-        if (b.value) {
-            scales[0] = row_scale(a, b.delta_epsilon, [&](u32 i) { return a.delta[row + i]; });
+        if (!NARROW && b.value) {
+            scales[0] = row_scale(a, b.delta_epsilon, [&](u32 i) { return load_delta(a, row + i); });
             scales[1] = row_scale(a, b.epsilon, [&](u32 i) { return b.value[row + i]; });
         }
         auto term = [&](u32 i) {
-            Float4 x = a.delta[row + i];
-            if (!b.value) return x;
+            Float4 x = load_delta(a, row + i);
+            if (NARROW || !b.value) return x;
             return clear_padding(a, i,
                                  x * scales[0] * b.delta_gain[i] + b.value[row + i] * scales[1] * b.gain[i]);
         };
@@ -101,19 +131,14 @@ struct AddRmsNorm {
         for (u32 i = arch::thread(); 4 * i < a.width; i += LAUNCH.threads) {
             Float4 y = a.residual[row + i] * scale;
             auto store = [&](HalfChunk* out, Float4 z) {
-                z = clear_padding(a, i, z);
-                out[row + i] = HalfChunk{Format::pack(z[0], z[1]), Format::pack(z[2], z[3])};
+                out[row + i] = pack_quad<Format>(clear_padding(a, i, z));
             };
             store(a.out, a.gain ? y * a.gain[i] : y);
             if (!a.second.out) continue;
             store(a.second.out, y * a.second.gain[i]);
             if (a.third.out) store(a.third.out, y * a.third.gain[i]);
         }
-        if (!a.gather.order) return;
-        arch::barrier();
-        for (u32 pair = arch::thread(); pair < a.gather.out_pairs; pair += LAUNCH.threads) {
-            a.gather.make_pair(reinterpret_cast<const u16*>(a.out + row), index, pair);
-        }
+        gather_row(a, index);
     }
 
     DEVICE static void run(const Arguments& a) { run_row(a, arch::block_x()); }

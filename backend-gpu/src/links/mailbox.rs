@@ -75,13 +75,20 @@ impl Geometry {
     }
 }
 
-/// What one rank launches with.
-struct Office {
-    mail: abi::Mailboxes,
+/// For terms that are stored in one format.
+struct SumKernels {
     push: Kernel,
     scatter: Kernel,
     push_to_norm: Kernel,
+    push_row_to_norm: Kernel,
     scatter_to_norm: Kernel,
+}
+
+/// What one rank launches with.
+struct Office {
+    mail: abi::Mailboxes,
+    /// For f32 terms, and for narrow ones.
+    sums: [SumKernels; 2],
     gather: Kernel,
     stop: Allocation,
     /// The order to stop must pass the kernels that it is for.
@@ -125,6 +132,16 @@ impl Mailboxes {
             let boxes = Allocation::new(stream, size_of_val(&*addresses))?;
             // This also waits for the zeros above, which must be there before another rank writes.
             boxes.write(bytemuck::cast_slice(&addresses))?;
+            let sums = |suffix: &str| -> Result<_> {
+                let kernel = |name| member.modules.get(&format!("all_reduce_{name}{suffix}"), traffic.dtype);
+                Ok(SumKernels {
+                    push: kernel("push")?,
+                    scatter: kernel("scatter")?,
+                    push_to_norm: kernel("push_norm")?,
+                    push_row_to_norm: kernel("push_row")?,
+                    scatter_to_norm: kernel("scatter_norm")?,
+                })
+            };
             Ok(Office {
                 mail: abi::Mailboxes {
                     boxes: boxes.pointer(),
@@ -138,10 +155,7 @@ impl Mailboxes {
                     slot_chunks: geometry.slot_chunks as u32,
                     on_host: on_host.into(),
                 },
-                push: member.modules.get("all_reduce_push", traffic.dtype)?,
-                scatter: member.modules.get("all_reduce_scatter", traffic.dtype)?,
-                push_to_norm: member.modules.get("all_reduce_push_norm", traffic.dtype)?,
-                scatter_to_norm: member.modules.get("all_reduce_scatter_norm", traffic.dtype)?,
+                sums: [sums("")?, sums("_narrow")?],
                 gather: member.modules.get("all_gather_push", traffic.dtype)?,
                 stop,
                 stop_stream: Stream::new(&member.driver)?,
@@ -158,8 +172,10 @@ impl Route for Mailboxes {
         let office = &self.offices[call.rank];
         let mail = abi::Mailboxes { patience_ns: call.patience.as_nanos() as u64, ..office.mail };
         let (kernel, spans) = match content {
-            Content::Sum(_) if call.one_shot => (&office.push, 1),
-            Content::Sum(_) => (&office.scatter, self.geometry.ranks),
+            Content::Sum { is_narrow, .. } if call.one_shot => (&office.sums[usize::from(is_narrow)].push, 1),
+            Content::Sum { is_narrow, .. } => {
+                (&office.sums[usize::from(is_narrow)].scatter, self.geometry.ranks)
+            }
             Content::Gather { .. } => (&office.gather, 1),
         };
         let deal = self.geometry.deal(chunks, spans);
@@ -168,7 +184,9 @@ impl Route for Mailboxes {
         // the message.
         unsafe {
             match content {
-                Content::Sum(terms) => call.queue.launch(kernel, grid, &SumArguments { mail, terms, deal }),
+                Content::Sum { terms, .. } => {
+                    call.queue.launch(kernel, grid, &SumArguments { mail, terms, deal })
+                }
                 Content::Gather { input, columns } => {
                     call.queue.launch(kernel, grid, &GatherPushArguments { mail, input, columns, deal })
                 }
@@ -177,13 +195,19 @@ impl Route for Mailboxes {
     }
 
     unsafe fn carry_to_norm(&self, call: &mut Call<'_>, sum: Message, norm: &Norm) -> Option<Result<()>> {
-        let (office, Content::Sum(terms)) = (&self.offices[call.rank], sum.content) else { return None };
-        let mail = abi::Mailboxes { patience_ns: call.patience.as_nanos() as u64, ..office.mail };
-        let (kernel, spans) = match call.one_shot {
-            true => (&office.push_to_norm, 1),
-            false => (&office.scatter_to_norm, self.geometry.ranks),
+        let (office, Content::Sum { terms, is_narrow }) = (&self.offices[call.rank], sum.content) else {
+            return None;
         };
+        let mail = abi::Mailboxes { patience_ns: call.patience.as_nanos() as u64, ..office.mail };
+        let spans = if call.one_shot { 1 } else { self.geometry.ranks };
         let deal = self.geometry.deal_rows(sum.chunks, norm.rows, spans);
+        let is_one_row_each = deal.blocks as usize == norm.rows && deal.span * deal.blocks >= deal.chunks;
+        let kernels = &office.sums[usize::from(is_narrow)];
+        let kernel = match call.one_shot {
+            true if is_one_row_each && norm.fits_in_registers() => &kernels.push_row_to_norm,
+            true => &kernels.push_to_norm,
+            false => &kernels.scatter_to_norm,
+        };
         let arguments = SumNormArguments {
             sum: SumArguments { mail, terms, deal },
             norm: norm.arguments,

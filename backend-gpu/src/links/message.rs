@@ -3,7 +3,7 @@
 use everyarch_backend_api::{DType, Limits, Op, OpKind, Program, Rows};
 
 use crate::DevicePointer;
-use crate::abi::{Columns, NormArguments, Terms, stride_of};
+use crate::abi::{Columns, MAX_ROW_WIDTH, NormArguments, Terms, stride_of};
 use crate::lowering::{Launcher, fusible_after};
 use crate::upload::Extent;
 
@@ -12,14 +12,14 @@ pub(super) const CHUNK: usize = 16;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Content {
-    Sum(Terms),
+    Sum { terms: Terms, is_narrow: bool },
     Gather { input: DevicePointer, columns: Columns },
 }
 
 impl Content {
-    /// Of f32 values, which travel times `scale`.
-    pub(crate) fn sum(values: DevicePointer, scale: f32) -> Self {
-        Self::Sum(Terms { values, scale, unscale: scale.recip() })
+    /// Of values that travel times `scale`. They are stored in f32, or if `is_narrow` as they travel.
+    pub(crate) fn sum(values: DevicePointer, scale: f32, is_narrow: bool) -> Self {
+        Self::Sum { terms: Terms { values, scale, unscale: scale.recip() }, is_narrow }
     }
 }
 
@@ -36,6 +36,17 @@ pub(crate) struct Norm {
     pub(crate) rows: usize,
     /// The values of a second sum of the same size that comes before it, or null.
     pub(crate) second: DevicePointer,
+}
+
+impl Norm {
+    /// Whether `AllReduceRowNorm` in `kernels/ops/collective.cu` does all that it asks for.
+    pub(super) fn fits_in_registers(&self) -> bool {
+        let NormArguments { gain, delta_gain, factor, branch, second, width, .. } = self.arguments;
+        [self.second, delta_gain, factor, branch.value, second.out] == [DevicePointer::default(); 5]
+            && gain != DevicePointer::default()
+            && width <= MAX_ROW_WIDTH
+            && stride_of(width as usize) == width as usize
+    }
 }
 
 /// How the size of a collective's message follows from a step's.

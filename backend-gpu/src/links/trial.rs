@@ -228,7 +228,7 @@ impl Trial {
         let Bench { stream, long_sum, .. } = &self.benches[rank];
         let queue = &mut Queue::new(stream);
         let call = &mut Call { rank, queue, patience: self.demands.patience, one_shot };
-        let content = Content::sum(long_sum.pointer(), 0.25);
+        let content = Content::sum(long_sum.pointer(), 0.25, false);
         // SAFETY: the buffer holds the longest sum, and waits for the stream.
         unsafe { self.route.carry(call, Message { chunks, content }) }
     }
@@ -244,7 +244,7 @@ impl Trial {
     fn queue_collectives(&self, rank: usize) -> Result<()> {
         let Bench { stream, sums, part, whole, .. } = &self.benches[rank];
         let queue = &mut Queue::new(stream);
-        let sum = |values: &Allocation| Content::sum(values.pointer(), 0.25);
+        let sum = |values: &Allocation| Content::sum(values.pointer(), 0.25, false);
         let out_width = whole_width(self.benches.len()) as u32;
         let columns = Columns { out: whole.pointer(), width: WIDTH as u32, out_width };
         for (chunks, content, one_shot) in [

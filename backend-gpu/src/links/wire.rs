@@ -1,4 +1,5 @@
-//! The routes on which kernels only pack and unpack a buffer, and a [`Carrier`] moves it.
+//! The routes on which kernels only pack and unpack a buffer, and a [`Carrier`] moves it. Terms that are
+//! already in 16 bits are summed where they are.
 
 use std::sync::Arc;
 
@@ -76,7 +77,7 @@ impl<C> Wire<C> {
 impl<C: Carrier> Route for Wire<C> {
     unsafe fn carry(&self, call: &mut Call<'_>, Message { chunks, content }: Message) -> Result<()> {
         let end = &self.ends[call.rank];
-        let parts = if matches!(content, Content::Sum(_)) { 1 } else { self.ends.len() };
+        let parts = if matches!(content, Content::Sum { .. }) { 1 } else { self.ends.len() };
         let (wire, most) = (end.wire.pointer(), self.chunks / parts);
         for first in (0..chunks).step_by(most) {
             let count = most.min(chunks - first);
@@ -90,7 +91,10 @@ impl<C: Carrier> Route for Wire<C> {
                         self.carrier.gather(call, input.plus(first * CHUNK), wire, count)?;
                         call.queue.launch(&end.place, grid(&end.place), &piece)?;
                     }
-                    Content::Sum(terms) => {
+                    Content::Sum { terms, is_narrow: true } => {
+                        self.carrier.sum(call, terms.values.plus(first * CHUNK), count)?;
+                    }
+                    Content::Sum { terms, is_narrow: false } => {
                         let piece =
                             ConvertArguments { terms, wire, first: first as u32, count: count as u32 };
                         call.queue.launch(&end.pack, grid(&end.pack), &piece)?;

@@ -8,12 +8,14 @@ mod state;
 use std::sync::Arc;
 
 use everyarch_backend_api::{
-    DType, Error, ErrorKind, Form, Limits, Op, OpKind, Precision, Program, Result, Settings, Value, WeightId,
+    DType, Error, ErrorKind, Form, Limits, Op, OpKind, Precision, Program, Result, Settings, Shape, Value,
+    WeightId,
 };
 
 pub(crate) use self::launch::{Launcher, Lowered, Part};
 pub(crate) use self::memory::{Allocator, Storage, row_bytes};
 pub(crate) use self::state::{State, States};
+use crate::abi::stride_of;
 use crate::device::{Kernel, MAX_GRID, Modules, Stream};
 use crate::tuning::Tuner;
 use crate::upload::Upload;
@@ -125,6 +127,23 @@ impl Lowering<'_> {
         }
         Ok(self.states.get_mut())
     }
+}
+
+/// A value's shape in memory. Partial sums that go straight from a `Linear` through an all-reduce into a norm
+/// are rounded by the `Linear`, as the link would round them, and fill half of their f32 buffer. Rows with padding
+/// are left in f32, since the buffer's other values need it to stay zero.
+pub(crate) fn stored_shape(program: &Program, value: Value) -> Shape {
+    let mut shape = program.shape(value);
+    let is_narrow = |(index, ops): (usize, &[Op])| {
+        matches!(ops, [Op::Linear(linear), Op::AllReduce(sum), Op::AddRmsNorm(norm)]
+            if linear.out == value && sum.values == value && norm.delta == Some(value)
+                && norm.residual != value && norm.branch.is_none() && fusible_after(program, index + 1).is_some())
+    };
+    let could_be = shape.precision == Precision::Full && stride_of(shape.width) == shape.width;
+    if could_be && program.rank().count > 1 && program.ops().windows(3).enumerate().any(is_narrow) {
+        shape.precision = Precision::Wide;
+    }
+    shape
 }
 
 /// The op straight after `writer`, if it alone reads what that one made, so that one kernel may do both.

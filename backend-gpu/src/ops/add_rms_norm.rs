@@ -2,14 +2,19 @@
 //! of the same stream.
 
 use everyarch_backend_api::ops::AddRmsNorm;
-use everyarch_backend_api::{Op, Result};
+use everyarch_backend_api::{Op, Precision, Result};
 
 use super::gather_columns::gather;
 use crate::abi::{Branch, NormArguments, Reader};
-use crate::lowering::{Launcher, Lowered, Lowering, fusible_after};
+use crate::lowering::{Launcher, Lowered, Lowering, fusible_after, stored_shape};
 
 pub(super) fn lower(op: AddRmsNorm, cx: &mut Lowering<'_>) -> Result<Lowered> {
-    let (kernel, rows) = (cx.kernel("add_rms_norm")?, cx.program.shape(op.out).rows);
+    let is_narrow =
+        op.delta.is_some_and(|delta| stored_shape(cx.program, delta).precision != Precision::Full);
+    let (kernel, rows) = (
+        cx.kernel(if is_narrow { "add_rms_norm_narrow" } else { "add_rms_norm" })?,
+        cx.program.shape(op.out).rows,
+    );
     let (fused, ops) = arguments(op, cx.index, cx)?;
     let (gather, second, third) = Default::default();
     let alone = NormArguments { gather, second, third, ..fused };
@@ -82,6 +87,8 @@ pub(super) fn arguments(
         delta_epsilon: op.delta_norm.map_or(0.0, |norm| norm.epsilon),
         epsilon: op.norm.map_or(0.0, |norm| norm.epsilon),
         out_scale: cx.scale_of(out.precision),
+        unused: 0,
+        delta_unscale: cx.scale_of(Precision::Wide).recip(),
         gather,
         branch: branch.unwrap_or_default(),
         second,

@@ -7,14 +7,15 @@ use everyarch_backend_api::{Op, Precision, Result};
 use super::add_rms_norm;
 use crate::device::DevicePointer;
 use crate::links::{Content, Links, Message, MessageSize, Norm};
-use crate::lowering::{Launcher, Lowered, Lowering, fusible_after};
+use crate::lowering::{Launcher, Lowered, Lowering, fusible_after, stored_shape};
 
 pub(super) fn lower(op: AllReduce, cx: &mut Lowering<'_>) -> Result<Lowered> {
     let (size, rows) = (MessageSize::of(cx.program, &op.into()), cx.program.shape(op.values).rows);
     let (values, scale) = (cx.value(op.values), cx.scale_of(Precision::Wide));
+    let is_narrow = stored_shape(cx.program, op.values).precision != Precision::Full;
     let message = move |launcher: &Launcher<'_>| Message {
         chunks: size.launched(launcher),
-        content: Content::sum(launcher.in_part(values), scale),
+        content: Content::sum(launcher.in_part(values), scale, is_narrow),
     };
     let alone = Lowered::new(move |launcher| Links::carry(launcher, message(launcher), None).map(drop));
     let (sums, last, second) = match cx.program.ops().get(cx.index + 1) {

@@ -6,7 +6,7 @@ use everyarch_backend_api::{DType, Precision, Program, Result, Value};
 
 use crate::abi::RandomMatrixArguments;
 use crate::device::{Allocation, Event, Graph, Queue};
-use crate::lowering::{Launcher, Lowered, States, Storage, Target, row_bytes};
+use crate::lowering::{Launcher, Lowered, States, Storage, Target, row_bytes, stored_shape};
 use crate::upload::Upload;
 
 /// Rows of a result that are compared, in every column.
@@ -33,7 +33,11 @@ impl Trial<'_> {
     }
 
     pub(crate) fn format_of(&self, value: Value) -> DType {
-        if self.program.shape(value).precision == Precision::Full { DType::F32 } else { self.program.dtype() }
+        if stored_shape(self.program, value).precision == Precision::Full {
+            DType::F32
+        } else {
+            self.program.dtype()
+        }
     }
 
     /// Some of the `rows` that `launch` leaves in `out`, from the last one back.
@@ -43,7 +47,7 @@ impl Trial<'_> {
         rows: usize,
         launch: impl FnOnce(&mut Launcher<'_>) -> Result<()>,
     ) -> Result<Vec<f32>> {
-        let (shape, format) = (self.program.shape(out), self.format_of(out));
+        let (shape, format) = (stored_shape(self.program, out), self.format_of(out));
         self.buffer(out).fill(0, 0, rows * row_bytes(shape))?;
         launch(&mut self.launcher())?;
         let mut bytes = vec![];

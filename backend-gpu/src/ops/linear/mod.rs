@@ -15,13 +15,14 @@ use self::planner::{LINEAR_VARIABLE, LinearPlan, LinearPlanner, Product, ROW_CLA
 use crate::abi::LinearArguments;
 use crate::activation;
 use crate::device::Allocation;
-use crate::lowering::{Launcher, Lowered, Lowering, State, row_bytes};
+use crate::lowering::{Launcher, Lowered, Lowering, State, row_bytes, stored_shape};
 use crate::tuning::{Tuning, is_worth_timing};
 use crate::weights::{MatrixFormat, Stored};
 
 pub(super) fn lower(op: Linear, cx: &mut Lowering<'_>) -> Result<Lowered> {
     let program = cx.program;
-    let (input, out, product) = (program.shape(op.input), program.shape(op.out), Product::of(program, op, 0));
+    let (input, out, product) =
+        (program.shape(op.input), stored_shape(program, op.out), Product::of(program, op, 0));
     let (activation, state) = (activation::constants(op.epilogue.activation), cx.state::<Matmuls>()?);
     let arguments = LinearArguments {
         partials: state.partials.pointer(),

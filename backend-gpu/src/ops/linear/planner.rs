@@ -8,7 +8,7 @@ use everyarch_backend_api::{Activation, Form, OpKind, Precision, Program, Result
 
 use crate::abi::{ROW_ALIGNMENT, stride_of};
 use crate::device::Kernel;
-use crate::lowering::Lowering;
+use crate::lowering::{Lowering, stored_shape};
 use crate::setting;
 use crate::weights::{MatrixFormat, Stored};
 
@@ -38,7 +38,7 @@ pub(super) struct Product {
 
 impl Product {
     pub(super) fn of(program: &Program, op: Linear, rows: usize) -> Self {
-        let (out, weight) = (program.shape(op.out), program.weight(op.weight));
+        let (out, weight) = (stored_shape(program, op.out), program.weight(op.weight));
         Self {
             rows,
             columns: out.width,
