@@ -32,7 +32,7 @@ fn decode(runner: &mut Runner, limits: &Limits, sequences: usize) -> Vec<Launch>
 }
 
 /// A small model of a family. Those with two kinds of layer alternate.
-fn config(family: &str, layers: usize, ranks: usize) -> Value {
+pub(super) fn config(family: &str, layers: usize, ranks: usize) -> Value {
     let mut config = json!({
         "architectures": [format!("{family}ForCausalLM")], "num_hidden_layers": layers, "hidden_size": 64,
         "intermediate_size": 32 * ranks, "num_attention_heads": ranks, "num_key_value_heads": ranks, "head_dim": 64,

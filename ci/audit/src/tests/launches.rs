@@ -56,7 +56,7 @@ fn a_decode_layer_is_eight_launches_when_sums_take_two_rounds() {
 }
 
 /// Layers like Gemma's: a norm on each side of each block and of each head, GELU, and a factor on the stream.
-fn sandwiched(rank: Rank, layers: usize) -> Program {
+pub(super) fn sandwiched(rank: Rank, layers: usize) -> Program {
     const WIDTH: usize = 64;
     let p = ProgramBuilder::for_rank(DType::F16, rank);
     let group = p.kv_group(KvGroup::new(layers, 1, 1, Rope::new(vec![0.1; 32])));
@@ -91,7 +91,7 @@ fn sandwich_norms_add_no_launch_and_change_no_bit_when_fused_with_sums() {
 }
 
 /// Layers in which, as under act-order, three products take their input's columns in another order.
-fn regrouped(rank: Rank, layers: usize) -> Program {
+pub(super) fn regrouped(rank: Rank, layers: usize) -> Program {
     const WIDTH: usize = 128;
     let order = |zeros| {
         Vec::from_iter(

@@ -7,7 +7,9 @@ mod experts;
 mod graphs;
 mod launches;
 mod memory;
+mod overlap;
 mod routes;
+mod sums;
 mod tuning;
 mod wsl;
 
@@ -130,6 +132,10 @@ impl Host {
     }
 }
 
+fn shards(programs: &[Program]) -> Vec<Shard<'_>> {
+    programs.iter().map(|program| Shard { program, weights: Weights::Random }).collect()
+}
+
 struct Model {
     runner: Runner,
     limits: Limits,
@@ -140,10 +146,11 @@ impl Model {
         let own = |cache: &Cache| cache.parts * if cache.kind == CacheKind::State { 1 } else { 6 };
         let blocks = programs[0].caches().iter().map(own).sum();
         let limits = Limits { sequences: 40, ..rig::limits(PROMPT, 96, blocks) };
-        let shards: Vec<_> =
-            programs.iter().map(|program| Shard { program, weights: Weights::Random }).collect();
-        let runner = backend.prepare_shards(&shards, &limits, settings).unwrap();
-        Self { runner, limits }
+        Self::within(backend, programs, limits, settings)
+    }
+
+    fn within(backend: &dyn Backend, programs: &[Program], limits: Limits, settings: Settings) -> Self {
+        Self { runner: backend.prepare_shards(&shards(programs), &limits, settings).unwrap(), limits }
     }
 
     fn step(&mut self, position: usize, count: usize) {
