@@ -77,7 +77,7 @@ fn invalid(cause: impl Into<String>) -> Error {
 /// Finds `OP.sm_NN.cubin.zz` by its bytes, and returns the `OP.ptx.zz` beside it.
 fn source_of(cubin: &Cubin) -> Result<Vec<u8>> {
     let folders = env::var_os("EVERYARCH_EMULATOR_IMAGES").unwrap_or_default();
-    let suffix = format!(".sm_{}.cubin.zz", cubin.sm());
+    let suffix = format!(".sm_{}{}.cubin.zz", cubin.sm(), if cubin.is_exact() { "a" } else { "" });
     for file in env::split_paths(&folders).flat_map(fs::read_dir).flatten().flatten() {
         if let Some(op) = file.file_name().to_str().and_then(|name| name.strip_suffix(&suffix))
             && inflate(&file.path())?.starts_with(cubin.0)
@@ -135,6 +135,11 @@ impl Cubin<'_> {
 
     fn sm(&self) -> u32 {
         self.header(48, 1) as u32
+    }
+
+    /// Whether its target ends in `a`.
+    fn is_exact(&self) -> bool {
+        self.header(48, 4) & 0x800 != 0
     }
 
     /// A cubin serves its own architecture and later minor versions of it. A driver takes cubins from

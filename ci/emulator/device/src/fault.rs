@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::{Code, Error, Result};
 
-const USAGE: &str = "matrix:NAME, nan:NAME, slow:NAME, launch:N, launch:N@CARD, hang, idle, while:FILE, no-pinned, \
-    no-peer, link:lost, link:hang, link:slow, nccl:init, nccl:init-hang, nccl:hang, nccl:wrong, nccl:no-capture, \
-    cublas:init, cublas:refuse, cublas:no-capture, driver:VERSION, init:CODE, free:MIB, wsl, lost-waits or eager";
+const USAGE: &str = "matrix:NAME, nan:NAME, slow:NAME, image:NAME, copy:lost, launch:N, launch:N@CARD, \
+    hang, idle, while:FILE, no-pinned, no-peer, link:lost, link:hang, link:slow, nccl:init, nccl:init-hang, \
+    nccl:hang, nccl:wrong, nccl:no-capture, cublas:init, cublas:refuse, cublas:no-capture, \
+    driver:VERSION, init:CODE, free:MIB, wsl, lost-waits or eager";
 
 /// What becomes of a write to a peer, over a link that is advertised all the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,6 +57,10 @@ pub struct Faults {
     nan_matrix: Vec<String>,
     /// `slow:NAME`, any number of times.
     slow: Vec<String>,
+    /// `image:NAME`, any number of times.
+    refused: Vec<String>,
+    /// `copy:lost`: bulk tensor copies never arrive.
+    lost_copies: bool,
     /// `while:FILE`: the faults in kernels, links and NCCL act only while this exists, so a test can choose the moment.
     switch: Option<PathBuf>,
     /// `no-pinned`: pinned host memory is refused, as it can be on WSL2.
@@ -104,6 +109,16 @@ impl Faults {
     /// Whether matrix instructions give NaN in the kernel of this name.
     pub fn gives_nan_in(&self, kernel: &str) -> bool {
         self.nan_matrix.iter().any(|part| kernel.contains(part)) && self.is_on()
+    }
+
+    /// Whether NVIDIA's driver refuses an image that holds the kernel of this name.
+    pub fn refuses_image_of(&self, kernel: &str) -> bool {
+        self.refused.iter().any(|part| kernel.contains(part)) && self.is_on()
+    }
+
+    /// Whether bulk tensor copies never arrive.
+    pub fn loses_copies(&self) -> bool {
+        self.lost_copies && self.is_on()
     }
 
     /// What is wrong with the links between cards.
@@ -178,6 +193,8 @@ impl Faults {
             Some(("cublas", "init")) => self.cublas = Some(CublasFault::Init),
             Some(("cublas", "refuse")) => self.cublas = Some(CublasFault::Refuse),
             Some(("cublas", "no-capture")) => self.cublas = Some(CublasFault::NoCapture),
+            Some(("copy", "lost")) => self.lost_copies = true,
+            Some(("image", part)) => self.refused.push(part.to_owned()),
             Some(("slow", part)) => self.slow.push(part.to_owned()),
             Some(("matrix", part)) => self.wrong_matrix.push(part.to_owned()),
             Some(("nan", part)) => self.nan_matrix.push(part.to_owned()),

@@ -26,6 +26,7 @@ mod memory;
 mod module;
 mod peer;
 mod stream;
+mod tensor_map;
 
 pub use context::*;
 pub use cublas::*;
@@ -36,6 +37,7 @@ pub use memory::*;
 pub use module::*;
 pub use peer::*;
 pub use stream::*;
+pub use tensor_map::*;
 
 fn status(call: &str, body: impl FnOnce() -> Result) -> u32 {
     body().map_or_else(|error| error.report(call).code.0, |()| 0)

@@ -4,7 +4,9 @@ use std::ffi::{CStr, c_char, c_void};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use everyarch_emulator_device::{Card, Code, Context, Error, Handles, Result, Shape, forbid_during_capture};
+use everyarch_emulator_device::{
+    Card, Code, Context, Error, Faults, Handles, Result, Shape, forbid_during_capture,
+};
 
 use super::context::current;
 use super::device::{
@@ -116,6 +118,10 @@ driver_calls! {
         let card = context.gpu().card;
         // SAFETY: the caller passes a whole image.
         let image = unsafe { image::load(image.cast(), compute_capability(card), version()?) }?;
+        let faults = Faults::get()?;
+        if image.module.entries.iter().any(|entry| faults.refuses_image_of(&entry.name)) {
+            return Err(Error::refusal(Code::NO_BINARY_FOR_GPU));
+        }
         let is_unloaded = Arc::<AtomicBool>::default();
         let mut functions = Vec::new();
         for entry in &image.module.entries {

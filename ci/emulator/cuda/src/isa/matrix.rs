@@ -104,7 +104,7 @@ pub(super) fn decode_multiply(d: &mut Decoder, operands: &[Operand]) -> Parsed<(
 
 /// D = A B + C, over `STEPS` times eight terms. They are added in order, each with one f32 rounding.
 #[target_feature(enable = "avx2,fma,f16c")]
-fn multiply<const STEPS: usize, const BF16: bool>(
+pub(super) fn multiply<const STEPS: usize, const BF16: bool>(
     machine: &mut Machine,
     instruction: &Instruction,
     _: u32,

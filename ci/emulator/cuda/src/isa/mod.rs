@@ -7,6 +7,7 @@ mod lanewise;
 mod access;
 mod async_copy;
 mod atomic;
+mod bulk_copy;
 mod collective;
 mod compare;
 mod control;
@@ -15,7 +16,9 @@ mod float;
 mod halves;
 mod integer;
 mod matrix;
+mod mbarrier;
 mod moves;
+mod wgmma;
 
 pub(crate) use convert::{TRUNCATE, widen};
 pub(crate) use integer::INVERT;
@@ -48,7 +51,12 @@ pub(crate) fn decode<'a>(d: &mut Decoder<'a>, opcode: &str, operands: &[Operand<
         "ld" => access::decode_load(d, operands),
         "st" => access::decode_store(d, operands),
         "atom" | "red" => atomic::decode(d, opcode, operands),
+        "fence" if d.take("proxy") => mbarrier::decode_proxy_fence(d),
+        "fence" if d.take("mbarrier_init") => mbarrier::decode_init_fence(d),
         "membar" | "fence" => atomic::fence(d, opcode),
+        "mbarrier" => mbarrier::decode(d, operands),
+        "wgmma" => wgmma::decode(d, operands),
+        "cp" if d.take("bulk") => bulk_copy::decode(d, operands),
         "cp" => async_copy::decode(d, operands),
         "ldmatrix" => matrix::decode_load(d, operands),
         "mma" => matrix::decode_multiply(d, operands),

@@ -4,7 +4,7 @@ use everyarch_emulator_device::nanoseconds;
 
 use super::integer::join;
 use super::{Op, TRUNCATE, exactly, unknown_form};
-use crate::machine::{Handler, Instruction, Machine, Outcome, SHARED_WINDOW};
+use crate::machine::{Handler, Instruction, Machine, Outcome, PARAMETER_WINDOW, SHARED_WINDOW};
 use crate::ptx::{Decoder, Operand, Parsed, Slot, Type};
 
 const SPECIAL: [&str; 13] = [
@@ -63,8 +63,10 @@ pub(super) fn decode(d: &mut Decoder, operands: &[Operand]) -> Parsed<()> {
 }
 
 pub(super) fn convert_address(d: &mut Decoder, operands: &[Operand]) -> Parsed<()> {
-    let op = match (d.take("to"), d.require(&["global", "shared", "shared::cta"])?, d.take_type()?) {
+    let op = match (d.take("to"), d.require(&["global", "shared", "shared::cta", "param"])?, d.take_type()?) {
         (_, "global", Type::U64) => *copy(Type::U64),
+        (false, "param", Type::U64) => op!(|a: u64| -> u64 { PARAMETER_WINDOW.wrapping_add(a) }),
+        (_, "param", _) => return unknown_form(),
         (false, _, Type::U64) => op!(|a: u64| -> u64 { SHARED_WINDOW + u64::from(a as u32) }),
         (true, _, Type::U64) => op!(|a: u64| -> u64 { a.wrapping_sub(SHARED_WINDOW) }),
         _ => return unknown_form(),

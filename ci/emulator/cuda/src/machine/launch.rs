@@ -111,7 +111,7 @@ impl Launch {
         blocks: &mut Blocks,
     ) -> Result {
         let program = self.entry.program();
-        machine.shared.races.begin_block();
+        machine.shared.begin_block(self.entry.is_asynchronous.then_some(warps.len()));
         for (index, warp) in warps.iter_mut().enumerate() {
             warp.start(!ALL_LANES.unbounded_shl(self.shape.threads() - 32 * index as u32));
             machine.registers = self.registers_of(index, rows);
@@ -128,7 +128,9 @@ impl Launch {
             }
             if warps.iter().all(|warp| warp.state == State::Exited) {
                 machine.copies.iter_mut().for_each(|copies| copies.abandon(machine.shared));
-                return Ok(());
+                return machine.shared.asynchrony.end_block().map_err(|(warp, cause)| {
+                    self.describe(machine.block, warp, warps[warp].at, &Trap::undefined(0, cause))
+                });
             }
             if warps.iter().all(|warp| warp.state != State::Ready) {
                 match warps.iter().any(|warp| warp.state == State::Asleep) {
@@ -159,6 +161,7 @@ impl Launch {
             warp.state = State::Ready;
         }
         machine.shared.races.barrier();
+        machine.shared.asynchrony.barrier();
         Ok(())
     }
 

@@ -1,21 +1,29 @@
 //! Runs a launch: its blocks, their warps, and the memory that they see.
 
+mod asynchrony;
 mod copies;
 mod global;
 mod launch;
+mod mbarrier;
 mod races;
 mod registers;
 mod shared;
+mod tensor_map;
 mod warp;
 
 use everyarch_emulator_device::{Burst, Code, Counters, is_tracing};
 
+pub(crate) use asynchrony::CHUNK;
 pub(crate) use copies::{Copies, Transfer};
 pub(crate) use global::{Access, Global};
 pub(crate) use launch::Launch;
 pub(crate) use races::Reader;
 pub(crate) use registers::{MOST_ROWS, Register, Registers, Row, Value};
 pub(crate) use shared::{SHARED_BASE, SHARED_WINDOW, Shared};
+pub(crate) use tensor_map::{TensorMap, swizzled};
+
+/// Where the parameter space lies in the generic one. Only a bulk copy can read it there.
+pub(crate) const PARAMETER_WINDOW: u64 = 0x0e00_0000_0000_0000;
 
 pub(crate) const ALL_LANES: u32 = u32::MAX;
 
@@ -46,7 +54,7 @@ impl Trap {
     }
 
     #[cold]
-    fn misaligned(lane: usize, space: &str, address: u64, size: usize) -> Box<Self> {
+    pub(crate) fn misaligned(lane: usize, space: &str, address: u64, size: usize) -> Box<Self> {
         let cause = format!("misaligned {space} access of {size} bytes at {address:#x}");
         Self::new(lane, Self::MISALIGNED_ADDRESS, cause)
     }
@@ -69,6 +77,8 @@ pub(crate) enum Flow {
     Barrier,
     /// Its lanes go on after all other work has had a chance.
     Sleep,
+    /// Its lanes go on after the rest of their block has had a chance.
+    Poll,
 }
 
 pub(crate) struct Instruction {

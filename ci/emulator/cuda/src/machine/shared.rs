@@ -2,8 +2,9 @@
 
 use everyarch_emulator_device::{Code, bank_conflicts, is_reporting};
 
+use super::asynchrony::Asynchrony;
 use super::races::Races;
-use super::{Outcome, Reader, Trap, first_lane, lanes, mask_of};
+use super::{CHUNK, Outcome, Reader, Trap, first_lane, lanes, mask_of};
 
 /// The address of the first byte. It is not zero on every card, so it is not zero here.
 pub(crate) const SHARED_BASE: u32 = 1024;
@@ -35,6 +36,7 @@ pub(crate) struct Shared {
     /// A granule is `1 << shift` bytes.
     shift: u32,
     pub(super) races: Races,
+    pub(crate) asynchrony: Asynchrony,
     pub(super) bank_conflicts: u64,
 }
 
@@ -43,6 +45,12 @@ impl Shared {
         self.bytes.resize(self.bytes.len().max(size as usize), 0);
         (self.size, self.shift, self.bank_conflicts) = (size, granule.ilog2(), 0);
         self.races.reserve(size as usize / granule);
+    }
+
+    /// `warps` is given for a kernel with asynchronous instructions.
+    pub(super) fn begin_block(&mut self, warps: Option<usize>) {
+        self.races.begin_block();
+        self.asynchrony.begin_block(warps, self.size);
     }
 
     /// Checks bounds and alignment, and turns addresses into offsets.
@@ -85,10 +93,17 @@ impl Shared {
         warp: usize,
         reader: Reader,
         offsets: &[u32; 32],
-        mask: u32,
+        mut mask: u32,
         size: usize,
     ) -> Outcome {
         self.count_conflicts(offsets, mask, size);
+        if self.asynchrony.is_active() {
+            for lane in lanes(mask) {
+                let is_copied = self.asynchrony.load(warp, offsets[lane]);
+                // No thread wrote those bytes, so no thread can race with this.
+                mask &= !(u32::from(is_copied.map_err(|cause| hazard(lane, offsets[lane], cause))?) << lane);
+            }
+        }
         let (actor, shift) = (self.races.actor(warp), self.shift);
         per_granules!(size >> shift, N => for lane in lanes(mask) {
             let checked = self.races.read::<N>(actor.lane(lane, reader), (offsets[lane] >> shift) as usize);
@@ -107,6 +122,7 @@ impl Shared {
         values: &[[u8; SIZE]; 32],
     ) -> Outcome {
         self.count_conflicts(offsets, mask, SIZE);
+        self.check_stores(warp, offsets, mask)?;
         let (actor, shift) = (self.races.actor(warp), self.shift);
         per_granules!(SIZE >> shift, N => for lane in lanes(mask) {
             let offset = offsets[lane] as usize;
@@ -121,6 +137,7 @@ impl Shared {
 
     /// Checks and records atomic updates. The caller then makes them.
     pub(crate) fn update(&mut self, warp: usize, offsets: &[u32; 32], mask: u32, size: usize) -> Outcome {
+        self.check_stores(warp, offsets, mask)?;
         let actor = self.races.actor(warp);
         lanes(mask).try_for_each(|lane| {
             let first = (offsets[lane] >> self.shift) as usize;
@@ -135,6 +152,7 @@ impl Shared {
     #[target_feature(enable = "avx2,fma,f16c")]
     pub(crate) fn await_copy(&mut self, warp: usize, offsets: &[u32; 32], mask: u32, size: usize) -> Outcome {
         self.count_conflicts(offsets, mask, size);
+        self.check_stores(warp, offsets, mask)?;
         let (actor, shift) = (self.races.actor(warp), self.shift);
         per_granules!(size >> shift, N => for lane in lanes(mask) {
             let first = (offsets[lane] >> shift) as usize;
@@ -151,6 +169,36 @@ impl Shared {
         per_granules!(size >> shift, N => for lane in lanes(mask) {
             self.races.land_copy::<N>(actor.lane(lane, Reader::Lane), (offsets[lane] >> shift) as usize);
         });
+    }
+
+    /// Checks ordinary writes against asynchronous accesses.
+    #[inline]
+    fn check_stores(&mut self, warp: usize, offsets: &[u32; 32], mask: u32) -> Outcome {
+        lanes(if self.asynchrony.is_active() { mask } else { 0 }).try_for_each(|lane| {
+            self.asynchrony.store(warp, offsets[lane]).map_err(|cause| hazard(lane, offsets[lane], cause))
+        })
+    }
+
+    /// Checks a bulk copy's write of the chunk at an address, and gives its bytes.
+    pub(crate) fn copy_to(&mut self, warp: usize, address: u32, barrier: usize) -> Result<&mut [u8], String> {
+        let offset = self.locate_chunk(address)?;
+        self.asynchrony.copy(warp, offset, barrier).map_err(|cause| format!("{cause} (offset {offset})"))?;
+        Ok(&mut self.bytes[offset as usize..][..CHUNK])
+    }
+
+    /// Checks a `wgmma`'s read of the chunk at an address, and gives its bytes.
+    pub(crate) fn operand_at(&mut self, warp: usize, address: u32) -> Result<&[u8], String> {
+        let offset = self.locate_chunk(address)?;
+        self.asynchrony.multiply(warp, offset).map_err(|cause| format!("{cause} (offset {offset})"))?;
+        Ok(&self.bytes[offset as usize..][..CHUNK])
+    }
+
+    fn locate_chunk(&self, address: u32) -> Result<u32, String> {
+        let offset = address.wrapping_sub(SHARED_BASE);
+        match offset as usize + CHUNK <= self.size as usize {
+            true => Ok(offset),
+            false => Err(self.misplaced(0, offset, CHUNK).cause),
+        }
     }
 
     fn count_conflicts(&mut self, offsets: &[u32; 32], mask: u32, size: usize) {

@@ -38,6 +38,8 @@ pub(super) struct Warp {
     paths: Vec<Path>,
     /// Those that have slept since the warp was last woken.
     sleepers: Vec<Path>,
+    /// Whether one of them only waits for its own block, so that the warp stays ready.
+    is_polling: bool,
     laps: u32,
 }
 
@@ -49,6 +51,7 @@ impl Warp {
     }
 
     pub(super) fn wake(&mut self) {
+        self.is_polling = false;
         while let Some(path) = self.sleepers.pop() {
             self.state = State::Ready;
             self.park(path.at, path.lanes);
@@ -66,6 +69,7 @@ impl Warp {
                     let path = self.paths.swap_remove(index);
                     self.follow(path, machine, code, last_lap)?;
                 }
+                None if self.is_polling => break,
                 None if !self.sleepers.is_empty() => self.state = State::Asleep,
                 None if self.paths.is_empty() => self.state = State::Exited,
                 None => self.release_warp_barriers(machine, code)?,
@@ -134,7 +138,8 @@ impl Warp {
             self.paths.iter_mut().for_each(|path| path.is_waiting = false);
             return Ok(false);
         }
-        if instruction.flow == Flow::Sleep {
+        if matches!(instruction.flow, Flow::Sleep | Flow::Poll) {
+            self.is_polling |= instruction.flow == Flow::Poll;
             self.sleepers.push(Path { at: at + 1, lanes: mask, is_waiting: false });
             return Ok(false);
         }

@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use super::{Body, Operand, Parsed, Target, Type};
+use super::{Body, Operand, Parsed, Target, Type, Wgmma};
 use crate::isa::{self, Op};
 use crate::machine::{Flow, Handler, MOST_ROWS, Register, Row};
 
@@ -48,6 +48,10 @@ pub(crate) struct Decoder<'a> {
     labels: HashMap<&'a str, usize>,
     constants: HashMap<(u64, bool), Register>,
     shared_granule: usize,
+    /// As in `Entry`.
+    pub(crate) is_asynchronous: bool,
+    /// The first statement of the current instruction.
+    first_statement: usize,
     line: u32,
     guard: Option<(bool, u32)>,
     first_temporary: u32,
@@ -91,7 +95,7 @@ impl<'a> Decoder<'a> {
 
     /// Starts an instruction, and returns its opcode.
     pub(super) fn begin(&mut self, line: u32, guard: Option<(bool, &str)>, text: &'a str) -> Parsed<&'a str> {
-        self.line = line;
+        (self.line, self.first_statement) = (line, self.body.statements.len());
         self.first_temporary = self.body.registers.len() as u32;
         self.guard = match guard {
             Some((is_negated, name)) => Some((is_negated, self.register_for(name, Type::Pred)?)),
@@ -160,6 +164,20 @@ impl<'a> Decoder<'a> {
         } else {
             Ok(())
         }
+    }
+
+    /// Refuses the instruction unless the module's target is this one with an `a`.
+    pub(crate) fn needs_exactly(&self, sm: u32, version: u32) -> Parsed<()> {
+        match self.target.sm == sm && self.target.is_exact {
+            true => self.needs(sm, version),
+            false => Err(format!("this needs the target sm_{sm}a")),
+        }
+    }
+
+    /// Says what the current instruction is, once all its statements have been added.
+    pub(crate) fn note_wgmma(&mut self, kind: Wgmma) {
+        self.is_asynchronous = true;
+        self.body.wgmmas.push((self.first_statement..self.body.statements.len(), kind));
     }
 
     /// Notes that an access of this size can reach shared memory.
@@ -263,6 +281,13 @@ impl<'a> Decoder<'a> {
         let statement = self.emit(isa::NOTHING, &[], &[]);
         statement.flow = flow;
         statement
+    }
+
+    /// Lets the block's other warps run, where a predicate that has just been written is false.
+    pub(crate) fn poll_unless(&mut self, predicate: Slot) {
+        if let Slot::Virtual(register) = predicate {
+            self.control(Flow::Poll).guard = Some((true, register));
+        }
     }
 
     fn named_source(&mut self, name: &str, element: Type) -> Parsed<Slot> {

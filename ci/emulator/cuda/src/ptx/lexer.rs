@@ -18,6 +18,8 @@ pub(crate) enum Operand<'a> {
     Double(f64),
     /// `[base+offset]`
     Address(Box<Operand<'a>>, i64),
+    /// `[map, {x, y}]`
+    Tensor(Box<Operand<'a>>, Vec<Operand<'a>>),
     /// `{a, b}`
     Vector(Vec<Operand<'a>>),
 }
@@ -126,6 +128,11 @@ impl<'a> Lexer<'a> {
             "-" => Operand::Integer(self.integer()?.wrapping_neg()),
             "[" => {
                 let base = self.operand()?;
+                if self.accept(",") {
+                    self.expect("{")?;
+                    let coordinates = self.operands("}")?;
+                    return self.expect("]").map(|()| Operand::Tensor(Box::new(base), coordinates));
+                }
                 let offset = if self.accept("+") || self.peek() == "-" { self.integer()? } else { 0 };
                 self.expect("]")?;
                 Operand::Address(Box::new(base), offset)

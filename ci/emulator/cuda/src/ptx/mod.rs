@@ -3,6 +3,7 @@
 //! Loading a module parses and decodes all of it, so that an unknown instruction is found at once. A
 //! kernel's blocks are ordered and its registers packed when it is first launched.
 
+mod accumulators;
 mod allocate;
 mod decoder;
 mod flow;
@@ -12,6 +13,7 @@ mod types;
 
 use std::sync::{Arc, OnceLock};
 
+pub(crate) use accumulators::Wgmma;
 pub(crate) use decoder::{Decoder, Slot, Statement};
 pub(crate) use lexer::Operand;
 pub(crate) use parser::parse;
@@ -52,6 +54,8 @@ pub(crate) struct Entry {
     pub(crate) static_shared: u32,
     /// The size of the narrowest access that can reach shared memory, up to 4.
     pub(crate) shared_granule: usize,
+    /// Whether it has mbarriers, bulk copies or `wgmma`.
+    pub(crate) is_asynchronous: bool,
     source: Arc<str>,
     body: Body,
     program: OnceLock<Program>,
@@ -66,6 +70,8 @@ struct Body {
     registers: Vec<Type>,
     /// Immediates, each repeated for all lanes.
     constants: Vec<Row>,
+    /// The `wgmma` instructions, by the statements that each became.
+    wgmmas: Vec<(std::ops::Range<usize>, Wgmma)>,
 }
 
 /// A kernel ready to run.

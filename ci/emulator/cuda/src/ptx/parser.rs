@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::lexer::Lexer;
-use super::{Decoder, Entry, Module, Parsed, Target, Type, quote};
+use super::{Decoder, Entry, Module, Parsed, Target, Type, accumulators, quote};
 use crate::isa;
 use crate::machine::SHARED_BASE;
 
@@ -119,7 +119,12 @@ impl<'a> Parser<'a> {
         }
         entry.static_shared = self.body(&mut decoder)?;
         entry.shared_granule = decoder.shared_granule();
+        entry.is_asynchronous = decoder.is_asynchronous;
         entry.body = decoder.finish()?;
+        accumulators::check(&entry.body).map_err(|(line, cause)| {
+            self.lexer.line = line;
+            cause
+        })?;
         entry.source = Arc::clone(self.source);
         Ok(entry)
     }

@@ -8,6 +8,7 @@ mod faults;
 mod gemm;
 mod harness;
 mod hazards;
+mod hopper;
 mod images;
 mod instructions;
 mod matrix;
