@@ -1,5 +1,7 @@
 //! Embeds the kernel images.
 
+use everyarch_kernels::Target;
+
 fn main() {
-    everyarch_kernels::embed(&everyarch_kernels::Target::CUDA);
+    everyarch_kernels::embed(&[Target::CUDA, Target::HOPPER]);
 }

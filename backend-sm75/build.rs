@@ -1,5 +1,5 @@
 //! Embeds the kernel images.
 
 fn main() {
-    everyarch_kernels::embed(&everyarch_kernels::Target::SM75);
+    everyarch_kernels::embed(&[everyarch_kernels::Target::SM75]);
 }

@@ -7,7 +7,9 @@ use std::time::Duration;
 use cudarc::driver::DriverError;
 use cudarc::driver::sys::{self, CUevent_flags, CUfunction_attribute, CUresult};
 use everyarch_backend_api::{Bytes, Error, ErrorKind, Memory, Result};
-use everyarch_backend_gpu::{BlasLibrary, DevicePointer, Driver, Handle, Kernel, KernelShape, created};
+use everyarch_backend_gpu::{
+    BlasLibrary, BoxedMatrix, DevicePointer, Driver, Handle, Kernel, KernelShape, created,
+};
 
 use crate::cublas::Cublas;
 use crate::wsl;
@@ -240,6 +242,33 @@ impl Driver for CudaDriver {
                 )
             )
         }
+    }
+
+    fn tensor_map(&self, matrix: &BoxedMatrix) -> Result<[u64; 16]> {
+        let mut map = sys::CUtensorMap { opaque: [0; 16] };
+        // The dimension that is contiguous comes first, and has no stride.
+        let (sides, strides) = ([matrix.columns as u64, matrix.rows as u64], [2 * matrix.columns as u64]);
+        let (box_sides, steps) = ([matrix.box_columns as u32, matrix.box_rows as u32], [1; 2]);
+        unsafe {
+            call_in!(
+                self,
+                cuTensorMapEncodeTiled(
+                    &mut map,
+                    sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                    2,
+                    matrix.start.0 as *mut c_void,
+                    sides.as_ptr(),
+                    strides.as_ptr(),
+                    box_sides.as_ptr(),
+                    steps.as_ptr(),
+                    sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                    sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+                    sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                    sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE
+                )
+            )
+        }?;
+        Ok(map.opaque)
     }
 
     fn blas(&self) -> Option<&'static dyn BlasLibrary> {

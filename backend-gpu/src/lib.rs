@@ -22,8 +22,9 @@ mod weights;
 
 pub use backend::{Card, describe, open_ranks};
 pub use device::{
-    Absence, BlasLibrary, DevicePointer, Driver, Gemm, Handle, Images, Kernel, KernelShape, PciCard, Vendor,
-    created, find_library, is_forbidden, no_permission, pci_cards, python_package_folders, unusable,
+    Absence, BlasLibrary, BoxedMatrix, DevicePointer, Driver, Gemm, Handle, Images, Kernel, KernelShape,
+    PciCard, Vendor, created, find_library, is_forbidden, no_permission, pci_cards, python_package_folders,
+    unusable,
 };
 pub use environment::setting;
 pub use links::CollectiveLibrary;

@@ -7,8 +7,8 @@ use std::fmt::Write;
 use std::fs;
 use std::path::PathBuf;
 
-use crate::target::{file_of, included_files, root, sources};
-use crate::{Error, Result, at};
+use crate::target::{included_files, root};
+use crate::{Error, Result, Target, at};
 
 /// The exports of some files, in both languages.
 #[derive(Default)]
@@ -26,8 +26,11 @@ const DERIVES: &str = "#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zer
 impl Abi {
     /// Those of every source.
     pub(crate) fn whole() -> Result<Self> {
-        let sources = sources()?.into_iter().map(|source| root().join(file_of(&source)));
-        Self::of_files(included_files(sources)?)
+        let mut files = vec![];
+        for target in &Target::ALL {
+            files.extend(target.sources()?.iter().map(|source| root().join(target.file_of(source))));
+        }
+        Self::of_files(included_files(files)?)
     }
 
     /// Each file must come after those that it includes.
@@ -141,7 +144,6 @@ impl Abi {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Target;
     use crate::compile::build;
 
     #[test]

@@ -6,7 +6,7 @@ use sha2::{Digest, Sha256};
 
 use crate::compile::build;
 use crate::manifest::{Manifest, REFRESH};
-use crate::target::{file_of, hex};
+use crate::target::hex;
 use crate::{Result, Target, at, toolchain};
 
 /// The outcome of [`check`].
@@ -26,7 +26,7 @@ pub fn check(target: &Target, sources: &[String]) -> Result<Verdict> {
     let mut verdict = Verdict { compared_bytes: true, ..Verdict::default() };
     let compilers = toolchain::versions(target)?;
     let scratch = at(&std::env::temp_dir(), tempfile::tempdir())?;
-    for source in sources {
+    for source in target.sources()?.iter().filter(|source| sources.contains(source)) {
         let Some(committed) = &Manifest::current(target, source)? else {
             verdict.faults.push(format!("the images of {source} are stale: run `{REFRESH}`"));
             continue;
@@ -41,7 +41,7 @@ pub fn check(target: &Target, sources: &[String]) -> Result<Verdict> {
         verdict.kernels += committed.kernels.len();
         verdict.faults.extend(faults(target, committed));
 
-        let rebuilt = build(target, &file_of(source), scratch.path())?;
+        let rebuilt = build(target, &target.file_of(source), scratch.path())?;
         if committed.compilers != compilers {
             verdict.compared_bytes = false;
             verdict.faults.extend(faults(target, &rebuilt));
@@ -91,7 +91,7 @@ mod tests {
             }
         };
         KERNEL(spiller, Bad<0, 200>)
-        KERNEL(hoarder, Bad<100 * 1024, 1>)
+        KERNEL(hoarder, Bad<TOO_MUCH, 1>)
         KERNEL(linear_without_matrices, Bad<0, 1, TUNED>)
     "#;
 
@@ -100,11 +100,16 @@ mod tests {
         let scratch = tempfile::tempdir().unwrap();
         let source = scratch.path().join("bad.cu");
         let header = crate::target::root().join("ops/kernel.h");
-        fs::write(&source, format!("#include \"{}\"{BAD_KERNELS}", header.display())).unwrap();
         for target in &Target::ALL {
+            let too_much = (target.shared_limit + 1).to_string();
+            let kernels = BAD_KERNELS.replace("TOO_MUCH", &too_much);
+            fs::write(&source, format!("#include \"{}\"{kernels}", header.display())).unwrap();
             let found = faults(target, &build(target, &source, scratch.path()).unwrap());
-            let expected =
-                ["hoarder needs 102400 bytes", "linear_without_matrices is tuned but", "spiller spills"];
+            let expected = [
+                &format!("hoarder needs {too_much} bytes"),
+                "linear_without_matrices is tuned but",
+                "spiller spills",
+            ];
             assert_eq!(found.len(), expected.len(), "{}: {found:?}", target.name());
             for (found, expected) in found.iter().zip(expected) {
                 assert!(found.starts_with(expected), "{}: {found}", target.name());

@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use crate::abi::Abi;
 use crate::manifest::{Kernel, Manifest};
-use crate::target::{Vendor, file_of, hex, included_files, root, sources, stems};
+use crate::target::{Vendor, hex, included_files, root, stems};
 use crate::toolchain::{self, CLANG, PTXAS};
 use crate::{Error, Result, Target, at};
 
@@ -17,7 +17,7 @@ type Kernels = BTreeMap<String, Kernel>;
 /// Rebuilds the committed images of those of `chosen` that have changed, and returns those. It deletes the
 /// images of sources that are gone.
 pub fn refresh(target: &Target, chosen: &[String]) -> Result<Vec<String>> {
-    let (folder, known) = (target.images(), sources()?);
+    let (folder, known) = (target.images(), target.sources()?);
     at(&folder, fs::create_dir_all(&folder))?;
     for name in stems(&folder, "")? {
         if !known.iter().any(|source| name.starts_with(&format!("{source}."))) {
@@ -25,9 +25,9 @@ pub fn refresh(target: &Target, chosen: &[String]) -> Result<Vec<String>> {
         }
     }
     let mut rebuilt = vec![];
-    for source in chosen {
+    for source in chosen.iter().filter(|source| known.contains(source)) {
         if Manifest::current(target, source)?.is_none() {
-            build(target, &file_of(source), &folder)?.write(&folder, source)?;
+            build(target, &target.file_of(source), &folder)?.write(&folder, source)?;
             rebuilt.push(source.clone());
         }
     }
@@ -55,16 +55,20 @@ pub(crate) fn build(target: &Target, source: &Path, folder: &Path) -> Result<Man
         Vendor::Nvidia => {
             let ptx = file(&format!("{stem}.ptx"));
             at(ptx.as_ref(), fs::write(&ptx, &assembly))?;
-            count_matrix_instructions(&assembly, ".entry ", "mma.sync", &mut kernels);
+            count_matrix_instructions(&assembly, ".entry ", &["mma.sync", "wgmma.mma_async"], &mut kernels);
             for machine in target.machines {
                 let cubin = file(&format!("{stem}.{machine}.cubin"));
                 let (_, report) = PTXAS.run(["-v", "-arch", machine, &ptx, "-o", &cubin])?;
+                // As when it makes each wgmma wait for the one before, which changes no result.
+                if let Some(line) = report.lines().find(|line| line.contains("Potential Performance Loss")) {
+                    return Err(Error(format!("{stem}: {line}")));
+                }
                 read_ptxas_report(&report, &mut kernels);
             }
         }
         Vendor::Amd => {
             clang(&[input, "-o", &file(&format!("{stem}.{}.hsaco", target.name()))])?;
-            count_matrix_instructions(&assembly, "; -- Begin function ", "v_mfma", &mut kernels);
+            count_matrix_instructions(&assembly, "; -- Begin function ", &["v_mfma"], &mut kernels);
             read_amd_metadata(&assembly, &mut kernels);
         }
     }
@@ -105,10 +109,10 @@ fn first_word(text: &str) -> &str {
 }
 
 /// `marker` comes just before each kernel's name.
-fn count_matrix_instructions(assembly: &str, marker: &str, mnemonic: &str, kernels: &mut Kernels) {
+fn count_matrix_instructions(assembly: &str, marker: &str, mnemonics: &[&str], kernels: &mut Kernels) {
     for code in assembly.split(marker).skip(1) {
         let Some(kernel) = kernels.get_mut(first_word(code)) else { continue };
-        kernel.matrix_instructions = code.matches(mnemonic).count() as u32;
+        kernel.matrix_instructions = mnemonics.iter().map(|name| code.matches(name).count() as u32).sum();
     }
 }
 

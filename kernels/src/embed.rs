@@ -7,14 +7,19 @@ use std::path::{Path, PathBuf};
 use crate::abi::Abi;
 use crate::compile::build;
 use crate::manifest::{Kernel, Manifest, REFRESH};
-use crate::target::{file_of, root, sources};
+use crate::target::root;
 use crate::{Error, Result, Target, at};
 
-/// Writes `$OUT_DIR/images.rs`: an expression of type `&[Images]` with a target's images and kernels.
+/// Writes `$OUT_DIR/images.rs`: an expression of type `&[Images]` with some targets' images and kernels.
 /// A source whose committed images are stale is compiled, or the build stops and says what to install.
-pub fn embed(target: &Target) {
-    println!("cargo::rerun-if-changed={}", target.images().display());
-    generate("images.rs", |out| table(target, out));
+pub fn embed(targets: &[Target]) {
+    for target in targets {
+        println!("cargo::rerun-if-changed={}", target.images().display());
+    }
+    generate("images.rs", |out| {
+        let entries = targets.iter().map(|target| entries(target, out)).collect::<Result<String>>()?;
+        Ok(format!("&[\n{entries}]\n"))
+    });
 }
 
 /// Writes `$OUT_DIR/abi.rs`: Rust's side of all that the kernels' sources export.
@@ -35,9 +40,9 @@ fn generate(name: &str, text: impl FnOnce(&Path) -> Result<String>) {
     }
 }
 
-fn table(target: &Target, out: &Path) -> Result<String> {
-    let mut table = String::from("&[\n");
-    for source in sources()? {
+fn entries(target: &Target, out: &Path) -> Result<String> {
+    let mut table = String::new();
+    for source in target.sources()? {
         let (manifest, folder) = match Manifest::current(target, &source)? {
             Some(manifest) => (manifest, target.images()),
             None => {
@@ -45,11 +50,15 @@ fn table(target: &Target, out: &Path) -> Result<String> {
                     "cargo::warning=the {} images of {source} are stale: run `{REFRESH}`",
                     target.name()
                 );
-                (build(target, &file_of(&source), out)?, out.to_owned())
+                (build(target, &target.file_of(&source), out)?, out.to_owned())
             }
         };
         let _ = writeln!(table, "everyarch_backend_gpu::Images {{ source: {source:?}, images: &[");
         for (kind, name) in target.files(&source) {
+            let kind = match target.only_card() {
+                Some(_) if kind == "ptx" => continue,
+                card => card.unwrap_or(kind),
+            };
             let _ = writeln!(table, "({kind:?}, include_bytes!({:?})),", folder.join(name + ".zz"));
         }
         table += "], kernels: &[\n";
@@ -62,5 +71,5 @@ fn table(target: &Target, out: &Path) -> Result<String> {
         }
         table += "] },\n";
     }
-    Ok(table + "]\n")
+    Ok(table)
 }

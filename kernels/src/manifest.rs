@@ -6,7 +6,6 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use crate::target::file_of;
 use crate::{Error, Result, Target, at};
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -44,7 +43,7 @@ impl Manifest {
         let manifest: Self = serde_json::from_slice(&at(&path, fs::read(&path))?).map_err(|error| {
             Error(format!("{}: {error}\n  help: delete it, and run `{REFRESH}`", path.display()))
         })?;
-        Ok((manifest.source_hash == target.source_hash(&file_of(source))?).then_some(manifest))
+        Ok((manifest.source_hash == target.source_hash(&target.file_of(source))?).then_some(manifest))
     }
 
     pub(crate) fn write(&self, folder: &Path, source: &str) -> Result<()> {

@@ -1,5 +1,6 @@
 //! The architectures that kernels are built for, and the sources of each image.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -7,9 +8,10 @@ use sha2::{Digest, Sha256};
 
 use crate::{Result, at};
 
-/// The name of each `.cu` file of `ops/`, which becomes one image for each machine.
+/// The name of every target's `.cu` files, each of which becomes one image for each of its machines.
 pub fn sources() -> Result<Vec<String>> {
-    stems(&root().join("ops"), ".cu")
+    let all = Target::ALL.iter().map(Target::sources).collect::<Result<Vec<_>>>()?;
+    Ok(BTreeSet::from_iter(all.concat()).into_iter().collect())
 }
 
 /// The names in a folder that end with `suffix`, sorted and without it.
@@ -22,11 +24,6 @@ pub(crate) fn stems(folder: &Path, suffix: &str) -> Result<Vec<String>> {
     Ok(stems)
 }
 
-/// A source's file, relative to [`root`].
-pub(crate) fn file_of(source: &str) -> PathBuf {
-    format!("ops/{source}.cu").into()
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Vendor {
     Nvidia,
@@ -36,7 +33,10 @@ pub(crate) enum Vendor {
 /// One header of `arch/`, and the backend crate that carries what is built over it.
 #[derive(Debug)]
 pub struct Target {
-    pub(crate) backend: &'static str,
+    /// The folder of its sources, relative to [`root`].
+    ops: &'static str,
+    /// The folder of its images, relative to the repository.
+    images: &'static str,
     pub(crate) vendor: Vendor,
     /// The machine code to make. The first names the header, and the PTX's level on NVIDIA.
     pub(crate) machines: &'static [&'static str],
@@ -47,23 +47,38 @@ pub struct Target {
 impl Target {
     /// Ampere, Ada and Hopper, with PTX for newer cards. sm_86 and sm_89 set the limit.
     pub const CUDA: Self = Self {
-        backend: "backend-cuda",
+        ops: "ops",
+        images: "backend-cuda/images",
         vendor: Vendor::Nvidia,
         machines: &["sm_80", "sm_90"],
         shared_limit: 99 * 1024,
     };
+    /// The kernels that Hopper has beside those of [`Self::CUDA`].
+    pub const HOPPER: Self = Self {
+        ops: "ops/sm_90a",
+        images: "backend-cuda/images-sm_90a",
+        vendor: Vendor::Nvidia,
+        machines: &["sm_90a"],
+        shared_limit: 227 * 1024,
+    };
     /// Turing.
     pub const SM75: Self = Self {
-        backend: "backend-sm75",
+        ops: "ops",
+        images: "backend-sm75/images",
         vendor: Vendor::Nvidia,
         machines: &["sm_75"],
         shared_limit: 64 * 1024,
     };
     /// AMD's CDNA 2.
-    pub const ROCM: Self =
-        Self { backend: "backend-rocm", vendor: Vendor::Amd, machines: &["gfx90a"], shared_limit: 64 * 1024 };
+    pub const ROCM: Self = Self {
+        ops: "ops",
+        images: "backend-rocm/images",
+        vendor: Vendor::Amd,
+        machines: &["gfx90a"],
+        shared_limit: 64 * 1024,
+    };
     /// Every target.
-    pub const ALL: [Self; 3] = [Self::CUDA, Self::SM75, Self::ROCM];
+    pub const ALL: [Self; 4] = [Self::CUDA, Self::HOPPER, Self::SM75, Self::ROCM];
 
     /// The name of its header in `arch/`.
     pub fn name(&self) -> &'static str {
@@ -72,7 +87,21 @@ impl Target {
 
     /// Where its images are committed.
     pub(crate) fn images(&self) -> PathBuf {
-        root().with_file_name(self.backend).join("images")
+        root().with_file_name(self.images)
+    }
+
+    pub(crate) fn sources(&self) -> Result<Vec<String>> {
+        stems(&root().join(self.ops), ".cu")
+    }
+
+    /// A source's file, relative to [`root`].
+    pub(crate) fn file_of(&self, source: &str) -> PathBuf {
+        format!("{}/{source}.cu", self.ops).into()
+    }
+
+    /// If it uses instructions that later cards lack: the one kind of card that it serves. No driver can use its PTX.
+    pub(crate) fn only_card(&self) -> Option<&'static str> {
+        self.name().strip_suffix('a').filter(|_| self.vendor == Vendor::Nvidia)
     }
 
     /// Each image of a source: what the host calls its kind, and its file's name before compression.
@@ -93,10 +122,12 @@ impl Target {
         let common = "-std=c++20 -O3 -Wall -Wextra -Werror -Wno-pass-failed -ffp-contract=off \
                       -fno-strict-aliasing --cuda-device-only -fuse-cuid=none";
         let name = self.name();
-        // PTX 7.8 and code object v4 are what driver 535 and ROCm 5.7 accept.
+        // PTX 7.8 and code object v4 are what driver 535 and ROCm 5.7 accept. wgmma came with PTX 8.0, which
+        // any driver for CUDA 12 has.
+        let ptx = if self.only_card().is_some() { 80 } else { 78 };
         let vendor = match self.vendor {
             Vendor::Nvidia => format!(
-                "-x cuda --cuda-gpu-arch={name} -nocudainc -nocudalib --cuda-feature=+ptx78 -Wno-unknown-cuda-version"
+                "-x cuda --cuda-gpu-arch={name} -nocudainc -nocudalib --cuda-feature=+ptx{ptx} -Wno-unknown-cuda-version"
             ),
             Vendor::Amd => format!(
                 "-x hip --offload-arch={name} -nogpuinc -nogpulib -mcode-object-version=4 --no-gpu-bundle-output"

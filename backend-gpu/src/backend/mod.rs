@@ -16,6 +16,7 @@ pub use self::ranks::open_ranks;
 use crate::device::{Allocation, Driver, Event, Images, Modules, Stream};
 use crate::executor::GpuExecutor;
 use crate::lowering::Target;
+use crate::ops::linear::wgmma;
 use crate::tuning::Tuner;
 
 /// Kernels address a tensor in 16-byte chunks, with 32 bits.
@@ -76,6 +77,11 @@ impl Gpu {
         }
         let (Some(tests), Form::Tuned) = (&self.self_tests, settings.form) else { return Ok(vec![]) };
         let untested = Self { self_tests: None, ..self.clone() };
+        // With one multiprocessor, a block has several tiles even of a small product.
+        wgmma::self_test(target, program, |tuner| {
+            let card = Card { multiprocessors: 1, ..self.card.clone() };
+            Self { card, tuner: Arc::new(tuner), ..untested.clone() }
+        })?;
         let faults = tests.faults(&untested, program, settings.batch_invariant)?;
         for fault in &faults {
             tracing::warn!(

@@ -3,7 +3,7 @@
 use std::ptr::{NonNull, null_mut};
 use std::time::Duration;
 
-use everyarch_backend_api::{Memory, Result};
+use everyarch_backend_api::{Error, ErrorKind, Memory, Result};
 
 use crate::{BlasLibrary, Kernel};
 
@@ -16,6 +16,22 @@ impl DevicePointer {
     pub(crate) fn plus(self, bytes: usize) -> Self {
         Self(self.0 + bytes as u64)
     }
+}
+
+/// A row-major matrix of 16-bit elements, as a card's copy engine reads it: a box at a time, with zeros for what is
+/// outside the matrix, into rows of 128 bytes that are swizzled.
+#[derive(Clone, Copy, Debug)]
+pub struct BoxedMatrix {
+    /// Its first element.
+    pub start: DevicePointer,
+    /// Its rows.
+    pub rows: usize,
+    /// The elements of a row, which are a multiple of eight.
+    pub columns: usize,
+    /// The rows of a box.
+    pub box_rows: usize,
+    /// The elements in each of them.
+    pub box_columns: usize,
 }
 
 /// The driver's name for a stream, event, module, function or graph.
@@ -103,6 +119,11 @@ pub trait Driver: Send + Sync {
     unsafe fn function(&self, module: Handle, name: &str, shared_bytes: u32) -> Result<Handle>;
     /// Queues a kernel, whose one parameter is the struct in `argument`. The bytes are copied.
     unsafe fn launch(&self, stream: Handle, kernel: &Kernel, grid: [u32; 3], argument: &[u8]) -> Result<()>;
+
+    /// The tensor map through which a kernel copies from a matrix. It queues nothing, and reads no device memory.
+    fn tensor_map(&self, _matrix: &BoxedMatrix) -> Result<[u64; 16]> {
+        Err(Error::new(ErrorKind::Unsupported, "this driver has no tensor maps"))
+    }
 
     /// The vendor's library of products, if it is installed. The first call loads it.
     fn blas(&self) -> Option<&'static dyn BlasLibrary> {

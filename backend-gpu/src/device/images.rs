@@ -115,14 +115,15 @@ impl Modules {
         Ok((unsafe { driver.load_module(bytes) }?, aligned))
     }
 
-    /// The kernel `stem` for a format, or the one that serves every format.
+    /// The kernel `stem` for a format, or the one that serves every format. Some sources are for one kind of card.
     pub(crate) fn find(&self, stem: &str, dtype: DType) -> Result<Option<Kernel>> {
         let suffix = if dtype == DType::BF16 { "_bf16" } else { "_f16" };
         let matches = |shape: &&KernelShape| {
             shape.name.strip_prefix(stem).is_some_and(|rest| rest.is_empty() || rest == suffix)
         };
-        let found =
-            self.sources.iter().find_map(|source| Some((source, *source.kernels.iter().find(matches)?)));
+        let found = (self.sources.iter())
+            .filter(|source| source.images.iter().any(|image| image.0 == self.kind))
+            .find_map(|source| Some((source, *source.kernels.iter().find(matches)?)));
         found
             .map(|(source, shape)| Ok(Kernel { function: self.function(source, shape)?, shape, role: None }))
             .transpose()

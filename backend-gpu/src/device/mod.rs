@@ -11,7 +11,7 @@ mod resources;
 
 pub use self::blas::{BlasLibrary, Gemm};
 pub use self::discovery::{Absence, Vendor, is_forbidden, no_permission, unusable};
-pub use self::driver::{DevicePointer, Driver, Handle, created};
+pub use self::driver::{BoxedMatrix, DevicePointer, Driver, Handle, created};
 pub(crate) use self::images::Modules;
 pub use self::images::{Images, Kernel, KernelShape};
 pub use self::libraries::{find_library, python_package_folders};

@@ -49,6 +49,8 @@ pub(crate) struct Tuner {
     pub(crate) forced: Option<linear::Choice>,
     /// The same for experts.
     pub(crate) forced_experts: Option<experts::Choice>,
+    /// Whether Hopper's own products may be used.
+    pub(crate) wgmma: linear::wgmma::Verdicts,
     budget: Duration,
     folder: Option<PathBuf>,
     /// Ranks that share a card would spoil each other's times.
@@ -62,7 +64,13 @@ impl Tuner {
         let (forced, forced_experts) =
             (linear::Choice::from_environment()?, experts::Choice::from_environment()?);
         let budget = seconds(SECONDS_VARIABLE, 0.0..=3600.0)?.unwrap_or(DEFAULT_BUDGET);
-        Ok(Self { forced, forced_experts, budget, folder, turn: Mutex::new(()) })
+        let wgmma = linear::wgmma::Verdicts::from_environment()?;
+        Ok(Self { forced, forced_experts, wgmma, budget, folder, turn: Mutex::new(()) })
+    }
+
+    /// One that runs every product in a way that has yet to pass its self-test.
+    pub(crate) fn trying(choice: linear::Choice) -> Self {
+        Self { forced: Some(choice), wgmma: linear::wgmma::Verdicts::OnTrial, ..Self::default() }
     }
 
     /// Whether anything is timed for a program. One that is not a whole model is a test.

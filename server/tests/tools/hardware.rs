@@ -220,6 +220,7 @@ fn a_newer_nvidia_card_also_runs_turings_kernels_and_the_ptx() {
     );
     let steps = ["check", "ranks-one-card", "ranks-two-cards", "check-huge-tile", "check-sm75", "check-ptx"];
     assert_results(&run, &steps.map(|step| (step, "ok")));
+    assert_results(&run, &[("check-wgmma-small", "ok"), ("check-wgmma-large", "ok")]);
     for (log, image) in [
         ("check/check", "sm_90 kernels"),
         ("variants/check-sm75", "sm_75 PTX"),

@@ -26,13 +26,18 @@ fn launched(cards: &[&str], settings: &[(&str, &str)], cases: &str) -> BTreeSet<
         .collect()
 }
 
-fn every_kernel_passes(card: &str, backend: &str) {
-    let files = fs::read_dir(format!("{}/../backend-{backend}/images", env!("CARGO_MANIFEST_DIR"))).unwrap();
+/// The kernels in a folder of images.
+fn shipped(folder: &str) -> BTreeSet<String> {
+    let files = fs::read_dir(format!("{}/../{folder}", env!("CARGO_MANIFEST_DIR"))).unwrap();
     let manifests: Vec<Value> = (files.map(|file| file.unwrap().path()))
         .filter(|file| file.extension().is_some_and(|end| end == "json"))
         .map(|file| serde_json::from_slice(&fs::read(file).unwrap()).unwrap())
         .collect();
-    let shipped = manifests.iter().flat_map(|manifest| names(&manifest["kernels"]));
+    manifests.iter().flat_map(|manifest| names(&manifest["kernels"])).collect()
+}
+
+fn every_kernel_passes(card: &str, backend: &str) {
+    let shipped = shipped(&format!("backend-{backend}/images")).into_iter();
     let mut ran = launched(&[card], &[], "--scale tiny");
     // The batch-invariant kernels for an int8 cache of the rarer heads.
     ran.extend(launched(&[card], &[], "--scale full --filter past-64-2q1kv"));
@@ -52,6 +57,15 @@ fn every_kernel_passes(card: &str, backend: &str) {
 #[test]
 fn every_ampere_kernel_passes() {
     every_kernel_passes("a100", "cuda");
+}
+
+#[test]
+fn every_kernel_that_only_hopper_has_passes() {
+    // The self-test runs them all.
+    let ran =
+        launched(&["h100"], &[("EVERYARCH_LINEAR", "wgmma_large/1")], "--scale tiny --filter gated-130x40");
+    let shipped = shipped("backend-cuda/images-sm_90a");
+    assert!(!shipped.is_empty() && ran.is_superset(&shipped), "{ran:?}");
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod library;
 mod planner;
 mod tuning;
+pub(crate) mod wgmma;
 
 use std::collections::HashSet;
 
@@ -12,6 +13,7 @@ use everyarch_backend_api::{Error, ErrorKind, Form, Op, OpKind, Program, Result,
 use self::library::Blas;
 pub(crate) use self::planner::{Choice, FEW_ROWS};
 use self::planner::{LINEAR_VARIABLE, LinearPlan, LinearPlanner, Product, ROW_CLASSES};
+use self::wgmma::Wgmma;
 use crate::abi::LinearArguments;
 use crate::activation;
 use crate::device::Allocation;
@@ -129,6 +131,10 @@ impl Matmuls {
             (Choice::Kernel(variant, splits), _) => {
                 matmul.launch(launcher, rows, self.planner.plan(matmul.product(rows), variant, splits))
             }
+            (Choice::Wgmma(tiling), _) => {
+                let wgmma = self.planner.wgmma.as_ref().expect("it is chosen only where it is loaded");
+                wgmma.launch(launcher, matmul, rows, tiling)
+            }
             (Choice::Library, Some(blas)) => blas.multiply(launcher, matmul, rows),
             (Choice::Library, None) => unreachable!("a library is chosen only while it has a session"),
         }
@@ -177,6 +183,7 @@ impl State for Matmuls {
         let counters = cx.allocator.zeroed(4 * planner.counters())?;
         let blas = Self::open_library(cx)?;
         planner.has_library = blas.is_some();
+        planner.wgmma = Wgmma::new(cx, planner.workspace_floats())?;
         Ok(Self { planner, all: vec![], partials, counters, blas })
     }
 

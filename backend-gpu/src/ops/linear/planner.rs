@@ -6,6 +6,7 @@ use std::fmt;
 use everyarch_backend_api::ops::Linear;
 use everyarch_backend_api::{Activation, Form, OpKind, Precision, Program, Result};
 
+use super::wgmma::{self, Wgmma};
 use crate::abi::{ROW_ALIGNMENT, stride_of};
 use crate::device::Kernel;
 use crate::lowering::{Lowering, stored_shape};
@@ -122,16 +123,19 @@ impl Variant {
 pub(crate) enum Choice {
     /// With this many parts of K.
     Kernel(Variant, usize),
+    /// No rule picks it.
+    Wgmma(wgmma::Tiling),
     Library,
 }
 
 impl Choice {
     /// What the user asked for, if anything.
     pub(crate) fn from_environment() -> Result<Option<Self>> {
-        let names = Variant::ALL.map(Variant::name).join(", ");
+        let names = [&Variant::ALL.map(Variant::name)[..], &wgmma::NAMES].concat().join(", ");
         let wanted = format!("blas, or to KERNEL/SPLITS with 1 to {MAX_SPLITS} splits and one of {names}");
         let kernels = |variant| (1..=MAX_SPLITS).map(move |splits| Self::Kernel(variant, splits));
-        let choices = || Variant::ALL.into_iter().flat_map(kernels).chain([Self::Library]);
+        let choices =
+            || Variant::ALL.into_iter().flat_map(kernels).chain(wgmma::choices()).chain([Self::Library]);
         setting(LINEAR_VARIABLE, &wanted, |text| choices().find(|choice| choice.to_string() == text))
     }
 }
@@ -140,6 +144,7 @@ impl fmt::Display for Choice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Kernel(variant, splits) => write!(f, "{}/{splits}", variant.name()),
+            Self::Wgmma(tiling) => tiling.fmt(f),
             Self::Library => f.write_str("blas"),
         }
     }
@@ -183,6 +188,8 @@ pub(super) struct LinearPlanner {
     pub(super) forced: Option<Choice>,
     /// Whether a library's session is open.
     pub(super) has_library: bool,
+    /// Hopper's own kernels, if they have passed their self-test.
+    pub(super) wgmma: Option<Wgmma>,
     /// By [`Product::class`].
     winners: HashMap<Product, Choice>,
 }
@@ -202,6 +209,7 @@ impl LinearPlanner {
             invariant: cx.target.settings.batch_invariant,
             forced: cx.target.tuner.forced,
             has_library: false,
+            wgmma: None,
             winners: HashMap::new(),
         })
     }
@@ -255,6 +263,7 @@ impl LinearPlanner {
                 Choice::Kernel(variant, self.invariant_splits(product))
             }
             Choice::Kernel(variant, splits) => Choice::Kernel(variant, splits.min(product.steps())),
+            Choice::Wgmma(tiling) => self.wgmma.as_ref().map_or(choice, |own| own.nearest(product, tiling)),
             Choice::Library => choice,
         });
         (forced.into_iter().chain(self.winners.get(&product.class()).copied()))
@@ -312,6 +321,9 @@ impl LinearPlanner {
 
     /// Whether a choice gives the right result, and keeps to the batch-invariant setting.
     fn allows(&self, product: Product, choice: Choice) -> bool {
+        if let Choice::Wgmma(tiling) = choice {
+            return self.wgmma.as_ref().is_some_and(|wgmma| wgmma.allows(product, tiling));
+        }
         let Choice::Kernel(variant, splits) = choice else {
             let can_finish = !product.has_epilogue() || product.columns.is_multiple_of(4);
             return self.has_library
@@ -348,6 +360,7 @@ impl LinearPlanner {
             .filter(|&(variant, splits)| is_plausible(variant, splits))
             .map(|(variant, splits)| Choice::Kernel(variant, splits));
         let others = kernels
+            .chain(self.wgmma.iter().flat_map(|wgmma| wgmma.candidates(product)))
             .chain([Choice::Library])
             .filter(|&choice| choice != usual && self.allows(product, choice));
         [usual].into_iter().chain(others).collect()

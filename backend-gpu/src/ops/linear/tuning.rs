@@ -51,6 +51,10 @@ fn launch(launcher: &mut Launcher<'_>, matmul: &Matmul, rows: usize, choice: Cho
     launcher.states.get::<Matmuls>().launch_as(launcher, matmul, rows, choice)
 }
 
+fn is_wgmma(choice: &Choice) -> bool {
+    matches!(choice, Choice::Wgmma(_))
+}
+
 struct Contest<'a, 'b> {
     trial: &'a mut Trial<'b>,
     ops: &'a [Matmul],
@@ -64,6 +68,9 @@ impl Contest<'_, '_> {
         if self.trial.target.settings.batch_invariant {
             key += " invariant";
         }
+        if candidates.iter().any(is_wgmma) {
+            key += " with wgmma";
+        }
         if candidates.contains(&Choice::Library) {
             key += &format!(" with {}", self.name_of(Choice::Library));
         }
@@ -72,14 +79,17 @@ impl Contest<'_, '_> {
             is_checked = true;
             self.hold(candidates.clone())
         })?;
+        let first_wgmma = candidates.iter().copied().find(is_wgmma);
+        let library = candidates.contains(&Choice::Library).then_some(Choice::Library);
+        let favourites = Vec::from_iter(first_wgmma.into_iter().chain(library));
         let winner = match winner {
             Some(winner) => winner,
-            // Prompts come last, and the library may be far ahead of the rule there. A host that starts with an
-            // empty cache every time would never find out, so these two meet whatever the time. The rest of the
-            // field has not run, so the result is not cached.
-            None if session.is_timed() && candidates.contains(&Choice::Library) => {
+            // Prompts come last, and the library or wgmma may be far ahead of the rule there. A host that starts
+            // with an empty cache every time would never find out, so these meet whatever the time. The rest of
+            // the field has not run, so the result is not cached.
+            None if session.is_timed() && !favourites.is_empty() => {
                 is_checked = true;
-                self.hold(vec![candidates[0], Choice::Library])?
+                self.hold([&candidates[..1], &favourites].concat())?
             }
             None => candidates[0],
         };

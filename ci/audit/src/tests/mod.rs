@@ -1,4 +1,4 @@
-//! Fusion, graphs, memory, tuning, cuBLAS, timed routes and WSL2, on emulated cards.
+//! Fusion, graphs, memory, tuning, cuBLAS, wgmma, timed routes and WSL2, on emulated cards.
 //! `cargo build --release --workspace` makes their drivers.
 
 mod cublas;
@@ -11,6 +11,7 @@ mod overlap;
 mod routes;
 mod sums;
 mod tuning;
+mod wgmma;
 mod wsl;
 
 use std::collections::BTreeMap;
