@@ -30,6 +30,49 @@ SMALL_SHAPES = {
     "Qwen3-32B": ("Qwen3", 1, 128, 96, 2, 1, 64),
 }
 HEAD_SIZE = 128
+# As published. Three of every four layers are recurrent.
+QWEN3_5 = {"head_dim": 256, "linear_num_key_heads": 16, "vocab_size": 248320, "torch_dtype": "bfloat16"}
+HYBRIDS: dict[str, Json] = {
+    "Qwen3.5-27B": {
+        **QWEN3_5,
+        "architectures": ["Qwen3_5ForCausalLM"],
+        "num_hidden_layers": 64,
+        "hidden_size": 5120,
+        "intermediate_size": 17408,
+        "num_attention_heads": 24,
+        "num_key_value_heads": 4,
+        "linear_num_value_heads": 48,
+    },
+    "Qwen3.6-35B-A3B": {
+        **QWEN3_5,
+        "architectures": ["Qwen3_5MoeForCausalLM"],
+        "num_hidden_layers": 40,
+        "hidden_size": 2048,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 32,
+    },
+}
+HYBRID_PERIOD = 4
+# What a rehearsal has instead, where a model has the field.
+SMALL_HYBRID = {
+    **dict.fromkeys(["hidden_size", "intermediate_size", "head_dim"], 128),
+    **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], 128),
+    **dict.fromkeys(["num_attention_heads", "num_key_value_heads"], 1),
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 1),
+    "num_hidden_layers": HYBRID_PERIOD,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "vocab_size": 64,
+}
+MODELS = [*SHAPES, *HYBRIDS]
+# Each expert sees only a few of a batch's rows.
+DENSE = [name for name in MODELS if "num_experts" not in HYBRIDS.get(name, {})]
+BATCH_ROWS = 48
 # Of the card, for weights.
 MEMORY_SHARE = 0.8
 # Enough that no layer's weights or keys are still in the L2 when their turn comes again.
@@ -77,11 +120,12 @@ class Machine:
 
     def model(self, name: str, most_layers: int = 1000) -> tuple[list[str], Json]:
         """The arguments for a model with dummy weights, with as many of its layers as fit, and its config."""
+        if name in HYBRIDS:
+            return self.hybrid_model(name, most_layers)
         family, layers, hidden, inner, heads, kv_heads, vocabulary = (
             SMALL_SHAPES if self.args.small else SHAPES
         )[name]
-        layer_bytes = 2 * hidden * (3 * inner + 2 * (heads + kv_heads) * HEAD_SIZE)
-        fitting = int((MEMORY_SHARE * self.args.memory - 4 * hidden * vocabulary) / layer_bytes)
+        fitting = self.fitting_layers(hidden, vocabulary, 3 * inner + 2 * (heads + kv_heads) * HEAD_SIZE)
         config = {
             "architectures": [f"{family}ForCausalLM"],
             "num_hidden_layers": max(1, min(layers, fitting, most_layers)),
@@ -96,21 +140,23 @@ class Machine:
         }
         return self.dummy(name, config)
 
-    def recurrent_model(self) -> tuple[list[str], Json]:
-        """The same for Qwen3.5-27B's first layers. Only the recurrent ones have their real shape."""
-        config = {
-            "architectures": ["Qwen3_5ForCausalLM"],
-            "num_hidden_layers": KERNEL_LAYERS,
-            "hidden_size": 128,
-            "intermediate_size": 128,
-            "num_attention_heads": 1,
-            "num_key_value_heads": 1,
-            "linear_num_key_heads": int(self.size(16, 1)),
-            "linear_num_value_heads": int(self.size(48, 1)),
-            "vocab_size": 64,
-            "torch_dtype": "bfloat16",
-        }
-        return self.dummy("Qwen3.5-27B", config)
+    def hybrid_model(self, name: str, most_layers: int) -> tuple[list[str], Json]:
+        """The same, in whole periods of layers."""
+        small = SMALL_HYBRID if self.args.small else {}
+        config: Json = {field: small.get(field, value) for field, value in HYBRIDS[name].items()}
+        hidden = config["hidden_size"]
+        inner = (
+            config.get("intermediate_size") or (config["num_experts"] + 1) * config["moe_intermediate_size"]
+        )
+        # A recurrent layer has more weights than one of attention.
+        mixer = (2 * config["linear_num_key_heads"] + 3 * config["linear_num_value_heads"]) * HEAD_SIZE
+        fitting = self.fitting_layers(hidden, config["vocab_size"], 3 * inner + mixer)
+        periods = min(config["num_hidden_layers"], fitting, most_layers) // HYBRID_PERIOD
+        return self.dummy(name, config | {"num_hidden_layers": HYBRID_PERIOD * max(1, periods)})
+
+    def fitting_layers(self, hidden: int, vocabulary: int, layer_rows: int) -> int:
+        """`layer_rows` counts a layer's weights in rows of the hidden size."""
+        return int((MEMORY_SHARE * self.args.memory - 4 * hidden * vocabulary) / (2 * hidden * layer_rows))
 
     def dummy(self, name: str, config: Json) -> tuple[list[str], Json]:
         folder = self.args.logs / f"{name}-{config['num_hidden_layers']}"
@@ -141,7 +187,9 @@ class Machine:
         )
         return float(1e3 * statistics.median(report["tpots_ms"]))
 
-    def steps(self, log: str, dummy: tuple[list[str], Json], batch: str, prompts: str, **variables: str) -> list[Step]:
+    def steps(
+        self, log: str, dummy: tuple[list[str], Json], batch: str, prompts: str, **variables: str
+    ) -> list[Step]:
         model, config = dummy
         arguments = [
             "kernels",
@@ -155,6 +203,16 @@ class Machine:
         ]
         report = self.bench(log, arguments, **variables)
         return [Step(report, config, step) for step in report["steps"]]
+
+    def layer_products(self, name: str, weights: str | None) -> float:
+        """Microseconds in the layers' products, in a decode step of BATCH_ROWS."""
+        model, config = self.model(name, KERNEL_LAYERS)
+        model += ["--quantization", weights] if weights else []
+        step = self.steps(
+            f"batch-{name}-{weights or 'dense'}", (model, config), self.size(BATCH_ROWS, 2), "1"
+        )[0]
+        # The last is the output head.
+        return float(total(step.ops("Linear")[:-1], "microseconds"))
 
     def first_answer_seconds(self, cache: str) -> float:
         with socket.create_server(("127.0.0.1", 0)) as free:
@@ -237,31 +295,33 @@ def rows(machine: Machine) -> Iterator[Row]:
     """PyTorch is loaded last, so that it holds none of the card's memory while we are timed."""
     with tempfile.TemporaryDirectory() as cache:
         starts = {when: machine.first_answer_seconds(cache) for when in ("first start", "tuned")}
-    tokens = {name: machine.token_microseconds(name) for name in SHAPES}
+    tokens = {name: machine.token_microseconds(name) for name in MODELS}
     packed = {
-        (name, bits): machine.token_microseconds(name, f"int{bits}") for name in SHAPES for bits in (8, 4)
+        (name, bits): machine.token_microseconds(name, f"int{bits}") for name in MODELS for bits in (8, 4)
     }
-    decodes = {name: machine.steps(f"decode-{name}", machine.model(name), "1", "1")[0] for name in SHAPES}
+    decodes = {name: machine.steps(f"decode-{name}", machine.model(name), "1", "1")[0] for name in MODELS}
     prompts = f"{machine.size(2048, 40)},{machine.size(4096, 48)}"
     llama = machine.model("Llama-2-7B", KERNEL_LAYERS)
-    batch, prefill, longest = machine.steps(
-        "kernels", llama, machine.size(128, 2), prompts
-    )
-    own = machine.steps(
-        "kernels-own", llama, "1", machine.size(2048, 40), EVERYARCH_CUBLAS="off"
-    )[1]
-    states, chunks = machine.steps("delta-rule", machine.recurrent_model(), machine.size(64, 2), machine.size(2048, 40))
+    batch, prefill, longest = machine.steps("kernels", llama, machine.size(128, 2), prompts)
+    own = machine.steps("kernels-own", llama, "1", machine.size(2048, 40), EVERYARCH_CUBLAS="off")[1]
+    batches = {name: [machine.layer_products(name, weights) for weights in (None, "int4")] for name in DENSE}
+    hybrid = machine.model("Qwen3.5-27B", KERNEL_LAYERS)
+    states, chunks = machine.steps("delta-rule", hybrid, machine.size(64, 2), machine.size(2048, 40))
     rival = find_rival(machine.args.device, batch.report)
 
     for name, step in decodes.items():
         work = f"batch-1 decode, {name}, {step.config['num_hidden_layers']} layers"
-        theirs = rival(step, step.ops("Linear") + step.ops("Attention"), False)
-        yield bandwidth_row(work, 0.8, step, step.step["total"]["bytes"], tokens[name], theirs)
-        for bits, least in ((8, 1.7), (4, 2.7)):
+        # The comparison has neither experts nor the delta rule.
+        theirs = None if name in HYBRIDS else rival(step, step.ops("Linear") + step.ops("Attention"), False)
+        yield bandwidth_row(work, 0.85, step, step.step["total"]["bytes"], tokens[name], theirs)
+        for bits, least in ((8, 1.8), (4, 3)):
             gain = tokens[name] / packed[name, bits]
             yield Row(
                 f"  the same at {bits} bits", f"{least} times 16-bit", f"{gain:.2f} times", gain >= least
             )
+    for name, (dense, four_bit) in batches.items():
+        work, gain = f"Linear at {machine.size(BATCH_ROWS, 2)} rows and 4 bits, {name}", dense / four_bit
+        yield Row(work, "2 times 16-bit", f"{gain:.2f} times", gain >= 2)
 
     ops = batch.ops("Attention")
     work = f"decode attention, {batch.step['sequences']} x {batch.step['kv_len']}"
@@ -275,7 +335,7 @@ def rows(machine: Machine) -> Iterator[Row]:
     theirs = rival(prefill, products(prefill), False)
     library = next((name for name in prefill.step["kernels"] if name.startswith("cuBLAS")), "cuBLAS unused")
     yield rate_row(f"prefill Linear, {library}", 0.95, products(prefill), theirs)
-    least_own = {"sm_80": 0.85, "sm_89": 0.85, "sm_90": 0.6}.get(own.report["device"]["detail"].split(",")[0])
+    least_own = {"sm_80": 0.85, "sm_89": 0.85, "sm_90": 0.9}.get(own.report["device"]["detail"].split(",")[0])
     yield rate_row("prefill Linear, our own", least_own, products(own), theirs)
     ops = longest.ops("Attention")
     yield rate_row(f"prefill attention, {longest.step['tokens']} tokens", 1.0, ops, rival(longest, ops, True))
@@ -298,7 +358,7 @@ def main() -> None:
 
     table = list(rows(Machine(args)))
     verdicts = [None if args.small else row.is_met for row in table]
-    line = "{:<40} {:<28} {:<22} {:<14} {}".format
+    line = "{:<44} {:<28} {:<22} {:<14} {}".format
     print(line("work", "target", "everyarch", "PyTorch", "verdict"))
     for row, verdict in zip(table, verdicts, strict=True):
         print(

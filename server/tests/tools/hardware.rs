@@ -146,8 +146,17 @@ fn parts_that_are_run_one_by_one_leave_one_summary_and_one_archive() {
 #[test]
 fn a_rehearsal_of_the_targets_takes_every_row_and_judges_none() {
     let run = Machine::new().run(BINARY, "--small --targets");
-    assert!(run.text().contains("0 met, 0 missed, 14 not judged"), "{}", run.text());
-    for work in ["decode, Qwen3-32B", "at 4 bits", "decode attention", "our own", "first answer, tuned"] {
+    assert!(run.text().contains("0 met, 0 missed, 23 not judged"), "{}", run.text());
+    for work in [
+        "decode, Qwen3-32B",
+        "decode, Qwen3.5-27B",
+        "decode, Qwen3.6-35B-A3B",
+        "rows and 4 bits",
+        "at 4 bits",
+        "decode attention",
+        "our own",
+        "first answer, tuned",
+    ] {
         assert!(run.text().contains(work), "{}", run.text());
     }
 }
