@@ -85,6 +85,8 @@ pub struct Peaks {
 pub struct PlannedCards {
     /// The maker's name for them.
     pub name: String,
+    /// Such as `sm_89` or `gfx90a`, if it differs from that of the backend's usual card.
+    pub architecture: Option<String>,
     /// The memory of each.
     pub memory: Bytes,
     /// The multiprocessors of each, if they differ from those of the backend's usual card.

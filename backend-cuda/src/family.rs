@@ -26,6 +26,23 @@ impl Capability {
     /// The oldest that has kernels.
     pub const TURING: Self = Self(7, 5);
     pub(crate) const AMPERE: Self = Self(8, 0);
+
+    /// From a name such as `sm_89`.
+    fn named(name: &str) -> Option<Self> {
+        let number: u32 = name.strip_prefix("sm_")?.parse().ok()?;
+        Some(Self(number / 10, number % 10))
+    }
+
+    /// Bytes of shared memory in a multiprocessor, for a card that has no driver to ask.
+    fn shared_bytes(self) -> usize {
+        let kib = match self {
+            Self(..=7, _) => 64,
+            Self(8, 0 | 7) => 164,
+            Self(9..=11, _) => 228,
+            _ => 100,
+        };
+        kib << 10
+    }
 }
 
 impl fmt::Display for Capability {
@@ -92,18 +109,42 @@ impl Family {
 
     /// Cards that are not here, for planning. No driver is needed.
     pub fn describe(&self, cards: &PlannedCards) -> Result<Box<dyn Backend>> {
-        everyarch_backend_gpu::describe(self.usual_card(&cards.name, String::new()), cards)
+        let (name, usual) = (&cards.name, self.usual_card(&cards.name, String::new()));
+        let Some(architecture) = &cards.architecture else {
+            return everyarch_backend_gpu::describe(usual, cards);
+        };
+        let capability = Capability::named(architecture).ok_or_else(|| {
+            let message = format!("the card {name:?} has the architecture {architecture:?}");
+            unusable(message, format!("give it a compute capability, such as {}", self.oldest))
+        })?;
+        if capability < Capability::TURING {
+            let message = format!(
+                "{name} is {capability}, and the NVIDIA kernels need {} or newer for its tensor core instructions",
+                Capability::TURING
+            );
+            return Err(unusable(
+                message,
+                "such a card serves through Vulkan: on its machine, use --device wgpu",
+            ));
+        }
+        if capability < self.oldest {
+            let message =
+                format!("{name} is {capability}, and the {} backend needs {}", self.backend, self.oldest);
+            return Err(unusable(message, "give it the backend sm75"));
+        }
+        let image = (self.cubin)(capability).unwrap_or("ptx");
+        let card = Card { shared_per_multiprocessor: capability.shared_bytes(), image, ..usual };
+        everyarch_backend_gpu::describe(card, cards)
     }
 
-    /// With the sizes of an A100, or for Turing of a 2080 Ti. In a plan they only size workspaces.
+    /// With the sizes of an A100, or for Turing of a 2080 Ti.
     fn usual_card(&self, name: &str, detail: String) -> Card {
-        let (multiprocessors, shared_kib) =
-            if self.oldest == Capability::TURING { (68, 64) } else { (108, 164) };
+        let multiprocessors = if self.oldest == Capability::TURING { 68 } else { 108 };
         let (backend, dtypes, capabilities) = (self.backend, self.dtypes, Capabilities::NATIVE_GPU);
         Card {
             info: DeviceInfo { backend, name: name.into(), detail, dtypes, capabilities },
             multiprocessors,
-            shared_per_multiprocessor: shared_kib << 10,
+            shared_per_multiprocessor: self.oldest.shared_bytes(),
             l2_bytes: 0,
             sources: self.sources,
             image: "ptx",

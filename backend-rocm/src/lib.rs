@@ -13,7 +13,7 @@ mod tests;
 use std::sync::Arc;
 
 use everyarch_backend_api::{Backend, Capabilities, DType, DeviceInfo, PlannedCards, Result};
-use everyarch_backend_gpu::{Card, CollectiveLibrary, Driver, Images};
+use everyarch_backend_gpu::{Card, CollectiveLibrary, Driver, Images, unusable};
 
 pub use discovery::probe;
 
@@ -43,6 +43,13 @@ pub fn open_ranks(indices: &[usize]) -> Result<Box<dyn Backend>> {
 
 /// Cards that are not here, which say what a program would need on them. No driver is needed.
 pub fn describe(cards: &PlannedCards) -> Result<Box<dyn Backend>> {
+    if let Some(other) = cards.architecture.as_ref().filter(|&name| name != ARCHITECTURE) {
+        let message = format!("{} is {other:?}, and the AMD kernels are for {ARCHITECTURE} only", cards.name);
+        return Err(unusable(
+            message,
+            "such a card serves through Vulkan: on its machine, use --device wgpu",
+        ));
+    }
     everyarch_backend_gpu::describe(usual_card(&cards.name, String::new()), cards)
 }
 

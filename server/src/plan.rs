@@ -19,7 +19,8 @@ const USUAL_PROMPTS: usize = 1000;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Hardware")]
 pub(crate) struct Args {
-    /// a100-80g, h100, l20, 2080ti, 2080ti-22g, t4, mi210 or cpu [default: this machine's device]
+    /// a100-80g, a100-40g, h100, h200, a10, l4, l20, l40s, t4, 2080ti, 2080ti-22g, 3090, 4090, 5090, mi210,
+    /// mi250 or cpu [default: this machine's device]
     #[arg(long, value_name = "NAME")]
     gpu: Option<String>,
 

@@ -10,6 +10,8 @@ use crate::untrusted::{printable, read_text};
 const VERSION: u32 = 1;
 /// Bounds on a card's figures, which catch a wrong unit.
 const FIGURES: std::ops::RangeInclusive<f64> = 0.01..=1e5;
+/// Words that people put before a card's name.
+const BRANDS: [&str; 6] = ["nvidia", "geforce", "rtx", "tesla", "amd", "instinct"];
 
 fn parse(text: &str) -> std::result::Result<Vec<Card>, String> {
     let CardFile { version, cards, .. } = serde_json::from_str(text).map_err(|error| error.to_string())?;
@@ -21,8 +23,8 @@ fn parse(text: &str) -> std::result::Result<Vec<Card>, String> {
             [("memory_gib", card.memory_gib), ("gb_per_second", card.gb_per_second), ("tflops", card.tflops)];
         let links = card.links.iter().map(|link| ("a link's gb_per_second", link.gb_per_second));
         let count = card.multiprocessors.map(|count| ("multiprocessors", f64::from(count)));
-        if let Some((key, value)) = links.chain(own).chain(count).find(|(_, value)| !FIGURES.contains(value))
-        {
+        let mut figures = links.chain(own).chain(count).chain(card.int8_tops.map(|rate| ("int8_tops", rate)));
+        if let Some((key, value)) = figures.find(|(_, value)| !FIGURES.contains(value)) {
             let (name, least, most) = (&card.name, FIGURES.start(), FIGURES.end());
             return Err(format!("{key} of {name} is {value}, but must be from {least} to {most}"));
         }
@@ -34,7 +36,21 @@ fn invalid(message: &str, help: &str) -> Error {
     Error::new(ErrorKind::Invalid, printable(message)).help(printable(help))
 }
 
-/// The card of this name, in any letter case. Those of `file` come before the built-in ones.
+/// A name without its brand, letter case or punctuation, and with `g` for gigabytes.
+fn plain(name: &str) -> String {
+    let letters = name.to_lowercase().replace(|letter: char| !letter.is_alphanumeric(), "");
+    let model = BRANDS.iter().fold(letters.as_str(), |rest, brand| rest.strip_prefix(brand).unwrap_or(rest));
+    model.strip_suffix("gb").map_or_else(|| model.into(), |rest| format!("{rest}g"))
+}
+
+/// Whether `wanted`, a [plain] name, is the card's with its memory size left out or added.
+fn is_but_for_size(card: &Card, wanted: &str) -> bool {
+    let (name, size) = (plain(&card.name), format!("{}g", card.memory_gib.round()));
+    name.strip_suffix(&size) == Some(wanted) || wanted.strip_suffix(&size) == Some(&name)
+}
+
+/// The card of this name, however it is spelled: `RTX 4090`, `a100` or what a driver calls it. The closest spelling
+/// wins, and then those of `file` come before the built-in ones.
 pub fn find_card(name: &str, file: Option<&Path>) -> Result<Card> {
     let read = |path: &Path| {
         let refuse = |why| {
@@ -47,8 +63,15 @@ pub fn find_card(name: &str, file: Option<&Path>) -> Result<Card> {
     };
     let own = file.map(read).transpose()?.unwrap_or_default();
     let all = || own.iter().chain(Card::built_in());
-    all().find(|card| card.name.eq_ignore_ascii_case(name.trim())).cloned().ok_or_else(|| {
-        let names = all().map(|card| card.name.as_str()).collect::<Vec<_>>().join(", ");
+    let wanted = plain(name);
+    let found = all()
+        .find(|card| card.name.eq_ignore_ascii_case(name.trim()))
+        .or_else(|| all().find(|card| !wanted.is_empty() && plain(&card.name) == wanted))
+        .or_else(|| all().find(|card| is_but_for_size(card, &wanted)))
+        .or_else(|| Card::installed(name));
+    found.cloned().ok_or_else(|| {
+        let listed = all().filter(|card| !card.unlisted);
+        let names = listed.map(|card| card.name.as_str()).collect::<Vec<_>>().join(", ");
         invalid(
             &format!("there is no card {name:?}"),
             &format!("use {names} or cpu, or add it with --cards FILE"),

@@ -105,7 +105,8 @@ pub(crate) fn describe(card: &Card, ranks: usize) -> Opened {
     })?;
     let memory = Bytes((card.memory_gib * f64::from(1 << 30)) as u64);
     let multiprocessors = card.multiprocessors.map(usize::from);
-    describe(&PlannedCards { name: card.name.clone(), memory, multiprocessors, ranks })
+    let (name, architecture) = (card.name.clone(), card.architecture.clone());
+    describe(&PlannedCards { name, architecture, memory, multiprocessors, ranks })
 }
 
 /// What the drivers of one class see, with each driver asked once.

@@ -256,6 +256,55 @@ fn a_users_file_adds_a_card() {
 }
 
 #[test]
+fn cards_are_known_by_the_names_that_people_use() {
+    let model = ModelFolder::small();
+    for (spelling, name, gb_per_second) in [
+        ("a100", "a100-80g", 2039.0),
+        ("A100-40GB", "a100-40g", 1555.0),
+        ("A100-SXM4-40GB", "a100-40g", 1555.0),
+        ("rtx-4090", "4090", 1008.0),
+        ("GeForce_RTX_3090", "3090", 936.0),
+        ("rtx5090-32gb", "5090", 1792.0),
+        ("rtx-2080-ti", "2080ti", 616.0),
+        ("nvidia-a10", "a10", 600.0),
+        ("L4", "l4", 300.0),
+        ("L40S", "l40s", 864.0),
+        ("h200", "h200", 4800.0),
+        ("amd-instinct-mi250", "mi250", 1638.0),
+    ] {
+        let plan = model.json(&format!("plan . --gpu {spelling} --input-len 100"));
+        assert!(plan["gpu"] == name && plan["fits"] == true, "{spelling}: {plan}");
+        assert_near(&plan["peaks"]["bytes_per_second"], gb_per_second * 1e9, 1e-9);
+    }
+    for other in ["l40", "rtx", "3090ti", "a10g", "h100-40g"] {
+        model.assert_refused(
+            &format!("plan . --gpu {other} --input-len 100"),
+            &["there is no card", "mi250 or cpu"],
+        );
+    }
+}
+
+#[test]
+fn a_card_that_no_kernels_serve_is_refused_with_the_reason() {
+    let model = large();
+    for name in ["v100", "Tesla-V100-16GB"] {
+        model.assert_refused(&format!("plan . --gpu {name}"), &["is sm_70", "need sm_75", "--device wgpu"]);
+    }
+    for (backend, architecture, reason) in [
+        ("cuda", "sm_75", "give it the backend sm75"),
+        ("cuda", "ampere", "such as sm_80"),
+        ("rocm", "gfx906", "for gfx90a only"),
+    ] {
+        let card = json!({
+            "name": "mine", "backend": backend, "architecture": architecture,
+            "memory_gib": 16, "gb_per_second": 900, "tflops": 100,
+        });
+        model.write("cards.json", &json!({"version": 1, "cards": [card]}).to_string());
+        model.assert_refused("plan . --gpu mine --cards cards.json", &[architecture, reason]);
+    }
+}
+
+#[test]
 fn a_file_of_cards_with_every_field_of_the_first_release_is_read() {
     let model = large();
     model.write("cards.json", include_str!("cards-v1.json"));

@@ -19,8 +19,9 @@ fn assert_described_alike(host: &Host) {
     };
     let real = host.open();
     let memory = real.memory().unwrap().total;
-    let described =
-        describe(&PlannedCards { name: card.key.into(), memory, multiprocessors: None, ranks }).unwrap();
+    let cards =
+        PlannedCards { name: card.key.into(), architecture: None, memory, multiprocessors: None, ranks };
+    let described = describe(&cards).unwrap();
     let program = &host.programs(&rig::llama(4, 4096, 11_008, 32_000))[0];
     let limits = Limits { tokens: 2048, sequences: 256, outputs: 256, context: 4096, blocks: 1000 };
     let [real, described] = [real, described].map(|backend| {
