@@ -38,6 +38,8 @@ pub struct Report {
     sliding_window: Option<usize>,
     kv_tokens: usize,
     concurrent_requests: usize,
+    max_model_len: Option<usize>,
+    context_warning: Option<String>,
 
     ttft_floor_ms: Option<f64>,
     tpot_floor_ms: f64,
@@ -95,6 +97,8 @@ impl Report {
             sliding_window: program.window(),
             kv_tokens: deployment.kv_pool().tokens(),
             concurrent_requests: deployment.concurrent_requests(),
+            max_model_len: sizing.limits.as_ref().ok().map(|limits| limits.context),
+            context_warning: sizing.shortfall.clone(),
             ttft_floor_ms,
             tpot_floor_ms,
             latency_floor_ms: ttft_floor_ms.map(|first| first + (output - 1) as f64 * tpot_floor_ms),
@@ -252,6 +256,9 @@ impl fmt::Display for Report {
         let [input, output] = [self.input_len, self.output_len].map(|count| grouped(count as f64));
         writeln!(f, "\nRequests of {input} tokens in and {output} out\n")?;
         self.write_memory(f)?;
+        if let Some(warning) = &self.context_warning {
+            writeln!(f, "Warning: {warning}.")?;
+        }
         self.write_floors(f)?;
         if let Some(prediction) = &self.prediction {
             write!(f, "\n{prediction}")?;

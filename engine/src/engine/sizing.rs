@@ -18,6 +18,8 @@ pub struct Sizing {
     pub footprint: Footprint,
     /// The largest step and the pool, or the error with which the engine would run out of memory.
     pub limits: std::result::Result<Limits, Error>,
+    /// In words, why the pool makes the context shorter than the model's, if it does.
+    pub shortfall: Option<String>,
 }
 
 impl Sizing {
@@ -25,9 +27,9 @@ impl Sizing {
     pub fn new(backend: &dyn Backend, checkpoint: &Checkpoint, options: &EngineOptions) -> Result<Self> {
         let planner = Planner::new(backend, checkpoint, options)?;
         let shards = checkpoint.expected_shards(planner.placement)?;
-        let (footprint, limits) = match planner.plan(&shards) {
-            Ok(plan) => (plan.footprint, Ok(plan.limits)),
-            Err(error) if error.kind == ErrorKind::OutOfMemory => (planner.least(&shards)?, Err(error)),
+        let (footprint, limits, shortfall) = match planner.plan(&shards) {
+            Ok(plan) => (plan.footprint, Ok(plan.limits), plan.shortfall),
+            Err(error) if error.kind == ErrorKind::OutOfMemory => (planner.least(&shards)?, Err(error), None),
             Err(error) => return Err(error),
         };
         let quantization = checkpoint.describe(planner.placement, &shards[0].program);
@@ -36,6 +38,7 @@ impl Sizing {
             quantization,
             footprint,
             limits,
+            shortfall,
         })
     }
 }

@@ -159,6 +159,17 @@ fn advice_joins_two_changes_or_lifts_a_cap_where_that_makes_it_fit() {
 }
 
 #[test]
+fn a_pool_that_cuts_the_context_says_so() {
+    let (model, run) = (large(), "plan . --gpu a100-80g -tp 2");
+    let (cut, whole) = (model.json(run), model.json("plan . --gpu a100-80g -tp 4"));
+    assert!(whole["max_model_len"] == 32_768 && whole["context_warning"].is_null(), "{whole}");
+    assert!(cut["fits"] == true && cut["max_model_len"] == cut["kv_tokens"], "{cut}");
+    let says = format!("the context is {} tokens rather than the model's 32768", cut["kv_tokens"]);
+    assert_says(cut["context_warning"].as_str().unwrap(), &[&says, "has room for a KV pool"]);
+    assert_says(&model.text(run), &[&says]);
+}
+
+#[test]
 fn each_change_gains_where_it_should() {
     let plan = large().json("plan . --gpu h100 -tp 4 --input-len 256 --output-len 256");
     let [ranks, cache, weights] =
