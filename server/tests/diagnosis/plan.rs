@@ -52,6 +52,33 @@ fn floors_and_ceilings_are_those_worked_out_for_the_presets() {
     }
 }
 
+/// The figures are those of the reports behind the presets. Left out are runs with speculation or a cached prompt,
+/// which do less work, and the 79 ms for `mi210`, whose context had room for one token of the 32.
+#[test]
+fn no_floor_is_slower_than_a_published_measurement() {
+    let plan = |flags: &str| ModelFolder::small().json(&format!("plan --workload {flags}"));
+    for (name, first_token_ms, token_ms) in [
+        ("l20", Some(427.0), 39.0),
+        ("a100-pair", Some(1310.0), 29.0),
+        ("2080ti-27b", Some(4096e3 / 1695.0), 1e3 / 33.0),
+        ("2080ti-moe", Some(4096e3 / 6690.0), 1e3 / 114.0),
+        ("mi210-27b", None, 1e3 / 42.0),
+    ] {
+        let plan = plan(&format!("{name} --num-prompts 1"));
+        assert!(first_token_ms.is_none_or(|measured| number(&plan["ttft_floor_ms"]) < measured), "{plan}");
+        assert!(number(&plan["tpot_floor_ms"]) < token_ms, "{plan}");
+    }
+    for (flags, measured) in
+        [("a100 --max-total-tokens 59000", 1622.0), ("2080ti --max-total-tokens 26000", 529.0)]
+    {
+        let plan = plan(&format!("{flags} --num-prompts 100"));
+        assert!(number(&plan["throughput_ceiling"]) > measured, "{plan}");
+    }
+    // The best rates that were measured on an MI210: of a matrix-vector product, and of MFMA alone.
+    let peaks = plan("mi210 --num-prompts 1")["peaks"].take();
+    assert!(number(&peaks["bytes_per_second"]) > 1460e9 && number(&peaks["operations_per_second"]) > 151e12);
+}
+
 /// Gemma 4 31B's shape: five layers in six have a window.
 fn gemma_4() -> ModelFolder {
     let mut layers = ["sliding_attention"; 6];
