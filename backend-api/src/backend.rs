@@ -1,7 +1,8 @@
 //! An open device, and what it is asked to prepare.
 
 use crate::{
-    Bytes, DeviceInfo, Error, ErrorKind, Executor, Memory, Peaks, Program, Result, Rows, Runner, Weights,
+    Bytes, DeviceInfo, Error, ErrorKind, Executor, LaunchPlan, Memory, Peaks, Program, Result, Rows, Runner,
+    Weights,
 };
 
 /// The largest step that a runner will see, which sizes all its memory up front. Each is at least 1.
@@ -111,6 +112,16 @@ pub trait Backend: Send {
 
     /// What one rank would allocate for a program, or why the program cannot run here.
     fn footprint(&self, program: &Program, limits: &Limits, settings: Settings) -> Result<Footprint>;
+
+    /// How one rank would launch a program's steps. `None` if each op is one launch that wastes nothing.
+    fn launch_plan(
+        &self,
+        _program: &Program,
+        _limits: &Limits,
+        _settings: Settings,
+    ) -> Result<Option<Box<dyn LaunchPlan>>> {
+        Ok(None)
+    }
 
     /// Loads the weights and allocates all that any step within `limits` needs. There is one shard for each
     /// of [`Self::ranks`], in rank order. Callers use [`Self::prepare_shards`].

@@ -195,6 +195,19 @@ impl Upload {
         unsafe { self.memory.upload(0, &staging[..self.tail.range().end]) }
     }
 
+    /// Has the states plan the step that was arranged last, as these spans with no tables. Nothing is sent.
+    pub(crate) fn pretend(
+        &mut self,
+        given: Extent,
+        spans: impl Iterator<Item = Span>,
+        states: &mut States,
+        staging: &mut [u8],
+    ) {
+        (self.given, self.spans) = (given, spans.collect());
+        self.tables.iter_mut().for_each(|table| table.starts.resize(self.spans.len(), 0));
+        states.iter_mut().for_each(|state| state.pack(self, staging));
+    }
+
     fn pack_rows(&mut self, step: &Step, bytes: &mut [u8]) {
         let (tokens, padding) = self.tokens.of(bytes).split_at_mut(step.tokens.len());
         tokens.copy_from_slice(&step.tokens);

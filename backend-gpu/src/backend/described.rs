@@ -1,13 +1,14 @@
-//! Cards that are not here, for planning. Their footprints come from the code that loads a real one.
+//! Cards that are not here, for planning. Their footprints and launches come from the code that loads a real one.
 
 use std::sync::Arc;
 
 use everyarch_backend_api::{
-    Backend, Bytes, DeviceInfo, Error, ErrorKind, Executor, Footprint, Limits, Memory, Peaks, PlannedCards,
-    Program, Result, Settings, Shard,
+    Backend, Bytes, DeviceInfo, Error, ErrorKind, Executor, Footprint, LaunchPlan, Limits, Memory, Peaks,
+    PlannedCards, Program, Result, Settings, Shard,
 };
 
 use super::Card;
+use super::launch_plan::launch_plan;
 use super::ranks::check_rank_count;
 use crate::device::Modules;
 use crate::links::{self, Traffic};
@@ -70,6 +71,16 @@ impl Backend for Described {
             ));
         }
         Ok(allocator.footprint)
+    }
+
+    fn launch_plan(
+        &self,
+        program: &Program,
+        limits: &Limits,
+        settings: Settings,
+    ) -> Result<Option<Box<dyn LaunchPlan>>> {
+        let (Self { card, modules, .. }, tuner) = (self, &Tuner::default());
+        launch_plan(Target { card, modules, tuner, limits, settings, faulty: &[] }, program)
     }
 
     fn load(&self, _: &[Shard<'_>], _: &Limits, _: Settings) -> Result<Box<dyn Executor>> {

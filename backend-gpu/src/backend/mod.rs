@@ -1,14 +1,15 @@
 //! An open card: what it supports, and how a program gets onto it.
 
 mod described;
+mod launch_plan;
 mod ranks;
 
 use std::sync::Arc;
 
 use everyarch_backend_api::conformance::SelfTests;
 use everyarch_backend_api::{
-    Backend, Bytes, DeviceInfo, Executor, Footprint, Form, Limits, Memory, OpKind, Peaks, Program, Result,
-    Settings, Shard,
+    Backend, Bytes, DeviceInfo, Executor, Footprint, Form, LaunchPlan, Limits, Memory, OpKind, Peaks,
+    Program, Result, Settings, Shard,
 };
 
 pub use self::described::describe;
@@ -120,6 +121,15 @@ impl Backend for Gpu {
 
     fn footprint(&self, program: &Program, limits: &Limits, settings: Settings) -> Result<Footprint> {
         Ok(self.target(limits, settings, &[]).lower(program, None)?.allocator.footprint)
+    }
+
+    fn launch_plan(
+        &self,
+        program: &Program,
+        limits: &Limits,
+        settings: Settings,
+    ) -> Result<Option<Box<dyn LaunchPlan>>> {
+        launch_plan::launch_plan(self.target(limits, settings, &[]), program)
     }
 
     fn load(&self, shards: &[Shard<'_>], limits: &Limits, settings: Settings) -> Result<Box<dyn Executor>> {

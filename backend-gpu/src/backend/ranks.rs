@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use everyarch_backend_api::{
-    Backend, Bytes, DeviceInfo, Error, ErrorKind, Executor, Footprint, Limits, Memory, Peaks, Program,
-    Result, Settings, Shard, join_ranks,
+    Backend, Bytes, DeviceInfo, Error, ErrorKind, Executor, Footprint, LaunchPlan, Limits, Memory, Peaks,
+    Program, Result, Settings, Shard, join_ranks,
 };
 
 use super::Gpu;
@@ -117,6 +117,15 @@ impl Backend for Ranks {
         footprint.scratch =
             footprint.scratch + self.switchboard.footprint(Traffic::of(program, limits), settings);
         Ok(footprint)
+    }
+
+    fn launch_plan(
+        &self,
+        program: &Program,
+        limits: &Limits,
+        settings: Settings,
+    ) -> Result<Option<Box<dyn LaunchPlan>>> {
+        self.cards[0].launch_plan(program, limits, settings)
     }
 
     /// Each stage ends on all ranks before the next begins. Allocating, freeing or making a graph may wait

@@ -16,7 +16,7 @@ pub(crate) use self::images::Modules;
 pub use self::images::{Images, Kernel, KernelShape};
 pub use self::libraries::{find_library, python_package_folders};
 pub use self::pci::{PciCard, pci_cards};
-pub(crate) use self::queue::{MAX_GRID, Queue, Tally};
+pub(crate) use self::queue::{MAX_GRID, Noted, Queue, Tally};
 pub(crate) use self::resources::{
     Allocation, Event, Graph, Mapped, Staging, Stream, StuckStream, between_captures, release,
 };

@@ -1,6 +1,7 @@
 //! A stream that counts the kernels put on it.
 
 use std::collections::BTreeMap;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -31,14 +32,48 @@ impl Tally {
     }
 }
 
+/// A launch on a queue that is only planned.
+pub(crate) struct Noted {
+    pub(crate) kernel: Kernel,
+    pub(crate) grid: [usize; 3],
+}
+
+impl Noted {
+    pub(crate) fn blocks(&self) -> usize {
+        self.grid.iter().product()
+    }
+}
+
+/// A queue's stream, which a planned queue lacks.
+pub(crate) struct QueueStream(Option<Arc<Stream>>);
+
+impl Deref for QueueStream {
+    type Target = Arc<Stream>;
+
+    fn deref(&self) -> &Arc<Stream> {
+        self.0.as_ref().expect("a planned queue takes nothing but launches")
+    }
+}
+
 pub(crate) struct Queue {
-    pub(crate) stream: Arc<Stream>,
+    pub(crate) stream: QueueStream,
     pub(crate) tally: Tally,
+    /// Empty unless the queue is planned.
+    pub(crate) noted: Vec<Noted>,
 }
 
 impl Queue {
     pub(crate) fn new(stream: &Arc<Stream>) -> Self {
-        Self { stream: stream.clone(), tally: Tally::default() }
+        Self { stream: QueueStream(Some(stream.clone())), ..Self::planned() }
+    }
+
+    /// A queue that notes launches and runs none.
+    pub(crate) fn planned() -> Self {
+        Self { stream: QueueStream(None), tally: Tally::default(), noted: vec![] }
+    }
+
+    pub(crate) fn is_planned(&self) -> bool {
+        self.stream.0.is_none()
     }
 
     /// An empty grid is no launch.
@@ -55,10 +90,14 @@ impl Queue {
         if grid.contains(&0) {
             return Ok(());
         }
+        if self.is_planned() {
+            self.noted.push(Noted { kernel: *kernel, grid });
+            return Ok(());
+        }
         if let Some(role) = kernel.role {
             self.tally.count(kernel.shape.name, role, 1);
         }
-        let Stream { driver, handle } = &*self.stream;
+        let Stream { driver, handle } = &**self.stream;
         let grid = grid.map(|blocks| blocks as u32);
         // SAFETY: the handles are alive, and the caller vouches for the arguments.
         unsafe { driver.launch(*handle, kernel, grid, bytemuck::bytes_of(arguments)) }

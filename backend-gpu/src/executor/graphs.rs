@@ -17,7 +17,7 @@ pub(super) struct Bucket {
 
 /// The counts of rows that get a graph. Up to 32 rows padding is nearly free, since weights bound the step, and
 /// past 256 it only fills the products' last tile. A full batch of single tokens is never padded.
-fn bucket_sizes(limits: &Limits) -> impl Iterator<Item = usize> + use<> {
+pub(crate) fn bucket_sizes(limits: &Limits) -> impl Iterator<Item = usize> + use<> {
     let (full_batch, largest) = (limits.sequences, Extent::most_graph_rows(limits));
     let next = move |size: usize| {
         let step = match size {

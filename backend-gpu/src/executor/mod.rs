@@ -14,6 +14,7 @@ use everyarch_backend_api::{
 };
 
 use self::graphs::Bucket;
+pub(crate) use self::graphs::bucket_sizes;
 use self::parts::SumStream;
 use crate::device::{Event, Modules, Queue, Staging, Stream};
 use crate::links::{Links, Watched, overlap};

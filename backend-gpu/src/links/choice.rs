@@ -67,6 +67,11 @@ fn small_bytes(ranks: usize) -> usize {
     ((512 << 10) / (ranks - 1)).min(256 << 10)
 }
 
+/// Whether our kernels carry a message of this many chunks, unless times say otherwise.
+pub(crate) fn is_small(ranks: usize, chunks: usize) -> bool {
+    chunks * CHUNK <= small_bytes(ranks)
+}
+
 /// The most memory that the routes take on a card that can hold `resident` blocks of a rank at once.
 pub(crate) fn footprint(ranks: usize, resident: usize, traffic: Traffic, has_library: bool) -> Bytes {
     let mailbox = Geometry::new(ranks, resident, traffic).bytes();

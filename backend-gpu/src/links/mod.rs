@@ -20,7 +20,7 @@ use std::time::Duration;
 
 use everyarch_backend_api::{Error, ErrorKind, Program, Result};
 
-pub(crate) use choice::{Member, Switchboard, footprint};
+pub(crate) use choice::{Member, Switchboard, footprint, is_small};
 pub(crate) use mailbox::MAX_RANKS;
 pub(crate) use message::{Content, Message, MessageSize, Norm, Traffic, same_collectives};
 pub use nccl::CollectiveLibrary;
@@ -193,6 +193,9 @@ impl Links {
     /// Queues the launcher's rank's part in a collective. If it is to do a norm too, it says whether the route
     /// could, and queues nothing if not.
     pub(crate) fn carry(launcher: &mut Launcher<'_>, message: Message, norm: Option<&Norm>) -> Result<bool> {
+        if launcher.queue.is_planned() {
+            return Ok(true);
+        }
         let alone = || Error::new(ErrorKind::Invalid, "a collective needs the other ranks' programs");
         let links = launcher.links.ok_or_else(alone)?;
         if message.chunks == 0 {

@@ -98,13 +98,18 @@ impl Launcher<'_> {
         (op.alone)(self)
     }
 
+    /// Queues the first op, and as many more as fuse with it in this step. It gives how many that makes.
+    pub(crate) fn run_first(&mut self, ops: &[Lowered]) -> Result<usize> {
+        match &ops[0].fused {
+            Some((count, fused)) if *count <= ops.len() && fused(self)? => Ok(*count),
+            _ => self.run_alone(&ops[0]).map(|()| 1),
+        }
+    }
+
     /// Queues consecutive ops in the fewest launches.
     pub(crate) fn run(&mut self, mut ops: &[Lowered]) -> Result<()> {
-        while let Some(op) = ops.first() {
-            ops = match &op.fused {
-                Some((count, fused)) if *count <= ops.len() && fused(self)? => &ops[*count..],
-                _ => self.run_alone(op).map(|()| &ops[1..])?,
-            };
+        while !ops.is_empty() {
+            ops = &ops[self.run_first(ops)?..];
         }
         Ok(())
     }

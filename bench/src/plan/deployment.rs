@@ -12,6 +12,11 @@ use super::prediction::Prediction;
 use super::roofline::Roofline;
 use crate::workloads::Arrival;
 
+/// The steps of a full server are taken to vary evenly about their mean, by up to this share. One size alone
+/// could lie at the best or the worst place in a tile.
+const SPREAD: f64 = 0.3;
+const SIZES: [f64; 7] = [-1.0, -0.67, -0.33, 0.0, 0.33, 0.67, 1.0];
+
 pub(super) struct Deployment<'a> {
     pub(super) scenario: &'a Scenario<'a>,
     pub(super) arrivals: &'a [Arrival],
@@ -41,7 +46,9 @@ impl<'a> Deployment<'a> {
     ) -> Result<Self> {
         let sizing = Sizing::new(backend, scenario.checkpoint, options)?;
         let floors = Floors::new(&sizing.programs, rates(&sizing.programs[0])?);
-        let roofline = Roofline::new(&floors, &sizing.programs[0], link.clone(), scenario.efficiencies);
+        let plan = |limits| backend.launch_plan(&sizing.programs[0], limits, sizing.settings);
+        let plan = sizing.limits.as_ref().map_or(Ok(None), plan)?;
+        let roofline = Roofline::new(&floors, plan, link.clone(), scenario.efficiencies);
         Ok(Self { scenario, arrivals, options, sizing, floors, link, roofline })
     }
 
@@ -75,14 +82,19 @@ impl<'a> Deployment<'a> {
         self.limits().map_or(0, |limits| self.kv_pool().requests(input + output).min(limits.sequences))
     }
 
-    /// A request's prefill by itself, and its mean decode step.
-    pub(super) fn alone(&self) -> [Steps; 2] {
-        let ((input, output), window) = (self.lengths(), self.floors.cost.window());
-        let chunks = self.sizing.limits.as_ref().map_or(1, |limits| input.div_ceil(limits.tokens));
-        [
-            Steps { work: Work::sequence(0, input, 1, window), count: chunks as f64 },
-            Steps::one(Work::sequence(input + output / 2 - 1, 1, 1, window)),
-        ]
+    /// The steps of a request's prefill by itself.
+    pub(super) fn prefill(&self) -> impl Iterator<Item = Work> {
+        let ((input, _), window) = (self.lengths(), self.floors.cost.window());
+        let most = self.sizing.limits.as_ref().map_or(input, |limits| limits.tokens);
+        (0..input).step_by(most).map(move |done| {
+            Work::sequence(done, most.min(input - done), usize::from(done + most >= input), window)
+        })
+    }
+
+    /// Its mean decode step.
+    pub(super) fn decode(&self) -> Work {
+        let (input, output) = self.lengths();
+        Work::sequence(input + output / 2 - 1, 1, 1, self.floors.cost.window())
     }
 
     /// All the requests, in as few steps as the KV cache allows. Each output is a token of some reply.
@@ -114,14 +126,24 @@ impl<'a> Deployment<'a> {
 
     /// At the assumed efficiencies.
     pub(super) fn speeds(&self) -> Option<Speeds> {
-        let roofline = self.roofline.as_ref()?;
-        self.speeds_by(|steps| roofline.time(steps))
+        self.speeds_by(self.roofline.as_ref()?)
     }
 
     /// For a request alone, and for the server with a full KV cache.
-    pub(super) fn speeds_by(&self, seconds: impl Fn(Steps) -> f64) -> Option<Speeds> {
-        let (full, [ttft_ms, tpot_ms]) = (self.saturated()?, self.alone().map(|steps| 1e3 * seconds(steps)));
-        Some(Speeds { ttft_ms, tpot_ms, output_throughput: full.work.outputs as f64 / seconds(full) })
+    pub(super) fn speeds_by(&self, cost: &dyn Cost) -> Option<Speeds> {
+        let (full, limits) = (self.saturated()?, self.limits().ok()?);
+        let room = |most: usize, sum: u64| (most as f64 * full.count / sum as f64 - 1.0).max(0.0);
+        let spread = SPREAD
+            .min(room(limits.tokens, full.work.tokens))
+            .min(room(limits.sequences, full.work.sequences));
+        let seconds = SIZES
+            .map(|size| cost.seconds(&Steps { count: full.count / (1.0 + size * spread), ..full }.mean()));
+        let mean = seconds.iter().sum::<f64>() / seconds.len() as f64;
+        Some(Speeds {
+            ttft_ms: 1e3 * self.prefill().map(|work| cost.seconds(&work)).sum::<f64>(),
+            tpot_ms: 1e3 * cost.seconds(&self.decode()),
+            output_throughput: full.work.outputs as f64 / (full.count * mean),
+        })
     }
 
     /// The load at the assumed efficiencies, if there is one to predict and it fits.

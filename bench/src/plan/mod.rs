@@ -10,7 +10,7 @@ mod roofline;
 
 use everyarch_backend_api::{Backend, Error, ErrorKind, Program, Result};
 use everyarch_engine::cost::{Card, Rates, is_emulated};
-use everyarch_engine::{Checkpoint, Cost, EngineOptions};
+use everyarch_engine::{Checkpoint, EngineOptions};
 
 pub use self::cards::find_card;
 use self::cards::find_link;
@@ -103,8 +103,7 @@ pub fn run(scenario: &Scenario<'_>, hardware: Hardware) -> Result<Report> {
         // An emulator's time says nothing about its card.
         Ok(_) if scenario.predicts && datasheet.is_none() && !is_emulated(&device) => {
             let cost = calibration::measure(scenario, backend)?;
-            let speeds = deployment.speeds_by(|steps| steps.count * cost.seconds(&steps.mean()));
-            (speeds, Some(deployment.prediction_by(&cost)?.calibrated()))
+            (deployment.speeds_by(&cost), Some(deployment.prediction_by(&cost)?.calibrated()))
         }
         _ => (deployment.speeds(), deployment.prediction()?),
     };

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use everyarch_backend_api::{Bytes, DeviceInfo};
+use everyarch_backend_api::{Bytes, DeviceInfo, Work};
 use everyarch_engine::cost::{Link, Rates, Steps};
 use serde::Serialize;
 
@@ -50,7 +50,7 @@ pub struct Report {
 
     efficiencies: Efficiencies,
     predicted: Option<Speeds>,
-    /// The parts of `predicted`'s two times that go to the link.
+    /// The parts of `predicted`'s two times in which a device only waits for the link.
     predicted_communication_ms: Option<[f64; 2]>,
     prediction: Option<Prediction>,
     advice: Vec<Advice>,
@@ -66,7 +66,8 @@ impl Report {
     ) -> Self {
         let Deployment { scenario, sizing, floors, link, roofline, .. } = deployment;
         let (program, ranks) = (&sizing.programs[0], sizing.programs.len());
-        let ((input, output), alone) = (deployment.lengths(), deployment.alone());
+        let ((input, output), decode) = (deployment.lengths(), deployment.decode());
+        let prefill = Steps::one(Work::sequence(0, input, 1, program.window()));
         let ttft_floor_ms = floors.prefill(input).map(|seconds| 1e3 * seconds);
         let tpot_floor_ms = 1e3 * floors.decode(1, input + output / 2);
         let state = deployment.kv_pool().state_blocks();
@@ -92,7 +93,7 @@ impl Report {
             weight_bytes_per_rank: sizing.footprint.weights.0,
             kv_bytes_per_token: deployment.kv_pool().token_bytes(sizing.footprint.block * ranks).0,
             active_weight_bytes_per_rank: (floors.cost.unchosen_experts() > 0.0)
-                .then(|| floors.cost.totals(alone[1]).weight_bytes as u64),
+                .then(|| floors.cost.totals(Steps::one(decode)).weight_bytes as u64),
             state_bytes_per_request: (state > 0).then(|| (sizing.footprint.block * ranks * state).0),
             sliding_window: program.window(),
             kv_tokens: deployment.kv_pool().tokens(),
@@ -105,14 +106,15 @@ impl Report {
             collectives_per_step: collectives(program),
             ttft_link_floor_ms: link
                 .as_ref()
-                .map(|link| 1e3 * link_floor(&floors.cost.totals(alone[0]), link)),
+                .map(|link| 1e3 * link_floor(&floors.cost.totals(prefill), link)),
             throughput_ceiling: deployment
                 .saturated()
                 .map(|steps| steps.work.outputs as f64 / floors.steps(steps).total()),
             efficiencies: scenario.efficiencies,
             predicted,
             predicted_communication_ms: communication.map(|model| {
-                alone.map(|steps: Steps| 1e3 * model.communication(steps.count, &floors.cost.totals(steps)))
+                let prefill = deployment.prefill().map(|work| model.communication(&work)).sum();
+                [prefill, model.communication(&decode)].map(|seconds: f64| 1e3 * seconds)
             }),
             prediction,
             advice,
@@ -175,8 +177,8 @@ impl Report {
             let [floor, first, later] = [floor, first, later].map(figure);
             writeln!(
                 f,
-                "It leaves out {} collectives per step, which add at least {floor} ms to the prefill.\n\
-                 The predictions count {first} ms for them in the prefill, and {later} ms in each decode step.",
+                "It leaves out {} collectives per step, which keep the link busy for at least {floor} ms of the prefill.\n\
+                 The predictions count {first} ms of waiting for them in the prefill, and {later} ms in each decode step.",
                 self.collectives_per_step
             )?;
         }
@@ -229,7 +231,7 @@ impl Report {
         write!(
             f,
             "\nPredictions are not measurements. {basis} {bandwidth}% of peak memory bandwidth,\n\
-             {matrix}% of peak FLOP/s in matmuls ({attention}% in attention) and {microseconds_per_op} us per op"
+             {matrix}% of peak FLOP/s in matmuls ({attention}% in attention) and {microseconds_per_op} us per launch"
         )?;
         if self.link.is_some() || self.advice.iter().any(|advice| advice.flags.starts_with("-tp")) {
             write!(
@@ -237,7 +239,7 @@ impl Report {
                 ", with {link}% of the link's bandwidth and {microseconds_per_collective} us per collective"
             )?;
         }
-        writeln!(f, ".")
+        writeln!(f, ".\nOn a GPU, padding in tiles and the idle part of a last wave count as arithmetic.")
     }
 }
 

@@ -17,7 +17,7 @@ pub use self::op_times::{OpGroups, collective_time};
 pub use self::program::{ProgramCost, Steps, Totals};
 pub use self::rates::{Rates, is_emulated};
 
-/// Prices a step. More work must never cost less.
+/// Prices a step. A search for the most work that fits a time may miss it where more work costs less.
 pub trait Cost {
     /// The likeliest time.
     fn seconds(&self, work: &Work) -> f64;
@@ -25,6 +25,11 @@ pub trait Cost {
     /// A time that is safe to promise, which is longer where the likeliest is a guess.
     fn cautious_seconds(&self, work: &Work) -> f64 {
         self.seconds(work)
+    }
+
+    /// As [`LaunchPlan::tile_ends`](everyarch_backend_api::LaunchPlan::tile_ends). None if every row costs alike.
+    fn tile_ends(&self) -> &[usize] {
+        &[]
     }
 }
 

@@ -1,5 +1,7 @@
 //! A whole model's cost in some steps, as the sum of its ops' own.
 
+use std::ops::Range;
+
 use everyarch_backend_api::ops::Experts;
 use everyarch_backend_api::{Cost, Op, OpKind, Program, Work};
 
@@ -71,12 +73,33 @@ struct Group {
     calls: f64,
 }
 
+impl Group {
+    /// Adds `calls` of its op, each of which has this `cost`.
+    fn add_to(&self, totals: &mut Totals, cost: Cost, calls: f64) {
+        if self.key.link_bytes > 0.0 {
+            totals.link_bytes += calls * cost.link_bytes;
+        } else if self.key.operations == 0.0 {
+            totals.elementwise_bytes += calls * cost.bytes();
+        } else if self.key.weight_bytes > 0.0 {
+            totals.weight_bytes += calls * cost.weight_bytes;
+            totals.matmul_operations += calls * cost.operations;
+        } else {
+            let is_state = self.op.kind() == OpKind::DeltaRule;
+            *if is_state { &mut totals.state_bytes } else { &mut totals.cache_bytes } +=
+                calls * cost.cache_bytes;
+            totals.attention_operations += calls * cost.operations;
+        }
+    }
+}
+
 /// Prices steps of a model. The ranks share its work equally.
 #[derive(Clone, Debug)]
 pub struct ProgramCost {
     programs: Vec<Program>,
     /// Each distinct op is asked only once.
     groups: Vec<Group>,
+    /// The group of each op, rank after rank.
+    places: Vec<usize>,
 }
 
 impl ProgramCost {
@@ -86,16 +109,24 @@ impl ProgramCost {
         [probe.outputs, probe.sequences, probe.tokens] = [2, 3, 5];
         [probe.window_reads, probe.kv_reads, probe.window_pairs, probe.pairs] = [101, 1009, 503, 5003];
         let (mut groups, calls) = (Vec::<Group>::new(), 1.0 / programs.len() as f64);
+        let mut places = vec![];
         for (rank, program) in programs.iter().enumerate() {
             for &op in program.ops() {
                 let key = op.cost(program, &probe);
-                match groups.iter_mut().find(|group| group.key == key && group.op.kind() == op.kind()) {
-                    Some(group) => group.calls += calls,
+                let place = groups.iter().position(|group| group.key == key && group.op.kind() == op.kind());
+                places.push(place.unwrap_or(groups.len()));
+                match place {
+                    Some(place) => groups[place].calls += calls,
                     None => groups.push(Group { rank, op, key, calls }),
                 }
             }
         }
-        Self { programs: programs.into(), groups }
+        Self { programs: programs.into(), groups, places }
+    }
+
+    /// The first rank's.
+    pub fn program(&self) -> &Program {
+        &self.programs[0]
     }
 
     /// The model's sliding window, which [`Work`] must be counted with.
@@ -106,25 +137,22 @@ impl ProgramCost {
     /// The sum over all ops in `steps`.
     pub fn totals(&self, Steps { work, count }: Steps) -> Totals {
         let mut totals = Totals::default();
-        for &Group { rank, op, key, calls } in &self.groups {
+        for group @ &Group { rank, op, calls, .. } in &self.groups {
             let program = &self.programs[rank];
             let mut cost = op.cost(program, &work);
             if cost.weight_bytes > 0.0 && count != 1.0 {
                 cost.weight_bytes = Steps { work, count }.weight_bytes(op, program);
             }
-            if key.link_bytes > 0.0 {
-                totals.link_bytes += calls * cost.link_bytes;
-            } else if key.operations == 0.0 {
-                totals.elementwise_bytes += calls * cost.bytes();
-            } else if key.weight_bytes > 0.0 {
-                totals.weight_bytes += calls * cost.weight_bytes;
-                totals.matmul_operations += calls * cost.operations;
-            } else {
-                let is_state = op.kind() == OpKind::DeltaRule;
-                *if is_state { &mut totals.state_bytes } else { &mut totals.cache_bytes } +=
-                    calls * cost.cache_bytes;
-                totals.attention_operations += calls * cost.operations;
-            }
+            group.add_to(&mut totals, cost, calls);
+        }
+        totals
+    }
+
+    /// The sum over some of the first rank's ops, in one step.
+    pub fn totals_of(&self, ops: Range<usize>, work: &Work) -> Totals {
+        let mut totals = Totals::default();
+        for group in self.places[ops].iter().map(|&place| &self.groups[place]) {
+            group.add_to(&mut totals, group.op.cost(self.program(), work), 1.0);
         }
         totals
     }

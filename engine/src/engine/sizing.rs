@@ -1,6 +1,6 @@
 //! What an engine would decide at start-up, without starting one.
 
-use everyarch_backend_api::{Backend, Error, ErrorKind, Footprint, Limits, Program, Result};
+use everyarch_backend_api::{Backend, Error, ErrorKind, Footprint, Limits, Program, Result, Settings};
 
 use super::EngineOptions;
 use super::memory::Planner;
@@ -14,6 +14,8 @@ pub struct Sizing {
     pub programs: Vec<Program>,
     /// As in [`EngineInfo`](super::EngineInfo).
     pub quantization: Option<String>,
+    /// Those that the programs would be loaded with.
+    pub settings: Settings,
     /// What the fullest rank takes: within the limits, or else with the least step.
     pub footprint: Footprint,
     /// The largest step and the pool, or the error with which the engine would run out of memory.
@@ -36,6 +38,7 @@ impl Sizing {
         Ok(Self {
             programs: shards.into_iter().map(|shard| shard.program).collect(),
             quantization,
+            settings: planner.settings,
             footprint,
             limits,
             shortfall,

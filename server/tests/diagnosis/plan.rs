@@ -210,6 +210,24 @@ fn each_change_gains_where_it_should() {
 }
 
 #[test]
+fn a_prediction_pays_for_multiprocessors_that_no_tile_reaches() {
+    let model = large();
+    let plan = |multiprocessors: usize| {
+        let card = json!({
+            "name": "mine", "backend": "cuda", "memory_gib": 200, "gb_per_second": 8000, "tflops": 100,
+            "multiprocessors": multiprocessors,
+        });
+        model.write("cards.json", &json!({"version": 1, "cards": [card]}).to_string());
+        model.json("plan . --gpu mine --cards cards.json --input-len 512")
+    };
+    // One multiprocessor has no last wave, and 512 rows fill their tiles, so only the assumed share is lost.
+    let (one, many) = (plan(1), plan(20_000));
+    assert_near(&one["predicted"]["ttft_ms"], number(&one["ttft_floor_ms"]) / 0.65, 0.02);
+    assert_eq!(one["ttft_floor_ms"], many["ttft_floor_ms"]);
+    assert!(number(&many["predicted"]["ttft_ms"]) > 1.2 * number(&one["predicted"]["ttft_ms"]), "{many}");
+}
+
+#[test]
 fn a_load_is_predicted_and_said_to_be() {
     let (model, run) = (large(), "plan . --gpu h100 -tp 4 --input-len 512 --output-len 32 --num-prompts 200");
     let at = |rate: f64| model.json(&format!("{run} --request-rate {rate}"))["prediction"].take();

@@ -4,7 +4,7 @@ use everyarch_backend_api::ops::{Epilogue, HeadNorms, Heads, Norm};
 use everyarch_backend_api::sampling::noise;
 use everyarch_backend_api::{
     Activation, DType, KvGroup, NO_COLUMN, Precision, Probe, Program, ProgramBuilder, Rank, Rope, Rows,
-    Settings, Weights,
+    Settings, Weights, Work,
 };
 use everyarch_engine::{Engine, EngineOptions, Request};
 
@@ -53,6 +53,34 @@ fn a_decode_layer_is_eight_launches_when_sums_take_two_rounds() {
     let mut settings = Settings::default();
     settings.custom_all_reduce = false;
     on("l20,l20", &[], |host| assert_eight_launches(host, settings));
+}
+
+fn assert_planned_as_launched(host: &Host) {
+    let (backend, ranks) = (host.open(), host.cards.len());
+    let programs = host.programs(&rig::qwen3_5(ranks));
+    let mut model = Model::new(&*backend, &programs, Settings::default());
+    let mut plan = backend.launch_plan(&programs[0], &model.limits, Settings::default()).unwrap().unwrap();
+    for (position, count) in [(0, PROMPT), (PROMPT, 1), (PROMPT + 1, 3)] {
+        take_launches().unwrap();
+        model.step(position, count);
+        let planned = plan.step(&Work::sequence(position, count, 1, None));
+        assert!(
+            planned.iter().all(|launches| launches.useful > 0.0 && launches.useful <= 1.0),
+            "{planned:?}"
+        );
+        let launches: usize = planned.iter().map(|launches| launches.count).sum();
+        assert_eq!(ranks * launches, take_launches().unwrap().len(), "{planned:?}");
+    }
+}
+
+#[test]
+fn a_launch_plan_counts_the_kernels_that_a_card_is_sent() {
+    on("mi210", &[], assert_planned_as_launched);
+}
+
+#[test]
+fn a_launch_plan_counts_the_kernels_that_each_of_two_ranks_is_sent() {
+    on("a100,a100", &[], assert_planned_as_launched);
 }
 
 /// Layers like Gemma's: a norm on each side of each block and of each head, GELU, and a factor on the stream.

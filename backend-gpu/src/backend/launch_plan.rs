@@ -1,0 +1,163 @@
+//! A program's launch plan. Its lowered ops run against a queue that only notes their kernels and grids, so the
+//! plan cannot disagree with what a card is sent.
+
+use std::ops::Range;
+
+use everyarch_backend_api::{LaunchPlan, Launches, Limits, Op, OpKind, Program, Result, Rows, Work};
+
+use crate::device::{Noted, Queue};
+use crate::executor::bucket_sizes;
+use crate::links::{MessageSize, is_small};
+use crate::lowering::{Launcher, LoweredProgram, Target};
+use crate::upload::{Extent, Span};
+
+/// Every tile's rows are a multiple of this.
+const TILE_UNIT: usize = 16;
+/// Tiles are worth filling if the matmuls that have them read this share of a step's weights.
+const MOST_WEIGHTS: f64 = 0.75;
+
+pub(super) fn launch_plan(target: Target<'_>, program: &Program) -> Result<Option<Box<dyn LaunchPlan>>> {
+    let lowered = target.lower(program, None)?;
+    Ok(Some(Box::new(DryRun {
+        program: program.clone(),
+        limits: *target.limits,
+        multiprocessors: target.card.multiprocessors,
+        buckets: bucket_sizes(target.limits).filter(|_| target.settings.graphs).collect(),
+        staging: vec![0; lowered.upload.most_bytes.div_ceil(16)],
+        lowered,
+    })))
+}
+
+struct DryRun {
+    program: Program,
+    limits: Limits,
+    multiprocessors: usize,
+    /// The rows of each graph.
+    buckets: Vec<usize>,
+    lowered: LoweredProgram,
+    staging: Vec<u128>,
+}
+
+impl DryRun {
+    /// Packs a step that stands for `work`.
+    fn pack(&mut self, work: &Work) {
+        let tokens = (work.tokens as usize).clamp(1, self.limits.tokens);
+        let sequences = (work.sequences as usize).clamp(1, tokens.min(self.limits.sequences));
+        let outputs = (work.outputs as usize).min(self.limits.outputs);
+        let given = Extent { rows: tokens, sequences, outputs, is_graph: false };
+        let bucket = self.buckets.iter().find(|&&rows| tokens == sequences && rows >= tokens);
+        let extent = bucket.map_or(given, |&rows| Extent::of_graph(rows, &self.limits));
+        let context = (work.kv_reads as usize).saturating_sub(tokens) / sequences;
+        let span = |row: usize| {
+            let count = if row + 1 == sequences { tokens - row } else { 1 };
+            let position = context.min(self.limits.context.saturating_sub(count)) as u32;
+            Span { row: row as u32, tokens: count as u32, position, long_rope: false, is_padding: false }
+        };
+        let LoweredProgram { upload, states, .. } = &mut self.lowered;
+        upload.arrange(extent, states);
+        let staging = bytemuck::cast_slice_mut(&mut self.staging);
+        upload.pretend(given, (0..extent.sequences).map(span), states, staging);
+    }
+
+    /// Runs the first of `ops`, and as many more as fuse with it. It gives how many ran, and their launches.
+    fn run_first(&self, ops: Range<usize>) -> (usize, Vec<Noted>) {
+        let (LoweredProgram { upload, states, .. }, queue) = (&self.lowered, &mut Queue::planned());
+        let op = &self.program.ops()[ops.start];
+        // Only our own kernels for small sums take in the ops after them.
+        let may_fuse = !op.is_collective()
+            || is_small(self.program.rank().count, MessageSize::of(&self.program, op).chunks(upload.extent));
+        let (mut launcher, ops) = (Launcher { upload, states, links: None, queue }, &self.lowered.ops[ops]);
+        let ran = if may_fuse { launcher.run_first(ops) } else { launcher.run_alone(&ops[0]).map(|()| 1) };
+        (ran.expect("only a driver fails a launch"), std::mem::take(&mut launcher.queue.noted))
+    }
+
+    /// How many blocks' work the card could do while `launch` runs, since the last wave lasts as long as any.
+    fn places(&self, launch: &Noted) -> usize {
+        launch.blocks().next_multiple_of(self.multiprocessors)
+    }
+
+    /// As [`Launches::useful`]. Which experts a row goes to is not known, so their tiles count as full.
+    fn useful(&self, ops: &[Op], rows: usize, launches: &[Noted]) -> f64 {
+        match (ops, launches.first()) {
+            (&[Op::Linear(op)], Some(_)) => {
+                // The grid's last dimension splits K.
+                let sums = |launch: &Noted| {
+                    let tile = launch.kernel.rows() * launch.kernel.columns();
+                    (self.places(launch) * tile) as f64 / launch.grid[2] as f64
+                };
+                let columns = self.program.shape(op.out).width << u32::from(op.epilogue.gated);
+                ((rows * columns) as f64 / launches.iter().map(sums).sum::<f64>()).min(1.0)
+            }
+            (&[Op::Attention(op)], Some(launch)) => {
+                let group = self.program.kv_group(op.kv);
+                let queries = rows * group.heads / group.kv_heads;
+                let padded = queries.next_multiple_of(launch.kernel.rows().max(1));
+                (queries * launch.blocks()) as f64 / (padded * self.places(launch)) as f64
+            }
+            _ => 1.0,
+        }
+    }
+
+    /// Adds the launches of `ops` in the step that was packed last.
+    fn list(&self, mut ops: Range<usize>, list: &mut Vec<Launches>) {
+        let upload = &self.lowered.upload;
+        while !ops.is_empty() {
+            let (ran, launches) = self.run_first(ops.clone());
+            let places = ops.start..ops.start + ran;
+            let ran = &self.program.ops()[places.clone()];
+            // A row of padding goes to no expert.
+            let skips_padding = ran.iter().any(|op| op.kind() == OpKind::Experts);
+            let extent = if skips_padding { upload.given } else { upload.extent };
+            let rows = extent.count(self.program.shape(ran[0].result()).rows);
+            ops.start = places.end;
+            list.push(Launches {
+                ops: places,
+                tokens: 0..upload.extent.rows,
+                rows,
+                count: launches.len() + usize::from(rows > 0 && ran[0].is_collective()),
+                useful: self.useful(ran, rows, &launches),
+                overlaps: false,
+            });
+        }
+    }
+
+    /// Whether the `Linear` with this index has only full tiles in the step that was packed last.
+    fn fills_tiles(&self, index: usize) -> bool {
+        let (rows, (_, launches)) = (self.lowered.upload.extent.rows, self.run_first(index..index + 1));
+        launches.last().is_some_and(|launch| rows.is_multiple_of(launch.kernel.rows()))
+    }
+}
+
+impl LaunchPlan for DryRun {
+    fn step(&mut self, work: &Work) -> Vec<Launches> {
+        self.pack(work);
+        let mut list = Vec::with_capacity(self.program.ops().len());
+        self.list(0..self.program.ops().len(), &mut list);
+        list
+    }
+
+    fn tile_ends(&mut self) -> Vec<usize> {
+        let (program, largest) = (&self.program, Work::sequence(0, self.limits.tokens, 0, None));
+        let weight_bytes = |op: &Op| op.cost(program, &largest).weight_bytes;
+        let enough = MOST_WEIGHTS * program.ops().iter().map(weight_bytes).sum::<f64>();
+        // One of each shape, and what all of that shape read.
+        let mut matmuls: Vec<(String, usize, f64)> = vec![];
+        for (index, op) in program.ops().iter().enumerate() {
+            if op.kind() == OpKind::Linear && program.shape(op.result()).rows == Rows::Tokens {
+                let label = op.label(program);
+                match matmuls.iter_mut().find(|matmul| matmul.0 == label) {
+                    Some(matmul) => matmul.2 += weight_bytes(op),
+                    None => matmuls.push((label, index, weight_bytes(op))),
+                }
+            }
+        }
+        let counts = (TILE_UNIT..=self.limits.tokens).step_by(TILE_UNIT);
+        let is_end = |&rows: &usize| {
+            let LoweredProgram { upload, states, .. } = &mut self.lowered;
+            upload.arrange(Extent { rows, sequences: 1, outputs: 0, is_graph: false }, states);
+            let full = matmuls.iter().filter(|matmul| self.fills_tiles(matmul.1));
+            full.map(|matmul| matmul.2).sum::<f64>() > enough
+        };
+        counts.filter(is_end).collect()
+    }
+}
