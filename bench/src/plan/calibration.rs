@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use everyarch_backend_api::{Backend, Result};
-use everyarch_engine::{CostModel, Engine};
+use everyarch_engine::{Cost, CostModel, Engine};
 
 use super::Scenario;
 use crate::batch::{Batcher, RequestShape};
@@ -38,5 +38,5 @@ pub(super) fn measure(scenario: &Scenario<'_>, backend: Box<dyn Backend>) -> Res
         batcher.run(batch)?;
     }
     let steps: Vec<_> = tracing.finish().steps.iter().map(|step| (step.work, step.duration)).collect();
-    Ok(CostModel::fitted(&engine.programs()[0], &steps))
+    Ok(CostModel::fitted(&engine.programs()[0], &steps).with_tile_ends(engine.cost()?.tile_ends().into()))
 }

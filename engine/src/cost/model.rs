@@ -34,6 +34,7 @@ pub struct CostModel {
     window_shares: [f64; 2],
     /// As [`ProgramCost::unchosen_experts`].
     unchosen: f64,
+    tile_ends: Vec<usize>,
 }
 
 /// The running mean of the steps whose counts are of the same orders of magnitude.
@@ -56,12 +57,18 @@ impl CostModel {
             kinds: Vec::with_capacity(256),
             measured: Work::default(),
             decodes: 0,
+            tile_ends: vec![],
             unchosen: cost.unchosen_experts(),
             window_shares: [
                 share(window.cache_bytes, full.cache_bytes),
                 share(window.attention_operations, full.attention_operations),
             ],
         }
+    }
+
+    /// The same on a device with these [tile ends](Cost::tile_ends).
+    pub fn with_tile_ends(self, tile_ends: Vec<usize>) -> Self {
+        Self { tile_ends, ..self }
     }
 
     /// The terms of a step that is `share` of `work`.
@@ -149,6 +156,10 @@ impl Cost for CostModel {
         let counts = [(work.tokens, tokens), (work.outputs, outputs), (work.pairs, pairs)];
         let parts = counts.iter().map(|&(now, most)| now as f64 / most.max(1) as f64).fold(1.0, f64::max);
         parts * dot(&self.coefficients, &self.terms(work, 1.0 / parts))
+    }
+
+    fn tile_ends(&self) -> &[usize] {
+        &self.tile_ends
     }
 }
 

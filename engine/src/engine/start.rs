@@ -53,7 +53,9 @@ impl Engine {
             .enumerate()
             .map(|(rank, model)| Shard { program: &model.program, weights: weights(rank) });
         let mut runner = backend.prepare_shards(&shards.collect::<Vec<_>>(), &plan.limits, settings)?;
-        let cost = warm_up(&mut runner, &plan.limits)?;
+        let launches = backend.launch_plan(&models[0].program, &plan.limits, settings)?;
+        let tile_ends = launches.map(|mut launches| launches.tile_ends()).unwrap_or_default();
+        let cost = warm_up(&mut runner, &plan.limits)?.with_tile_ends(tile_ends);
 
         let vocabulary = checkpoint.config().vocab_size;
         let MemoryPlan { limits, footprint, .. } = plan;

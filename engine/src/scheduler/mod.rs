@@ -208,7 +208,9 @@ impl Scheduler {
             running.tables.limit_step(&self.caches.pool, running.computed);
             // Whatever the pace, one prompt advances.
             let least = usize::from(step.sequences.len() == decodes);
-            let tokens = budget.fit(runnable(running), least, |tokens| running.work(tokens, window));
+            let wanted = runnable(running);
+            let tokens = budget.fit(wanted, least, |tokens| running.work(tokens, window));
+            let tokens = if tokens < wanted { budget.cut_at_tile(tokens) } else { tokens };
             let tokens = running.trim(&mut self.caches.pool, tokens);
             self.push(slot, tokens, step, &mut budget);
         }

@@ -16,19 +16,23 @@ const LEAST_STRETCH: f64 = 1.1;
 /// only within this time, since a request that arrives has to wait for it.
 const FULL_SPEED_ROWS: u64 = 512;
 const LONG_STEP: f64 = 0.5;
+/// A chunk keeps a last tile that is this full, which wastes less than a smaller step would.
+const NEARLY_FULL: f64 = 0.75;
 
 /// What is left of one step.
 pub(super) struct Budget<'a> {
     limits: &'a Limits,
     cost: &'a dyn Cost,
     pub(super) work: Work,
+    /// The most tokens that it may have in all.
+    tokens: usize,
     /// The time that the step must keep to, if a stream waits for it.
     seconds: Option<f64>,
 }
 
 impl<'a> Budget<'a> {
     pub(super) fn new(limits: &'a Limits, cost: &'a dyn Cost) -> Self {
-        Self { limits, cost, work: Work::default(), seconds: None }
+        Self { limits, cost, work: Work::default(), tokens: limits.tokens, seconds: None }
     }
 
     /// Bounds the step's time, once it has its decodes.
@@ -40,7 +44,7 @@ impl<'a> Budget<'a> {
 
     /// The tokens that the step still has rows for.
     pub(super) fn rows(&self) -> usize {
-        self.limits.tokens - self.work.tokens as usize
+        self.tokens - self.work.tokens as usize
     }
 
     /// The most tokens, up to `wanted`, whose `work` fits. `least` of them need not fit the time.
@@ -62,5 +66,21 @@ impl<'a> Budget<'a> {
             tried = (fitting + most).div_ceil(2);
         }
         fitting
+    }
+
+    /// For a prompt that must go on in a later step anyway: how many of the `tokens` that fit it should take, so that
+    /// the step ends where a tile does. It keeps over half. After a cut, no other prompt may start a new tile.
+    pub(super) fn cut_at_tile(&mut self, tokens: usize) -> usize {
+        let (ends, total) = (self.cost.tile_ends(), self.work.tokens as usize + tokens);
+        let (passed, ahead) = ends.split_at(ends.partition_point(|&end| end <= total));
+        let Some(&end) = passed.last() else { return tokens };
+        let spill = total - end;
+        let is_nearly_full =
+            ahead.first().is_some_and(|next| spill as f64 >= NEARLY_FULL * (next - end) as f64);
+        if is_nearly_full || 2 * spill >= tokens {
+            return tokens;
+        }
+        self.tokens = end;
+        tokens - spill
     }
 }

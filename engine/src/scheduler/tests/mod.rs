@@ -22,7 +22,7 @@ use everyarch_backend_api::{BLOCK_TOKENS, Cache, Limits, Step, TokenId};
 use self::device::{Context, END, FakeDevice, POISON, VOCABULARY};
 use super::{NotFinite, RequestId, Scheduler};
 use crate::request::{Rules, ValidRequest};
-use crate::{FinishReason, Logprobs, Request, Update, Work};
+use crate::{Cost, FinishReason, Logprobs, Request, Update, Work};
 
 type Answer = Vec<Result<Update, NotFinite>>;
 
@@ -33,6 +33,20 @@ fn limits(tokens: usize, sequences: usize, blocks: usize) -> Limits {
 /// 10 ms for the weights, 1 ms a token, and as much again for each 1,000 of context.
 fn cost(work: &Work) -> f64 {
     0.01 + 1e-3 * work.tokens as f64 + 1e-6 * work.pairs as f64
+}
+
+/// [`cost`] on a device whose tiles end at these counts of tokens.
+#[derive(Default)]
+struct Tiled(Vec<usize>);
+
+impl Cost for Tiled {
+    fn seconds(&self, work: &Work) -> f64 {
+        cost(work)
+    }
+
+    fn tile_ends(&self) -> &[usize] {
+        &self.0
+    }
 }
 
 /// A request that runs to `max_tokens`, and shares no prefix.
@@ -112,6 +126,7 @@ fn is_unlucky(luck: &mut u64) -> bool {
 struct Rig {
     scheduler: Scheduler,
     device: FakeDevice,
+    cost: Tiled,
     step: Step,
     prefix_cache: bool,
     requests: Vec<Request>,
@@ -138,6 +153,7 @@ impl Rig {
         Self {
             scheduler,
             device: FakeDevice::new(limits, caches),
+            cost: Tiled::default(),
             step,
             prefix_cache: true,
             requests,
@@ -248,7 +264,7 @@ impl Rig {
     fn plan(&mut self) -> bool {
         let mut was_refused = false;
         let luck = &mut self.luck;
-        let planned = self.scheduler.plan(&mut self.step, &cost, &mut |_, _| {
+        let planned = self.scheduler.plan(&mut self.step, &self.cost, &mut |_, _| {
             let refused = is_unlucky(luck);
             was_refused |= refused;
             !refused

@@ -103,3 +103,31 @@ fn a_queue_behind_the_pace_is_reported_as_such() {
     rig.step();
     assert_eq!(rig.scheduler.stats().held_by, Some(Hold::Pace));
 }
+
+/// The tokens of each sequence in the first step that has these prompts, beside `streams`.
+fn first_step(target: u64, streams: usize, tile_ends: &[usize], prompts: &[usize]) -> Vec<usize> {
+    let mut rig = streaming(Some(target), streams);
+    rig.cost.0.extend(tile_ends);
+    prompts.iter().for_each(|&length| rig.add(request(length, 1)));
+    rig.step();
+    let rows = rig.rows();
+    rig.finish();
+    rows[streams..].into()
+}
+
+#[test]
+fn a_chunk_ends_where_a_tile_does_and_no_later_prompt_starts_another() {
+    // 180 ms is 10 for the weights, 3 for the streams, and 154 tokens with their 11,935 pairs.
+    let uncut = first_step(200, 3, &[], &[1000]);
+    assert!((140..160).contains(&uncut[0]), "{uncut:?}");
+    assert_eq!(first_step(200, 3, &[64, 128, 256], &[1000]), [125]);
+    assert_eq!(first_step(200, 3, &[64, 128, 256], &[20, 1000, 400]), [20, 105]);
+}
+
+#[test]
+fn a_chunk_is_not_cut_if_it_ends_its_prompt_nearly_fills_its_tile_or_would_be_halved() {
+    assert_eq!(first_step(200, 3, &[64, 128, 256], &[135]), [135]);
+    for (streams, tile_ends) in [(3, [96, 160]), (120, [128, 256])] {
+        assert_eq!(first_step(200, streams, &tile_ends, &[1000]), first_step(200, streams, &[], &[1000]));
+    }
+}

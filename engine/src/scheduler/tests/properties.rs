@@ -156,13 +156,15 @@ fn play_histories(caches: impl Strategy<Value = Vec<Cache>>) {
         0..14usize,
         1..60usize,
         prop::option::weighted(0.2, 1..100usize),
+        prop::option::of(prop::collection::btree_set(1..70usize, 1..12)),
     );
     let outcome = runner(1500).run(
         &setting,
-        |((caches, limits, moves), target, idle_blocks, usual_reply, short_context)| {
+        |((caches, limits, moves), target, idle_blocks, usual_reply, short_context, tile_ends)| {
             let mut rig = Rig::with_caches(limits, &caches);
             rig.scheduler = Scheduler::new(limits, &caches, target.map(Duration::from_millis), idle_blocks);
             rig.scheduler.short_context = short_context.unwrap_or(usize::MAX);
+            rig.cost.0.extend(tile_ends.into_iter().flatten());
             (0..128).for_each(|_| rig.scheduler.lengths.record(usual_reply));
             moves.into_iter().for_each(|next| play(&mut rig, next));
             rig.make_room(limits.blocks, 0);
