@@ -7,8 +7,9 @@ use everyarch_backend_api::{LaunchPlan, Launches, Limits, Op, OpKind, Program, R
 
 use crate::device::{Noted, Queue};
 use crate::executor::bucket_sizes;
+use crate::links::overlap::{self, Task};
 use crate::links::{MessageSize, is_small};
-use crate::lowering::{Launcher, LoweredProgram, Target};
+use crate::lowering::{Launcher, LoweredProgram, Part, Target};
 use crate::upload::{Extent, Span};
 
 /// Every tile's rows are a multiple of this.
@@ -59,14 +60,23 @@ impl DryRun {
         upload.pretend(given, (0..extent.sequences).map(span), states, staging);
     }
 
-    /// Runs the first of `ops`, and as many more as fuse with it. It gives how many ran, and their launches.
-    fn run_first(&self, ops: Range<usize>) -> (usize, Vec<Noted>) {
-        let (LoweredProgram { upload, states, .. }, queue) = (&self.lowered, &mut Queue::planned());
-        let op = &self.program.ops()[ops.start];
+    /// The tokens of each part of the step that was packed last.
+    fn parts(&self) -> Vec<Range<usize>> {
+        let Extent { rows, is_graph, .. } = self.lowered.upload.extent;
+        overlap::parts(rows, if is_graph { 1 } else { self.program.rank().count }, overlap::PART_ROWS)
+    }
+
+    /// Runs the first of `ops` for a part or the whole step, and as many more as fuse with it. It gives how many
+    /// ran, and their launches.
+    fn run_first(&self, ops: Range<usize>, part: Option<&Range<usize>>) -> (usize, Vec<Noted>) {
+        let (LoweredProgram { upload, states, storage, .. }, queue) = (&self.lowered, &mut Queue::planned());
+        let part = part.map(|rows| Part { rows: rows.clone(), storage });
+        let (op, mut launcher) =
+            (&self.program.ops()[ops.start], Launcher { upload, states, links: None, queue, part });
         // Only our own kernels for small sums take in the ops after them.
         let may_fuse = !op.is_collective()
-            || is_small(self.program.rank().count, MessageSize::of(&self.program, op).chunks(upload.extent));
-        let (mut launcher, ops) = (Launcher { upload, states, links: None, queue }, &self.lowered.ops[ops]);
+            || is_small(self.program.rank().count, MessageSize::of(&self.program, op).launched(&launcher));
+        let ops = &self.lowered.ops[ops];
         let ran = if may_fuse { launcher.run_first(ops) } else { launcher.run_alone(&ops[0]).map(|()| 1) };
         (ran.expect("only a driver fails a launch"), std::mem::take(&mut launcher.queue.noted))
     }
@@ -99,40 +109,58 @@ impl DryRun {
     }
 
     /// Adds the launches of `ops` in the step that was packed last.
-    fn list(&self, mut ops: Range<usize>, list: &mut Vec<Launches>) {
+    fn list(&self, mut ops: Range<usize>, part: Option<&Range<usize>>, list: &mut Vec<Launches>) {
         let upload = &self.lowered.upload;
         while !ops.is_empty() {
-            let (ran, launches) = self.run_first(ops.clone());
+            let (ran, launches) = self.run_first(ops.clone(), part);
             let places = ops.start..ops.start + ran;
             let ran = &self.program.ops()[places.clone()];
             // A row of padding goes to no expert.
             let skips_padding = ran.iter().any(|op| op.kind() == OpKind::Experts);
             let extent = if skips_padding { upload.given } else { upload.extent };
-            let rows = extent.count(self.program.shape(ran[0].result()).rows);
+            let rows = part.map_or(extent.count(self.program.shape(ran[0].result()).rows), Range::len);
             ops.start = places.end;
             list.push(Launches {
                 ops: places,
-                tokens: 0..upload.extent.rows,
+                tokens: part.cloned().unwrap_or(0..upload.extent.rows),
                 rows,
                 count: launches.len() + usize::from(rows > 0 && ran[0].is_collective()),
                 useful: self.useful(ran, rows, &launches),
-                overlaps: false,
+                overlaps: part.is_some() && ran[0].is_collective(),
             });
         }
     }
 
     /// Whether the `Linear` with this index has only full tiles in the step that was packed last.
     fn fills_tiles(&self, index: usize) -> bool {
-        let (rows, (_, launches)) = (self.lowered.upload.extent.rows, self.run_first(index..index + 1));
-        launches.last().is_some_and(|launch| rows.is_multiple_of(launch.kernel.rows()))
+        self.parts().iter().all(|part| {
+            let (_, launches) = self.run_first(index..index + 1, Some(part));
+            launches.last().is_some_and(|launch| part.len().is_multiple_of(launch.kernel.rows()))
+        })
     }
 }
 
 impl LaunchPlan for DryRun {
     fn step(&mut self, work: &Work) -> Vec<Launches> {
         self.pack(work);
-        let mut list = Vec::with_capacity(self.program.ops().len());
-        self.list(0..self.program.ops().len(), &mut list);
+        let (parts, mut list) = (self.parts(), vec![]);
+        let tasks = overlap::schedule(&self.program, 0..self.program.ops().len(), parts.len());
+        for (index, task) in tasks.iter().enumerate() {
+            let (ops, part) = match task {
+                Task::Whole(ops) => (ops, None),
+                Task::Compute { ops, part } => (ops, Some(&parts[*part])),
+                // The host queues a sum late, but the card starts it here.
+                Task::Ready { part } => {
+                    let sum = tasks[index..].iter().find_map(|later| match later {
+                        Task::Sum { ops, part: summed } if summed == part => Some(ops),
+                        _ => None,
+                    });
+                    (sum.expect("a part is made ready for a sum"), Some(&parts[*part]))
+                }
+                Task::Sum { .. } => continue,
+            };
+            self.list(ops.clone(), part, &mut list);
+        }
         list
     }
 

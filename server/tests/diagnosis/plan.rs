@@ -228,6 +228,17 @@ fn a_prediction_pays_for_multiprocessors_that_no_tile_reaches() {
 }
 
 #[test]
+fn a_prompts_all_reduces_are_mostly_hidden_and_a_short_ones_are_not() {
+    let plan = |tokens: usize| large().json(&format!("plan . --gpu l20 -tp 8 --input-len {tokens}"));
+    let (long, short) = (plan(1024), plan(128));
+    let waited = |plan: &serde_json::Value| {
+        number(&plan["predicted_communication_ms"][0]) / (number(&plan["ttft_link_floor_ms"]) / 0.75)
+    };
+    assert!(waited(&long) < 0.3 && waited(&short) > 1.0, "{long}\n{short}");
+    assert!(number(&long["predicted"]["ttft_ms"]) > number(&long["ttft_floor_ms"]) / 0.65, "{long}");
+}
+
+#[test]
 fn a_load_is_predicted_and_said_to_be() {
     let (model, run) = (large(), "plan . --gpu h100 -tp 4 --input-len 512 --output-len 32 --num-prompts 200");
     let at = |rate: f64| model.json(&format!("{run} --request-rate {rate}"))["prediction"].take();
