@@ -131,6 +131,8 @@ pub struct Cost {
     pub value_bytes: f64,
     /// Multiplications and additions that a matrix unit can do.
     pub operations: f64,
+    /// Those of the `operations` that are on 8-bit integers, which many devices do faster.
+    pub int8_operations: f64,
     /// Bytes that this rank sends to the others.
     pub link_bytes: f64,
 }

@@ -20,7 +20,7 @@ pub struct Capabilities {
     pub class: DeviceClass,
     /// It can be opened for several ranks.
     pub tensor_parallel: bool,
-    /// It runs [`Encoding::Integer`](crate::Encoding::Integer) weights.
+    /// It runs [`Encoding::Integer`](crate::Encoding::Integer) and [`W8A8`](crate::Encoding::W8A8) weights.
     pub integer_weights: bool,
     /// It keeps a cache in [`KvFormat::Int8`](crate::KvFormat::Int8).
     pub int8_kv: bool,

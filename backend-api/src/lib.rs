@@ -26,6 +26,7 @@ mod runner;
 pub mod sampling;
 mod step;
 mod units;
+pub mod w8a8;
 mod weights;
 
 pub use activation::Activation;

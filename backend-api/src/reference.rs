@@ -66,7 +66,9 @@ impl Machine {
                         outcome = reader.read_quantised(id, 0..weight.rows, out);
                     })
                 }
-                WeightKind::Matrix(Encoding::Dense) | WeightKind::Gain | WeightKind::Bias => {
+                WeightKind::Matrix(Encoding::Dense | Encoding::W8A8)
+                | WeightKind::Gain
+                | WeightKind::Bias => {
                     let mut values = vec![0.0; weight.rows * weight.columns];
                     let mut bytes = vec![0; values.len() * DType::F32.size()];
                     outcome = reader.read(id, 0..weight.rows, DType::F32, &mut bytes);

@@ -34,12 +34,15 @@ pub enum Encoding {
     Dense,
     /// As integers, in groups with a scale and a zero. Only matmuls read them.
     Integer(Packing),
+    /// As signed bytes with a scale for each row, to which a product [rounds](crate::w8a8) its input too. Only
+    /// `Linear` reads them. A backend [reads](WeightReader::read) the values, and rounds them as it loads.
+    W8A8,
 }
 
 impl Encoding {
     pub(crate) fn is_valid(self) -> bool {
         match self {
-            Self::Dense => true,
+            Self::Dense | Self::W8A8 => true,
             Self::Integer(Packing { bits, group }) => {
                 matches!(bits, 4 | 8) && group > 0 && group.is_multiple_of(GROUP_ALIGNMENT)
             }
@@ -113,6 +116,7 @@ impl Weight {
                 let groups = self.rows * packing.groups(self.columns);
                 ((count + groups) * packing.bits).div_ceil(8) + groups * dtype.size()
             }
+            Encoding::W8A8 => count + self.rows * DType::F32.size(),
         }
     }
 }
@@ -138,6 +142,6 @@ pub enum Weights<'a> {
     Stored(&'a dyn WeightReader),
     /// Made on the device, the same on every run: gains of one, biases of zero, and matrices
     /// uniform around zero with a standard deviation of `1 / sqrt(columns)`. A quantised matrix has
-    /// uniform codes, zeros of `2^(bits - 1)`, and the one scale that gives about that deviation.
+    /// uniform codes, any zeros at `2^(bits - 1)`, and the one scale that gives about that deviation.
     Random,
 }

@@ -29,7 +29,7 @@ pub(crate) fn check(program: &Program) -> Result<()> {
     let mut encodings = program.weights().filter_map(|(_, weight)| weight.encoding());
     if !tensor_parallel && program.rank().count > 1 {
         Err(tensor_parallelism())
-    } else if !integer_weights && encodings.any(|encoding| matches!(encoding, Encoding::Integer(_))) {
+    } else if !integer_weights && encodings.any(|encoding| encoding != Encoding::Dense) {
         let feature = "quantised weights (GPTQ, AWQ or --quantization)";
         Err(unsupported(feature, "load a 16-bit checkpoint without --quantization"))
     } else if !int8_kv && program.kv_groups().iter().any(|group| group.format == KvFormat::Int8) {

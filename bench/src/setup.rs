@@ -66,6 +66,7 @@ impl ModelSettings {
     pub(crate) fn of(program: &Program, collectives: Option<String>) -> Self {
         let quantization = program.weights().find_map(|(_, weight)| match weight.encoding()? {
             Encoding::Integer(packing) => Some(format!("int{} g{}", packing.bits, packing.group)),
+            Encoding::W8A8 => Some("w8a8".into()),
             Encoding::Dense => None,
         });
         let cache = program.kv_groups().first().map_or(KvFormat::Model, |group| group.format);

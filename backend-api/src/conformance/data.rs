@@ -111,7 +111,7 @@ impl Synthetic {
         let (Weight { kind, columns, .. }, factor) = self.weights[id.index()];
         let mut random = Random::new(self.seed + id.index(), row);
         match kind {
-            WeightKind::Matrix(Encoding::Dense) => {
+            WeightKind::Matrix(Encoding::Dense | Encoding::W8A8) => {
                 random.values(columns, factor / (columns as f32).sqrt(), self.format)
             }
             WeightKind::Matrix(Encoding::Integer(packing)) => dequantise(packing, 1, columns, |out| {

@@ -21,7 +21,8 @@ pub(super) const MODEL: f32 = 12.0;
 
 /// What an int8 cache may cost, as a share of a result, where a backend's rounding of the scale gives
 /// other codes than the reference's. A value is then a whole step off, which is 1/127 of its largest element,
-/// and that is four times a typical result of attention. A key's step costs about as much again.
+/// and that is four times a typical result of attention. A key's step costs about as much again. So it is with
+/// W8A8 in a model, where an op's input has already been rounded differently.
 const INT8: f32 = 8.0 / 127.0;
 
 /// One unit in the last place, relative to the value at most.
@@ -74,7 +75,7 @@ impl Tolerance {
         Self { floor, ..Self::chained(dtype, 1.0 + ranks as f32 / 2.0) }
     }
 
-    /// The same, and what an int8 cache costs if its codes may differ.
+    /// The same, and what an int8 cache or W8A8 costs if its codes may differ.
     pub(super) fn and_int8(self, codes_may_differ: bool) -> Self {
         let share = if codes_may_differ { INT8 } else { 0.0 };
         Self { of_value: self.of_value + share, of_typical: self.of_typical + share, ..self }

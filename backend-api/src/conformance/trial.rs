@@ -54,7 +54,7 @@ pub(super) struct Trial<'a> {
 fn is_within(capabilities: Capabilities, program: &Program) -> bool {
     let has = |encoding| match encoding {
         Encoding::Dense => true,
-        Encoding::Integer(_) => capabilities.integer_weights,
+        Encoding::Integer(_) | Encoding::W8A8 => capabilities.integer_weights,
     };
     program.weights().filter_map(|(_, weight)| weight.encoding()).all(has)
         && program.kv_groups().iter().all(|group| group.format != KvFormat::Int8 || capabilities.int8_kv)

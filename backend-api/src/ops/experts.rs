@@ -4,7 +4,8 @@ use super::linear::suffix;
 use super::{Access, Check, Definition, moving, require, require_shape, require_vector};
 use crate::reference::{Machine, dot};
 use crate::{
-    Activation, Cost, Precision, Program, ProgramBuilder, Shape, Step, Value, WeightId, WeightKind, Work,
+    Activation, Cost, Encoding, Precision, Program, ProgramBuilder, Shape, Step, Value, WeightId, WeightKind,
+    Work,
 };
 
 /// Gated MLPs of one shape, each `down(activation(gate(x)) * up(x))`. The product in between is
@@ -83,6 +84,7 @@ impl Mlps {
             require(fits && found.encoding().is_some(), || {
                 format!("expected {count} matrices of {rows} x {columns}, found {found:?}")
             })?;
+            require(found.encoding() != Some(Encoding::W8A8), || "experts cannot be in W8A8".into())?;
             self.biases.map_or(Ok(()), |biases| {
                 require_vector(program, biases[index], WeightKind::Bias, found.rows)
             })?;

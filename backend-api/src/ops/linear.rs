@@ -4,7 +4,7 @@ use super::{Access, Check, Definition, moving, require, require_vector};
 use crate::reference::{Machine, dot};
 use crate::{
     Activation, Cost, Encoding, Precision, Program, ProgramBuilder, Shape, Step, Value, WeightId, WeightKind,
-    Work,
+    Work, w8a8,
 };
 
 /// What [`Linear`] does with its f32 sums before it stores them.
@@ -38,7 +38,7 @@ impl Epilogue {
 pub struct Linear {
     /// At the model's precision, or wide.
     pub input: Value,
-    /// A matrix in any encoding.
+    /// A matrix in any encoding. In W8A8, each of its rows and of the input's is first [rounded](w8a8::rounded).
     pub weight: WeightId,
     /// What becomes of the sums.
     pub epilogue: Epilogue,
@@ -59,16 +59,17 @@ impl Linear {
         let Epilogue { bias, scale, activation, gated } = self.epilogue;
         let (weight, width) = (program.weight(self.weight), program.shape(self.out).width);
         let bias = bias.map_or(vec![0.0; weight.rows], |bias| weight_row(bias, 0));
+        let rounds = weight.encoding() == Some(Encoding::W8A8);
+        let factors = |row: Vec<f32>| if rounds { w8a8::rounded(&row) } else { row };
+        let input: Vec<_> = input.chunks_exact(weight.columns).map(|row| factors(row.to_vec())).collect();
         let unit = |row: usize| {
-            let (weights, bias) = (weight_row(self.weight, row), f64::from(bias[row]));
+            let (weights, bias) = (factors(weight_row(self.weight, row)), f64::from(bias[row]));
             move |x: &[f32]| (dot(x, &weights) + bias) * f64::from(scale)
         };
         let mut out = vec![];
         for column in 0..width {
             let (first, up) = (unit(column), gated.then(|| unit(width + column)));
-            for (row, x) in
-                input.chunks_exact(weight.columns).enumerate().skip(column % stride).step_by(stride)
-            {
+            for (row, x) in input.iter().enumerate().skip(column % stride).step_by(stride) {
                 let value = activation.reference(first(x)) * up.as_ref().map_or(1.0, |up| up(x));
                 out.push((row * width + column, value as f32));
             }
@@ -83,6 +84,7 @@ pub(super) fn suffix(encoding: Encoding) -> String {
     match encoding {
         Encoding::Dense => String::new(),
         Encoding::Integer(packing) => format!(" int{}", packing.bits),
+        Encoding::W8A8 => " w8a8".into(),
     }
 }
 
@@ -102,6 +104,9 @@ impl Definition for Linear {
             weight.encoding().is_some() && weight.matrices == 1 && weight.columns == input.width,
             || format!("expected a matrix of {} columns, found {weight:?}", input.width),
         )?;
+        require(weight.encoding() != Some(Encoding::W8A8) || weight.columns <= w8a8::MAX_COLUMNS, || {
+            format!("W8A8 takes at most {} columns, not {}", w8a8::MAX_COLUMNS, weight.columns)
+        })?;
         require(!self.epilogue.gated || weight.rows % 2 == 0, || {
             format!("{} rows are not a gate and an up", weight.rows)
         })?;
@@ -110,9 +115,11 @@ impl Definition for Linear {
 
     fn cost(&self, program: &Program, work: &Work) -> Cost {
         let (weight, rows) = (program.weight(self.weight), work.rows(program.shape(self.out).rows));
+        let operations = 2.0 * (weight.rows * weight.columns) as f64 * rows as f64;
         Cost {
             weight_bytes: weight.stored_bytes(program.dtype()) as f64,
-            operations: 2.0 * (weight.rows * weight.columns) as f64 * rows as f64,
+            operations,
+            int8_operations: if weight.encoding() == Some(Encoding::W8A8) { operations } else { 0.0 },
             ..moving(&self.operands(), program, work)
         }
     }

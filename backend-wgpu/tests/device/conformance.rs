@@ -18,7 +18,7 @@ fn check(dtypes: &[DType], scale: Scale, run: impl Fn(&Case) -> Outcome) {
         let outcome = run(case);
         let line = format!("{}: {outcome}", case.name());
         eprintln!("{line}");
-        let is_packed = ["int4", "int8", "act-order"].iter().any(|part| case.matches(part));
+        let is_packed = ["int4", "int8", "w8a8", "act-order"].iter().any(|part| case.matches(part));
         let is_right = match outcome {
             Outcome::Passed { .. } => !is_packed,
             Outcome::Unsupported(reason) => {

@@ -194,6 +194,7 @@ impl Auditor {
         let weight = p.encoded(rows, columns, encoding);
         let (bits, groups) = match encoding {
             Encoding::Dense => (16, 0),
+            Encoding::W8A8 => (8, 1),
             Encoding::Integer(packing) => (packing.bits, packing.groups(columns)),
         };
         let input = p.input(Rows::Tokens, columns, Precision::Model);

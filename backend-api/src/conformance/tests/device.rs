@@ -122,7 +122,7 @@ impl WeightReader for RandomWeights<'_> {
     fn read(&self, id: WeightId, rows: Range<usize>, dtype: DType, out: &mut [u8]) -> Result<()> {
         let (weight, mut random) = (self.0.weight(id), Random::new(id.index(), rows.start));
         let value = |_| match weight.kind {
-            WeightKind::Matrix(Encoding::Dense) => {
+            WeightKind::Matrix(Encoding::Dense | Encoding::W8A8) => {
                 self.0.dtype().round(random.value() / (weight.columns as f32).sqrt())
             }
             WeightKind::Matrix(Encoding::Integer(_)) => unreachable!("codes are read apart"),

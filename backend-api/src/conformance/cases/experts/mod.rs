@@ -18,7 +18,7 @@ const fn integer(bits: usize, group: usize) -> Encoding {
 /// `layer`'s topic names the fewest bits among its weights.
 fn topic(layer: &Layer) -> String {
     let bits = layer.encodings().filter_map(|encoding| match encoding {
-        Encoding::Dense => None,
+        Encoding::Dense | Encoding::W8A8 => None,
         Encoding::Integer(packing) => Some(packing.bits),
     });
     bits.min().map_or("experts".into(), |bits| format!("experts-int{bits}"))
@@ -59,7 +59,7 @@ impl Cases for Experts {
                 [mlps.gate_up, mlps.down].into_iter().filter_map(|id| program.weight(id).encoding())
             {
                 let encoding = match encoding {
-                    Encoding::Dense => DENSE,
+                    Encoding::Dense | Encoding::W8A8 => encoding,
                     Encoding::Integer(packing) => integer(packing.bits, 32),
                 };
                 if !encodings.contains(&encoding) {

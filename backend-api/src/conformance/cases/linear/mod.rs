@@ -1,6 +1,7 @@
 //! `Linear`. Kernels change at 16, 32 and 128 rows, and split inputs of 1,024 and more.
 
 mod quantised;
+mod w8a8;
 
 use super::{Cases, List, Mode, stride};
 use crate::conformance::Scale::{self, Card, Full, Tiny};
@@ -74,6 +75,7 @@ enum Storage {
     Exact(Packing),
     /// With scales that it may round, and then their products.
     Inexact(Packing),
+    W8A8,
 }
 
 fn add_product(list: &mut List, scale: Scale, mode: Mode, kind: Kind, shape: Shape) {
@@ -84,6 +86,7 @@ fn add_stored(list: &mut List, scale: Scale, mode: Mode, storage: Storage, kind:
     let [rows, outputs, inputs] = shape;
     let (topic, prefix) = match storage {
         Storage::Dense => ("linear".into(), String::new()),
+        Storage::W8A8 => (w8a8::TOPIC.into(), String::new()),
         Storage::Exact(Packing { bits, group }) => (format!("linear-int{bits}"), format!("g{group}-")),
         Storage::Inexact(Packing { bits, group }) => {
             (format!("linear-int{bits}"), format!("inexact-g{group}-"))
@@ -101,6 +104,7 @@ impl Cases for Linear {
         add_dense(list);
         add_activations(list);
         quantised::add(list);
+        w8a8::add(list);
     }
 
     fn form_due(&self, _: &Program) -> Option<Form> {
@@ -110,6 +114,7 @@ impl Cases for Linear {
     fn add_self_test(&self, list: &mut List, program: &Program, _: bool) {
         match program.weight(self.weight).encoding() {
             Some(Encoding::Integer(packing)) => quantised::add_self_test(list, packing.bits),
+            Some(Encoding::W8A8) => w8a8::add_self_test(list),
             Some(Encoding::Dense) | None => add_self_test(list),
         }
         // Every kernel of a backend shares one epilogue.
@@ -245,6 +250,7 @@ impl Product {
         let epilogue = Epilogue { bias: finish.1.then(|| p.bias(weight_rows)), ..finish.0 };
         let weight = match storage {
             Storage::Dense => p.matrix(weight_rows, inputs),
+            Storage::W8A8 => p.encoded(weight_rows, inputs, Encoding::W8A8),
             Storage::Exact(packing) | Storage::Inexact(packing) => {
                 p.encoded(weight_rows, inputs, Encoding::Integer(packing))
             }

@@ -23,8 +23,8 @@ pub(super) struct Llama {
     huge: bool,
     /// Heads have norms, the rotation has a magnitude, and attention has a window.
     modern: bool,
-    /// The layers' matrices are quantised, and the last of each MLP takes its inputs in another order.
-    packing: Option<Packing>,
+    /// Of the layers' matrices. In groups of integers, the last of each MLP takes its inputs in another order.
+    encoding: Encoding,
     cache: KvFormat,
 }
 
@@ -39,16 +39,17 @@ pub(super) const SMALL: Llama = Llama {
     tied: true,
     huge: false,
     modern: false,
-    packing: None,
+    encoding: Encoding::Dense,
     cache: KvFormat::Model,
 };
 pub(super) const SHALLOW: Llama = Llama { layers: 1, tied: false, ..SMALL };
 pub(super) const MODERN: Llama = Llama { modern: true, ..SHALLOW };
-pub(super) const INT4: Llama = Llama { packing: Some(Packing { bits: 4, group: 32 }), ..SMALL };
+pub(super) const INT4: Llama = Llama { encoding: Encoding::Integer(Packing { bits: 4, group: 32 }), ..SMALL };
 /// Attention regroups its columns as it stores them, and here several warps share a head.
 pub(super) const WIDE_INT4: Llama = Llama { layers: 1, head_size: 256, ..INT4 };
 pub(super) const INT8: Llama =
-    Llama { packing: Some(Packing { bits: 8, group: 64 }), cache: KvFormat::Int8, ..MODERN };
+    Llama { encoding: Encoding::Integer(Packing { bits: 8, group: 64 }), cache: KvFormat::Int8, ..MODERN };
+pub(super) const W8A8: Llama = Llama { encoding: Encoding::W8A8, ..SHALLOW };
 pub(super) const MEDIUM: Llama =
     Llama { hidden: 256, inner: 1088, heads: 4, head_size: 128, vocabulary: 1003, ..SMALL };
 pub(super) const LARGE: Llama =
@@ -67,10 +68,7 @@ impl Model for Llama {
         let cache = p.kv_group(KvGroup { window: self.modern.then_some(20), format: self.cache, ..group });
         let table = p.matrix(vocabulary, hidden.div_ceil(rank.count));
         let norm = |x| p.rms_norm(x, p.gain(hidden), 1e-5);
-        let matrix = |rows, columns| match self.packing {
-            Some(packing) => p.encoded(rows, columns, Encoding::Integer(packing)),
-            None => p.matrix(rows, columns),
-        };
+        let matrix = |rows, columns| p.encoded(rows, columns, self.encoding);
         let qkv_width = (heads + 2 * kv_heads) * head_size;
         let mut x = p.embed_columns(table, 1.0, hidden);
         let mut mlps = vec![];
@@ -87,7 +85,7 @@ impl Model for Llama {
             x = p.add(x, p.all_reduce(p.full_linear(attended, matrix(hidden, heads * head_size))));
             let gate_up = matrix(2 * inner, hidden);
             let (mut gated, mut depth) = (p.gated_linear(norm(x), gate_up), inner);
-            if self.packing.is_some() {
+            if matches!(self.encoding, Encoding::Integer(_)) {
                 let mut order = Random::new(layer, inner).permutation(inner);
                 order.splice(10..10, [NO_COLUMN; 22]);
                 (depth, gated) = (order.len(), p.gather_columns(gated, order));

@@ -8,7 +8,7 @@ mod traffic;
 
 use self::gemma::Gemma;
 use self::hybrid::{HYBRID, SMALL_STATES};
-use self::llama::{BEYOND_F16, INT4, INT8, LARGE, MEDIUM, MODERN, SHALLOW, SMALL, WIDE_INT4};
+use self::llama::{BEYOND_F16, INT4, INT8, LARGE, MEDIUM, MODERN, SHALLOW, SMALL, W8A8, WIDE_INT4};
 use self::traffic::Traffic;
 use super::{List, Mode};
 use crate::conformance::Scale::{self, Card, Full, Tiny};
@@ -45,6 +45,7 @@ pub(super) fn add(list: &mut List) {
     add_case(list, Tiny, AsGiven, "norms-and-window", MODERN, Traffic::mixed());
     add_case(list, Tiny, AsGiven, "int4-act-order", INT4, Traffic::mixed());
     add_case(list, Tiny, AsGiven, "int8-padded-batches", INT8, Traffic::padded());
+    add_case(list, Tiny, AsGiven, "w8a8-padded-batches", W8A8, Traffic::padded());
     add_case(list, Tiny, AsGiven, "two-caches", GEMMA, Traffic { twice: true, ..Traffic::mixed() });
     add_case(list, Tiny, AsGiven, "hybrid-padded-batches", HYBRID, Traffic::padded());
 
@@ -55,6 +56,7 @@ pub(super) fn add(list: &mut List) {
     add_case(list, Full, Invariant, "medium-twins-140", MEDIUM, Traffic::twins(140));
     add_case(list, Full, Invariant, "int4-twins-140", INT4, Traffic::twins(140));
     add_case(list, Full, Invariant, "int8-twins-140", INT8, Traffic::twins(140));
+    add_case(list, Full, Invariant, "w8a8-twins-140", W8A8, Traffic::twins(140));
     add_case(list, Full, AsGiven, "wide-heads-act-order", WIDE_INT4, Traffic::replayed(70));
     add_case(list, Full, AsGiven, "int8-shared-blocks", INT8, Traffic::shared());
     add_case(list, Full, Plain, "int8", INT8, Traffic::mixed());
@@ -86,6 +88,7 @@ pub(super) fn add(list: &mut List) {
 pub(super) fn add_sharded(list: &mut List) {
     use Mode::{AsGiven, Eager, Invariant, NoCustomSums};
     add_case(list, Tiny, AsGiven, "sharded-int4", INT4, Traffic::mixed());
+    add_case(list, Tiny, AsGiven, "sharded-w8a8", W8A8, Traffic::mixed());
     add_case(list, Tiny, AsGiven, "sharded-padded-batches", SHALLOW, Traffic::padded());
     add_case(list, Tiny, Eager, "sharded-profiled", MODERN, Traffic { profiled: true, ..Traffic::mixed() });
     add_case(list, Tiny, AsGiven, "sharded-masked", SHALLOW, Traffic { masked: true, ..Traffic::shared() });
@@ -122,7 +125,8 @@ fn run(trial: &mut Trial<'_>, model: impl Model, traffic: &Traffic) -> Check {
     let limits = Limits { outputs, ..schedule.limits };
     trial.load_ranks(&ranks, &limits)?;
     let (mut reference, mut sampler) = (ReferenceRanks::new(&ranks)?, Sampler::new(limits.sequences));
-    let has_int8 = program.kv_groups().iter().any(|group| group.format == KvFormat::Int8);
+    let has_int8 = program.kv_groups().iter().any(|group| group.format == KvFormat::Int8)
+        || program.weights().any(|(_, weight)| weight.encoding() == Some(Encoding::W8A8));
     let tolerance = Tolerance::chained(trial.dtype, MODEL).and_int8(has_int8);
 
     let masks = |number: usize| traffic.masks(number, &steps[number], vocabulary);
