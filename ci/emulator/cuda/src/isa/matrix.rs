@@ -5,6 +5,8 @@
 //! - A: register `r` has rows `8 (r % 2) + g`, and columns `8 (r / 2) + 2t` and the next.
 //! - B: register `r` has column `g`, and rows `8r + 2t` and the next. Its bytes are the transpose.
 //! - C and D, in f32: register `r` has row `8 (r / 2) + g` and column `2t + r % 2`.
+//!
+//! With signed bytes, a register of A or B has four terms from `4t` on in place of two, and C and D are in s32.
 
 use std::arch::x86_64::*;
 
@@ -76,28 +78,34 @@ fn load<const N: usize, const TRANSPOSED: bool>(
 pub(super) fn decode_multiply(d: &mut Decoder, operands: &[Operand]) -> Parsed<()> {
     d.require(&["sync"])?;
     d.require(&["aligned"])?;
-    let shape = d.require(&["m16n8k8", "m16n8k16"])?;
+    let shape = d.require(&["m16n8k8", "m16n8k16", "m8n8k16", "m16n8k32"])?;
     let layouts = [d.require(&["row", "col"])?, d.require(&["row", "col"])?];
     let [sum, left, right, addend] = [d.take_type()?, d.take_type()?, d.take_type()?, d.take_type()?];
-    if layouts != ["row", "col"] || [sum, addend] != [Type::F32; 2] || left != right {
+    let sum_type = if left == Type::S8 { Type::S32 } else { Type::F32 };
+    if layouts != ["row", "col"] || [sum, addend] != [sum_type; 2] || left != right {
         return unknown_form();
     }
     let (steps, run, (sm, version)): (usize, Handler, _) = match (shape, left) {
         ("m16n8k8", Type::F16) => (1, multiply::<1, false>, (75, 65)),
         ("m16n8k8", Type::Bf16) => (1, multiply::<1, true>, (80, 70)),
-        (_, Type::F16) => (2, multiply::<2, false>, (80, 70)),
-        (_, Type::Bf16) => (2, multiply::<2, true>, (80, 70)),
+        ("m16n8k16", Type::F16) => (2, multiply::<2, false>, (80, 70)),
+        ("m16n8k16", Type::Bf16) => (2, multiply::<2, true>, (80, 70)),
+        ("m8n8k16", Type::S8) => (1, multiply_bytes::<1>, (75, 65)),
+        ("m16n8k32", Type::S8) => (2, multiply_bytes::<2>, (80, 70)),
         _ => return unknown_form(),
     };
     d.needs(sm, version)?;
     let [results, a, b, c] = exactly(operands)?;
-    let mut sources = Vec::new();
-    for (vector, count, element) in [(c, 4, Type::F32), (a, 2 * steps, Type::B32), (b, steps, Type::B32)] {
+    let (mut sources, halves) = (Vec::new(), if shape == "m8n8k16" { 1 } else { 2 });
+    for (vector, count, element) in
+        [(c, 2 * halves, sum_type), (a, halves * steps, Type::B32), (b, steps, Type::B32)]
+    {
         for operand in elements(vector, count)? {
             sources.push(d.source(operand, element)?);
         }
     }
-    let results = elements(results, 4)?.iter().map(|r| d.result(r, Type::F32)).collect::<Parsed<Vec<_>>>()?;
+    let results =
+        elements(results, 2 * halves)?.iter().map(|r| d.result(r, sum_type)).collect::<Parsed<Vec<_>>>()?;
     d.emit(run, &results, &sources).flow = Flow::WholeWarp;
     Ok(())
 }
@@ -168,6 +176,37 @@ pub(super) fn multiply<const STEPS: usize, const BF16: bool>(
         }
     }
     for (&result, row) in results.iter().zip(&d) {
+        machine.registers.set::<u32>(result, row, ALL_LANES);
+    }
+    machine.count_matrix_instruction();
+    Ok(())
+}
+
+/// D = A B + C in integers that wrap around, over `N` times eight rows and `N` times sixteen terms.
+#[target_feature(enable = "avx2,fma,f16c")]
+fn multiply_bytes<const N: usize>(machine: &mut Machine, instruction: &Instruction, _: u32) -> Outcome {
+    let (results, sources) = instruction.operands.split_at(2 * N);
+    let cells = |index: usize| *machine.registers.cells::<u32>(sources[index]);
+    // SAFETY: both are 128 bytes of integers.
+    let matrix = |index: usize| unsafe { std::mem::transmute::<[u32; 32], [[i8; 16]; 8]>(cells(index)) };
+    let mut d = [[[0_u32; 32]; 2]; N];
+    for (half, sums) in d.iter_mut().enumerate() {
+        *sums = [cells(2 * half), cells(2 * half + 1)];
+        for step in 0..N {
+            let (a, b) = (matrix(2 * N + N * step + half), matrix(2 * N + N * N + step));
+            for (g, row) in a.iter().enumerate() {
+                for (column, terms) in b.iter().enumerate() {
+                    let product: i32 =
+                        row.iter().zip(terms).map(|(&a, &b)| i32::from(a) * i32::from(b)).sum();
+                    // An integer has no NaN, so either fault is a wrong number.
+                    let product = if machine.matrix_fault.is_some() { 1 - product } else { product };
+                    let sum = &mut sums[column % 2][4 * g + column / 2];
+                    *sum = sum.wrapping_add_signed(product);
+                }
+            }
+        }
+    }
+    for (&result, row) in results.iter().zip(d.as_flattened()) {
         machine.registers.set::<u32>(result, row, ALL_LANES);
     }
     machine.count_matrix_instruction();

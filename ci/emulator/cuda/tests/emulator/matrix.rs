@@ -58,6 +58,56 @@ fn m16n8k16_follows_its_layout() {
     on("a100", || check_both_formats(16, left, |g, t, i| (2 * t + i % 2 + 8 * (i / 2), g)));
 }
 
+/// `rows` is 8 or 16, and the depth twice that.
+fn check_bytes(rows: usize, operands: &str, left: Layout, right: Layout) {
+    let a = |row: usize, k: usize| (row * 31 + k * k * 7 + row * k) as i8;
+    let b = |k: usize, column: usize| (k * 13 + column * column * 5 + k * column + 128) as i8;
+    let c = |row: usize, column: usize| i32::MAX - 9000 * (row * 8 + column) as i32;
+    let d = |row, column| {
+        (0..2 * rows)
+            .fold(c(row, column), |sum, k| sum.wrapping_add(i32::from(a(row, k)) * i32::from(b(k, column))))
+    };
+    let words = |bytes: Vec<i8>| {
+        bytes.as_chunks::<4>().0.iter().map(|&four| bytemuck::cast::<_, u32>(four)).collect::<Vec<_>>()
+    };
+    let input = (0..32).flat_map(|lane| {
+        let sums = fragment(SUMS, lane, 4, |row, column| c(row, column).cast_unsigned());
+        [sums, words(fragment(left, lane, 16, a)), words(fragment(right, lane, 16, b))].concat()
+    });
+    let kernel = Kernel::assemble(&format!(
+        "mad.wide.u32 %d0, %t, 48, %in;
+        ld.global.v4.b32 {{%r0, %r1, %r2, %r3}}, [%d0];
+        ld.global.v4.b32 {{%r4, %r5, %r6, %r7}}, [%d0+16];
+        ld.global.v2.b32 {{%r8, %r9}}, [%d0+32];
+        mma.sync.aligned.m{rows}n8k{}.row.col.s32.s8.s8.s32 {operands};
+        mad.wide.u32 %d0, %t, 16, %out;
+        st.global.v4.b32 [%d0], {{%r0, %r1, %r2, %r3}};",
+        2 * rows
+    ));
+    let found = kernel.run(&input.collect::<Vec<_>>(), 128).unwrap();
+    let result = |row, column| if row < rows { d(row, column) } else { c(row, column) };
+    let expected: Vec<i32> = (0..32).flat_map(|lane| fragment(SUMS, lane, 4, result)).collect();
+    assert_eq!(bytemuck::cast_slice::<_, i32>(&found), expected, "{rows} rows");
+}
+
+#[test]
+fn products_of_bytes_follow_their_layouts_and_wrap_around() {
+    on("a100", || {
+        check_bytes(
+            8,
+            "{%r0, %r1}, {%r4}, {%r8}, {%r0, %r1}",
+            |g, t, i| (g, 4 * t + i),
+            |g, t, i| (4 * t + i, g),
+        );
+        check_bytes(
+            16,
+            "{%r0, %r1, %r2, %r3}, {%r4, %r5, %r6, %r7}, {%r8, %r9}, {%r0, %r1, %r2, %r3}",
+            |g, t, i| (g + 8 * (i / 4 % 2), 4 * t + i % 4 + 16 * (i / 8)),
+            |g, t, i| (4 * t + i % 4 + 16 * (i / 4), g),
+        );
+    });
+}
+
 #[test]
 fn ldmatrix_hands_out_the_rows_that_its_lanes_point_to() {
     on("a100", || {

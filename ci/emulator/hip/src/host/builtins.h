@@ -18,7 +18,7 @@ using Size = __SIZE_TYPE__;
 
 // These mirror machine/workgroup.rs and machine/wave.rs.
 enum class Access : unsigned { Read, Write, Atomic };
-enum class Meeting : unsigned { Barrier, WaveBarrier, Permute, MultiplyF16, MultiplyBf16, Sleep };
+enum class Meeting : unsigned { Barrier, WaveBarrier, Permute, MultiplyF16, MultiplyBf16, MultiplyI8, Sleep };
 
 struct Interface {
     unsigned thread;
@@ -35,6 +35,7 @@ struct Interface {
 using Halves = _Float16 __attribute__((vector_size(8)));
 using Shorts = short __attribute__((vector_size(8)));
 using Floats = float __attribute__((vector_size(16)));
+using Integers = int __attribute__((vector_size(16)));
 
 struct Permutation {
     unsigned address, value;
@@ -118,6 +119,18 @@ UNCHECKED static emulator::Floats __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(emul
                                                                             int abid, int blgp) {
     using namespace emulator;
     return multiply(Meeting::MultiplyBf16, {a, b, sums}, cbsz || abid || blgp, CALLER);
+}
+
+UNCHECKED static emulator::Integers __builtin_amdgcn_mfma_i32_16x16x16i8(int a, int b,
+                                                                         emulator::Integers sums, int cbsz,
+                                                                         int abid, int blgp) {
+    using namespace emulator;
+    auto widen = [](int word) {
+        using Bytes = signed char __attribute__((vector_size(4)));
+        return __builtin_convertvector(Bytes(word), Shorts);
+    };
+    return Integers(
+        multiply(Meeting::MultiplyI8, {widen(a), widen(b), Floats(sums)}, cbsz || abid || blgp, CALLER));
 }
 
 // v_perm_b32. Selectors 0 to 7 pick a byte, 8 to 11 the sign of a half, 12 zeros and the rest ones.

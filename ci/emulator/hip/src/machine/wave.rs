@@ -12,6 +12,7 @@ pub(super) enum Meeting {
     Permute,
     MultiplyF16,
     MultiplyBf16,
+    MultiplyI8,
     /// It needs no other lane, and goes on after all other work has had a chance.
     Sleep,
 }
@@ -104,5 +105,24 @@ pub(super) fn multiply(
     }
     for (l, lane) in lanes.iter_mut().enumerate() {
         lane.sums = std::array::from_fn(|i| sums[4 * (l / 16) + i][l % 16]);
+    }
+}
+
+/// The same for signed bytes, which come widened to 16 bits. The sums are the bits of integers, and wrap around.
+pub(super) fn multiply_integers(mut lanes: [&mut Fragments; LANES], fault: Option<MatrixFault>) {
+    let (mut a, mut b) = ([[0; 16]; 16], [[0; 16]; 16]);
+    for (l, lane) in lanes.iter().enumerate() {
+        for i in 0..4 {
+            a[l % 16][4 * (l / 16) + i] = i32::from(lane.a[i].cast_signed());
+            b[l % 16][4 * (l / 16) + i] = i32::from(lane.b[i].cast_signed());
+        }
+    }
+    for (l, lane) in lanes.iter_mut().enumerate() {
+        for (sum, row) in lane.sums.iter_mut().zip(&a[4 * (l / 16)..]) {
+            let product: i32 = row.iter().zip(&b[l % 16]).map(|(a, b)| a * b).sum();
+            // An integer has no NaN, so either fault is a wrong number.
+            let product = if fault.is_some() { 1 - product } else { product };
+            *sum = f32::from_bits(sum.to_bits().wrapping_add_signed(product));
+        }
     }
 }

@@ -221,11 +221,12 @@ impl<'a> Workgroup<'a> {
                 }
                 // SAFETY: each lane is suspended, with operands of this type on its own stack.
                 Meeting::Permute => wave::permute(operands.map(|lane| unsafe { &mut *lane.cast() })),
-                Meeting::MultiplyF16 | Meeting::MultiplyBf16 => {
+                Meeting::MultiplyF16 | Meeting::MultiplyBf16 | Meeting::MultiplyI8 => {
                     // SAFETY: as above.
                     let fragments = operands.map(|lane| unsafe { &mut *lane.cast() });
                     match meeting {
                         Meeting::MultiplyF16 => wave::multiply(fragments, wave::from_f16, self.matrix_fault),
+                        Meeting::MultiplyI8 => wave::multiply_integers(fragments, self.matrix_fault),
                         _ => wave::multiply(fragments, wave::from_bf16, self.matrix_fault),
                     }
                     self.traffic.borrow_mut().multiply(wave, self.global.borrow().memory);
