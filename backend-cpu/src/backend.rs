@@ -141,12 +141,14 @@ impl<S: Simd, B: Simd, F: Format> Backend for Cpu<S, B, F> {
     }
 
     fn peaks(&self) -> Result<Peaks> {
-        self.measure(DType::BF16, false)
+        self.measure(DType::BF16, Encoding::Dense)
     }
 
     fn peaks_for(&self, program: &Program) -> Result<Peaks> {
-        let mut encodings = program.weights().filter_map(|(_, weight)| weight.encoding());
-        self.measure(program.dtype(), encodings.any(|encoding| encoding != Encoding::Dense))
+        let encodings = program.weights().filter_map(|(_, weight)| weight.encoding());
+        let fastest =
+            encodings.max_by_key(|&encoding| (encoding == Encoding::W8A8, encoding != Encoding::Dense));
+        self.measure(program.dtype(), fastest.unwrap_or(Encoding::Dense))
     }
 
     fn footprint(&self, program: &Program, limits: &Limits, settings: Settings) -> Result<Footprint> {
@@ -186,12 +188,14 @@ impl<S: Simd, B: Simd, F: Format> Backend for Cpu<S, B, F> {
 
 impl<S: Simd, B: Simd, F: Format> Cpu<S, B, F> {
     /// One rank's share of the rates that all the threads reach together.
-    fn measure(&self, dtype: DType, quantised: bool) -> Result<Peaks> {
+    fn measure(&self, dtype: DType, encoding: Encoding) -> Result<Peaks> {
         let Self { f16, bf16, f32, .. } = self;
-        let burst = || match (dtype, quantised) {
-            (DType::F16, true) => f16.multiplier.burst(),
-            (DType::BF16, true) => bf16.multiplier.burst(),
-            (DType::BF16, false) => peaks::dense_burst::<B, F::Left>(bf16.simd),
+        let burst = || match (dtype, encoding) {
+            (DType::F32, Encoding::W8A8) => f32.multiplier.burst_w8a8(),
+            (_, Encoding::W8A8) => f16.multiplier.burst_w8a8(),
+            (DType::F16, Encoding::Integer(_)) => f16.multiplier.burst(),
+            (DType::BF16, Encoding::Integer(_)) => bf16.multiplier.burst(),
+            (DType::BF16, Encoding::Dense) => peaks::dense_burst::<B, F::Left>(bf16.simd),
             (DType::F16 | DType::F32, _) => peaks::dense_burst::<S, Lanes>(f32.simd),
         };
         let all = peaks::measure(bf16.simd, Threads::shared(self.threads, 1), &burst)?;

@@ -59,6 +59,28 @@ DEVICE u32 weight_row(const LinearArguments& a, u32 column) {
     return min(column / 32 * 16 + column % 16, a.columns - 1) + (column & 16 ? a.columns : 0);
 }
 
+// A format whose sums are the bits of integers, until it has `scaled` them.
+template <class Format>
+concept SumsIntegers = requires { &Format::scaled; };
+
+// Makes floats of such sums, and leaves others alone. `row_of(m, r)` is a lane's row of the input, and
+// `weight_row_of` takes a column of the warp's tiles.
+template <class Format, int DOWN, int ACROSS, class RowOf, class WeightRowOf>
+DEVICE void scale_integer_sums(const LinearArguments& a, arch::Sums (&sums)[DOWN][ACROSS], RowOf row_of,
+                               WeightRowOf weight_row_of) {
+    if constexpr (SumsIntegers<Format>) {
+        UNROLL for (int i = 0; i < 4 * ACROSS; ++i) {
+            u32 weight_row = weight_row_of(i / 4 * 16 + arch::tile_column(i % 4));
+            UNROLL for (int j = 0; j < DOWN * arch::LANE_ROWS; ++j) {
+                int m = j / arch::LANE_ROWS, r = j % arch::LANE_ROWS;
+                auto& row = sums[m][i / 4].at[r];
+                row[i % 4] =
+                    Format::scaled(a, bits_of(row[i % 4]), min(row_of(m, r), a.rows - 1), weight_row);
+            }
+        }
+    }
+}
+
 // What is added to the scaled sums of a row of the weight. Minus zero changes no bit.
 DEVICE float bias_of(const LinearArguments& a, u32 row) {
     return a.bias ? a.bias[row] * a.bias_scale : -0.0f;

@@ -13,6 +13,7 @@ struct PlainLinear {
     using Arguments = LinearArguments;
 
     DEVICE static float dot(const Arguments& a, u32 row, u32 weight_row) {
+        if constexpr (SumsIntegers<Format>) return Format::dot(a, row, weight_row);
         u32 chunks = a.steps * STEP_CHUNKS;
         float sum = 0;
         for (u32 i = arch::lane(); i < chunks; i += arch::LANES) {

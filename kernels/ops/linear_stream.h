@@ -103,6 +103,7 @@ struct StreamingLinear {
             multiply_steps<DEPTH>(a, row_of, weight_row_of, step, sums);
         }
         NO_UNROLL for (; step < range.end; ++step) multiply_steps<1>(a, row_of, weight_row_of, step, sums);
+        scale_integer_sums<Format>(a, sums, row_of, weight_row_of);
     }
 
     // The warp with the first part gets true, and the total. The whole block must come here.

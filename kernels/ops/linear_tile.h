@@ -135,6 +135,9 @@ struct TiledLinear {
         late.load(stage + input_rows, stage + weight_rows, 1);
         early.multiply(sums, warp_rows);
         late.multiply(sums, warp_rows);
+        scale_integer_sums<Format>(
+            a, sums, [&](int m, int r) { return row_of(warp_row() + 16 * m + arch::tile_row(r)); },
+            [&](u32 column) { return weight_row_of(warp_column() + column); });
     }
 
     DEVICE static void run(const Arguments& a) {

@@ -60,7 +60,7 @@ pub(crate) struct EngineArgs {
     )]
     dtype: Precision,
 
-    /// int8 or int4 quantizes the weights at load; gptq and awq checkpoints are detected
+    /// int8 or int4 quantizes the weights at load, and w8a8 activations too; gptq and awq checkpoints are detected
     #[arg(long, short = 'q', value_name = "METHOD", value_parser = quantization)]
     quantization: Option<Quantization>,
 

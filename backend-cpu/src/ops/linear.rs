@@ -7,7 +7,7 @@ use super::{Launch, Lower, Needs, Target};
 use crate::executor::Device;
 use crate::format::Format;
 use crate::matmul::{Epilogue, Matmul, Workplace};
-use crate::simd::{LANES, Simd};
+use crate::simd::Simd;
 use crate::weights::{self, MatrixId};
 
 impl Lower for Linear {
@@ -18,7 +18,7 @@ impl Lower for Linear {
             (program.shape(self.input), program.weight(self.weight).encoding().expect("it is a matrix"));
         Needs {
             thread_scratch: weights::product_scratch(input.width),
-            workspace: limits.rows(input.rows).saturating_mul(input.width.div_ceil(LANES)),
+            workspace: limits.rows(input.rows).saturating_mul(weights::workspace_row(encoding, input.width)),
             streams: Some(matrix(self)),
             kernel: Some(weights::kernel_variant(encoding)),
             can_write_tiles: self.epilogue.gated,

@@ -5,7 +5,7 @@ use std::mem::transmute;
 
 use bytemuck::cast;
 
-use super::{Amx, LANES, Lanes, Portable, Simd};
+use super::{Amx, LANES, Lanes, Portable, Simd, dot_i8_in_pairs};
 use crate::Level;
 
 /// AVX-512 with some of its extensions, and whether it is tuned for AMD's cores.
@@ -35,23 +35,27 @@ impl Avx512Bf16 {
     }
 }
 
-/// As an intrinsic, the compiler splits this into a multiplication and an addition.
-///
-/// # Safety
-///
-/// The processor must have AVX-512 VNNI.
-#[target_feature(enable = "avx512f")]
-#[inline]
-unsafe fn vpdpwssd(a: __m512, b: __m512, mut c: __m512) -> __m512 {
-    // SAFETY: the caller vouches for the instruction, which touches only these registers.
-    unsafe {
-        std::arch::asm!(
-            "vpdpwssd {}, {}, {}", inout(zmm_reg) c, in(zmm_reg) a, in(zmm_reg) b,
-            options(pure, nomem, nostack, preserves_flags),
-        );
-    }
-    c
+/// Defines VNNI's dot products. As an intrinsic, the compiler splits one into a multiplication and an addition.
+macro_rules! vnni {
+    ($($name:ident)*) => {$(
+        /// # Safety
+        ///
+        /// The processor must have AVX-512 VNNI.
+        #[target_feature(enable = "avx512f")]
+        #[inline]
+        unsafe fn $name(a: __m512, b: __m512, mut c: __m512) -> __m512 {
+            // SAFETY: the caller vouches for the instruction, which touches only these registers.
+            unsafe {
+                std::arch::asm!(
+                    concat!(stringify!($name), " {}, {}, {}"), inout(zmm_reg) c, in(zmm_reg) a, in(zmm_reg) b,
+                    options(pure, nomem, nostack, preserves_flags),
+                );
+            }
+            c
+        }
+    )*};
 }
+vnni!(vpdpwssd vpdpbusd);
 
 /// As an intrinsic, the compiler turns this shuffle into one that takes three times as long.
 #[target_feature(enable = "avx512f,avx512bw")]
@@ -133,6 +137,12 @@ impl<const VNNI: bool, const BF16: bool, const AMD: bool> Simd for Extended<VNNI
                 _ => _mm512_shuffle_f32x4::<0b01_00_11_10>(vector, vector),
             }
         }
+    }
+
+    #[inline(always)]
+    fn dot_i8(self, a: __m512, b: __m512, c: __m512) -> __m512 {
+        // SAFETY: `self` comes from `detect`.
+        if VNNI { unsafe { vpdpbusd(a, b, c) } } else { dot_i8_in_pairs(self, a, b, c) }
     }
 
     instructions! {

@@ -114,6 +114,12 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// For integers that fit.
     fn narrow_to_i16(self, integers: Self::Vector) -> [i16; LANES];
 
+    /// The i32 in `c`, plus the four products of the u8 in `a` and the i8 in `b`.
+    #[inline(always)]
+    fn dot_i8(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+        dot_i8_in_pairs(self, a, b, c)
+    }
+
     /// Rounds to nearest even, for magnitudes below 2²².
     #[inline(always)]
     fn round_to_i32(self, vector: Self::Vector) -> Self::Vector {
@@ -283,6 +289,14 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     }
 }
 
+/// [`Simd::dot_i8`] with no instruction for it. A byte of `b` keeps its sign as the high half of an i16.
+#[inline(always)]
+fn dot_i8_in_pairs<S: Simd>(s: S, a: S::Vector, b: S::Vector, c: S::Vector) -> S::Vector {
+    const LOW: u32 = 0x00ff_00ff;
+    let even = s.dot_i16(s.field(a, 0, LOW, 0), s.field(s.rotate_up(b, 8), 0, !LOW, 0), s.splat(0.0));
+    s.add_i32(c, s.shift_down_i32(s.dot_i16(s.field(a, 8, LOW, 0), s.field(b, 0, !LOW, 0), even), 8))
+}
+
 /// The lanes that a mask names, lowest first.
 #[inline(always)]
 pub(crate) fn set_lanes(mut mask: u16) -> impl Iterator<Item = usize> {
@@ -344,6 +358,9 @@ mod tests {
             let sum = |i: usize| cast([0, 1].map(|half| halves(a[i])[half].wrapping_add(halves(b[i])[half])));
             let dot = |i: usize| c[i].wrapping_add(product(i, 0)).wrapping_add(product(i, 1));
             assert_eq!(got(s.dot_i16(x, y, z)), from_fn(dot), "{}", S::LEVEL);
+            let bytes = |i: usize| cast::<_, [u8; 4]>(a[i]).into_iter().zip(cast::<_, [i8; 4]>(b[i]));
+            let dot = |i: usize| c[i].wrapping_add(bytes(i).map(|(a, b)| i32::from(a) * i32::from(b)).sum());
+            assert_eq!(got(s.dot_i8(x, y, z)), from_fn(dot), "{}", S::LEVEL);
             assert_eq!(got(s.add_i16(x, y)), from_fn(sum), "{}", S::LEVEL);
             assert_eq!(got(s.mul_i32(x, y)), from_fn(|i| a[i].wrapping_mul(b[i])), "{}", S::LEVEL);
             assert_eq!(got(s.max_i32(x, y)), from_fn(|i| a[i].max(b[i])), "{}", S::LEVEL);

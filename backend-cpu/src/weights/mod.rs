@@ -5,6 +5,7 @@
 mod dense;
 pub(crate) mod integer;
 mod panels;
+mod w8a8;
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -16,6 +17,7 @@ use everyarch_backend_api::{Bytes, DType, Encoding, Program, Result, WeightId, W
 pub(crate) use self::dense::DenseMatrix;
 use self::integer::{IntegerLayout, IntegerMatrix, Multiplier};
 pub(crate) use self::panels::PanelGrid;
+use self::w8a8::W8A8Matrix;
 use crate::format::{Format, Left};
 use crate::matmul::handover::TileKind;
 use crate::matmul::{self, Matmul, Workplace};
@@ -35,12 +37,21 @@ pub(crate) fn product_scratch(columns: usize) -> usize {
     matmul::scratch(columns).saturating_add(integer::SCRATCH.max(matmul::AMX_SLAB_COLUMNS))
 }
 
+/// Vectors of the workspace for each row of such a product's input.
+pub(crate) fn workspace_row(encoding: Encoding, columns: usize) -> usize {
+    match encoding {
+        Encoding::Dense | Encoding::Integer(_) => columns.div_ceil(LANES),
+        Encoding::W8A8 => everyarch_backend_api::w8a8::padded(columns) / LANES,
+    }
+}
+
 /// Whether a product with a matrix in `encoding` can read its input in such tiles.
 pub(crate) fn takes_tiles(encoding: Encoding, tiles: TileKind) -> bool {
     match encoding {
         Encoding::Dense => true,
         // Only AMX multiplies them in bf16.
         Encoding::Integer(_) => tiles == TileKind::Amx,
+        Encoding::W8A8 => false,
     }
 }
 
@@ -49,12 +60,14 @@ pub(crate) fn kernel_variant(encoding: Encoding) -> String {
     match encoding {
         Encoding::Dense => String::new(),
         Encoding::Integer(packing) => format!("_int{}", packing.bits),
+        Encoding::W8A8 => "_w8a8".into(),
     }
 }
 
 enum Encoded {
     Dense,
     Integer(IntegerLayout),
+    W8A8,
 }
 
 /// Where one matrix is, in vectors.
@@ -79,6 +92,7 @@ impl Placement {
                 let layout = IntegerLayout::new(weight, grid, packing, dtype);
                 (Encoded::Integer(layout), layout.panel_len())
             }
+            Encoding::W8A8 => (Encoded::W8A8, w8a8::panel_len(&grid)),
         };
         Self { weight, grid, encoded, first, panel_len }
     }
@@ -155,6 +169,7 @@ impl<F: Format> PackedWeights<F> {
                     Encoded::Integer(layout) => {
                         integer::load_panel(s, source, layout, panel, cast_slice_mut(out))
                     }
+                    Encoded::W8A8 => w8a8::load_panel(s, source, (*weight, grid), panel, out),
                 };
                 _ = outcome.map_err(|error| failure.set(error));
             })?;
@@ -215,6 +230,9 @@ impl<F: Format> PackedWeights<F> {
             }
             Encoded::Integer(layout) => {
                 integers.multiply(at, op.map(|_| IntegerMatrix { layout, vectors }), out)
+            }
+            Encoded::W8A8 => {
+                integers.multiply_w8a8(at, op.map(|_| W8A8Matrix { grid: placement.grid, vectors }), out)
             }
         }
     }

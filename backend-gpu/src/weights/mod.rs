@@ -2,6 +2,7 @@
 
 mod packing;
 mod stored;
+mod w8a8;
 
 use std::sync::Arc;
 

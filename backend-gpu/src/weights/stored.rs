@@ -4,10 +4,11 @@
 use std::ops::Range;
 
 use everyarch_backend_api::{
-    DType, Encoding, QuantisedRows, Result, Weight, WeightId, WeightKind, WeightReader,
+    DType, Encoding, QuantisedRows, Result, Weight, WeightId, WeightKind, WeightReader, w8a8,
 };
 
 use super::packing::{SLAB_ROWS, Slab, affine};
+use super::w8a8::{W8A8_SLAB_ROWS, W8A8Slab};
 use crate::abi::{LinearArguments, RandomCodesArguments, RandomMatrixArguments, stride_of};
 use crate::device::{Allocation, Modules, Queue};
 
@@ -22,6 +23,12 @@ pub(crate) struct MatrixFormat {
 
 impl MatrixFormat {
     pub(crate) const DENSE: Self = Self { suffix: "", bits: 16 };
+    pub(crate) const W8A8: Self = Self { suffix: "_w8a8", bits: 8 };
+
+    /// The 16-bit elements that a kernel takes a row of the input for.
+    pub(crate) fn input_stride(self, columns: usize) -> usize {
+        if self == Self::W8A8 { w8a8::padded(columns) / 2 } else { stride_of(columns) }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -29,6 +36,7 @@ enum Arrangement {
     /// Padded, in this format.
     Rows(DType),
     Slabs(Slab),
+    W8A8(W8A8Slab),
 }
 
 /// One weight's form on the device.
@@ -53,6 +61,7 @@ impl Stored {
             None => Arrangement::Rows(DType::F32),
             Some(Encoding::Dense) => Arrangement::Rows(dtype),
             Some(Encoding::Integer(packing)) => Arrangement::Slabs(Slab::new(packing, weight.columns)),
+            Some(Encoding::W8A8) => Arrangement::W8A8(W8A8Slab::new(weight.columns)),
         };
         Self { weight, dtype, arrangement }
     }
@@ -62,6 +71,7 @@ impl Stored {
         match self.arrangement {
             Arrangement::Rows(format) => (1, stride_of(self.weight.columns) * format.size()),
             Arrangement::Slabs(slab) => (SLAB_ROWS, slab.bytes),
+            Arrangement::W8A8(slab) => (W8A8_SLAB_ROWS, slab.bytes),
         }
     }
 
@@ -75,16 +85,21 @@ impl Stored {
             Arrangement::Rows(_) => MatrixFormat::DENSE,
             Arrangement::Slabs(slab) if slab.packing.bits == 4 => MatrixFormat { suffix: "_int4", bits: 4 },
             Arrangement::Slabs(_) => MatrixFormat { suffix: "_int8", bits: 8 },
+            Arrangement::W8A8(_) => MatrixFormat::W8A8,
         }
     }
 
     /// Those of `Linear`'s arguments that describe the weight.
     pub(crate) fn linear_arguments(self) -> LinearArguments {
-        let Arrangement::Slabs(slab) = self.arrangement else { return LinearArguments::default() };
+        let (bytes, code_bytes, groups_per_step) = match self.arrangement {
+            Arrangement::Rows(_) => (0, 0, 0),
+            Arrangement::Slabs(slab) => (slab.bytes, slab.code_bytes, slab.groups_per_step()),
+            Arrangement::W8A8(slab) => (slab.bytes, slab.code_bytes, 0),
+        };
         LinearArguments {
-            slab_chunks: (slab.bytes / 16) as u32,
-            code_chunks: (slab.code_bytes / 16) as u32,
-            groups_per_step: slab.groups_per_step(),
+            slab_chunks: (bytes / 16) as u32,
+            code_chunks: (code_bytes / 16) as u32,
+            groups_per_step,
             ..Default::default()
         }
     }
@@ -117,6 +132,7 @@ impl Stored {
                 reader.read_quantised(id, rows, QuantisedRows { codes, zeros, scales })?;
                 slab.pack(&QuantisedRows { codes, zeros, scales }, self.dtype, out);
             }
+            Arrangement::W8A8(slab) => slab.read(reader, (id, rows), out)?,
         }
         Ok(())
     }
@@ -131,6 +147,14 @@ impl Stored {
     ) -> Result<()> {
         let Self { weight: Weight { kind, rows, columns, .. }, dtype, arrangement } = self;
         let (out, bound) = (place.pointer(), (3.0 / columns as f32).sqrt());
+        let random_codes = |queue: &mut Queue, code_bytes: usize, affine| {
+            let (slab_rows, slab_bytes) = self.band();
+            let (slab_words, code_words) = ((slab_bytes / 4) as u32, (code_bytes / 4) as u32);
+            let arguments = RandomCodesArguments { out, slab_words, code_words, seed, affine };
+            let grid = [rows.div_ceil(slab_rows), 1, 1];
+            // SAFETY: the allocation has this many slabs.
+            unsafe { queue.launch(&modules.get("random_codes", dtype)?, grid, &arguments) }
+        };
         match (kind, arrangement) {
             (WeightKind::Gain | WeightKind::Bias, _) => {
                 let mut values = vec![f32::from(kind == WeightKind::Gain); columns];
@@ -144,16 +168,10 @@ impl Stored {
             }
             (_, Arrangement::Slabs(slab)) => {
                 let zero = 1 << (slab.packing.bits - 1);
-                let arguments = RandomCodesArguments {
-                    out,
-                    slab_words: (slab.bytes / 4) as u32,
-                    code_words: (slab.code_bytes / 4) as u32,
-                    seed,
-                    affine: affine(dtype, bound / f32::from(zero), zero),
-                };
-                let grid = [rows.div_ceil(SLAB_ROWS), 1, 1];
-                // SAFETY: the allocation has this many slabs.
-                unsafe { queue.launch(&modules.get("random_codes", dtype)?, grid, &arguments) }
+                random_codes(queue, slab.code_bytes, affine(dtype, bound / f32::from(zero), zero))
+            }
+            (_, Arrangement::W8A8(slab)) => {
+                random_codes(queue, slab.code_bytes, w8a8::random_scale(columns).to_bits())
             }
         }
     }

@@ -20,6 +20,8 @@ pub enum Quantization {
     Int8,
     /// Rounds a 16-bit checkpoint to 4 bits as it loads.
     Int4,
+    /// Rounds any checkpoint to 8 bits as it loads, and activations too, so that matmuls run in integers.
+    W8A8,
     /// Insists that the checkpoint is GPTQ, which is found without being asked for.
     Gptq,
     /// Insists that the checkpoint is AWQ, which is found without being asked for.
@@ -27,10 +29,10 @@ pub enum Quantization {
 }
 
 impl Quantization {
-    /// What a 16-bit checkpoint is rounded to.
+    /// What a 16-bit checkpoint is rounded to: in W8A8, only its experts.
     pub(crate) fn rounding(self) -> Option<Packing> {
         match self {
-            Self::Int8 => Some(Packing { bits: 8, group: 128 }),
+            Self::Int8 | Self::W8A8 => Some(Packing { bits: 8, group: 128 }),
             Self::Int4 => Some(Packing { bits: 4, group: 64 }),
             Self::Gptq | Self::Awq => None,
         }
@@ -42,6 +44,7 @@ impl fmt::Display for Quantization {
         f.pad(match self {
             Self::Int8 => "int8",
             Self::Int4 => "int4",
+            Self::W8A8 => "w8a8",
             Self::Gptq => "gptq",
             Self::Awq => "awq",
         })

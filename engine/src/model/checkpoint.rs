@@ -152,14 +152,19 @@ impl Checkpoint {
 
     /// In words, how `program`'s matrices are quantised. A settings file alone does not make them so.
     pub(crate) fn describe(&self, placement: Placement, program: &Program) -> Option<String> {
+        if placement.w8a8 {
+            return Some(Quantization::W8A8.to_string());
+        }
         program.weights().find(|(_, weight)| matches!(weight.encoding(), Some(Encoding::Integer(_))))?;
         let rounded = placement.rounding.map(|packing| format!("int{} g{}", packing.bits, packing.group));
         rounded.or_else(|| self.packed.as_ref().map(PackedFormat::to_string))
     }
 
     pub(crate) fn placement(&self, dtype: DType, ranks: usize, options: &EngineOptions) -> Result<Placement> {
-        let rounding = options.quantization.and_then(Quantization::rounding);
-        if let Some(wanted) = options.quantization {
+        let rounding =
+            options.quantization.and_then(Quantization::rounding).filter(|_| self.packed.is_none());
+        let w8a8 = options.quantization == Some(Quantization::W8A8);
+        if let Some(wanted) = options.quantization.filter(|_| !w8a8) {
             let refuse = |is: &dyn std::fmt::Display| {
                 Error::new(
                     ErrorKind::Invalid,
@@ -180,7 +185,7 @@ impl Checkpoint {
                 _ => {}
             }
         }
-        Ok(Placement { dtype, ranks, rounding, kv_format: options.kv_format })
+        Ok(Placement { dtype, ranks, rounding, w8a8, kv_format: options.kv_format })
     }
 
     fn expected(&self) -> Expected<'_> {

@@ -139,7 +139,13 @@ impl Config {
         let mut this = Self { file, family, shape, positions, is_nested };
 
         // The family reads its own keys as it builds. One build checks them, and shows its layers' shapes.
-        let placement = Placement { dtype: DType::F32, ranks: 1, rounding: None, kv_format: KvFormat::Model };
+        let placement = Placement {
+            dtype: DType::F32,
+            ranks: 1,
+            rounding: None,
+            w8a8: false,
+            kv_format: KvFormat::Model,
+        };
         let model = super::shard(&this, &Expected { format: None, tied: true }, placement, 0)?;
         this.shape.context = model.context.unwrap_or(positions);
         this.shape.kv_groups = model.program.kv_groups().to_vec();

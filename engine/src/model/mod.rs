@@ -41,6 +41,8 @@ pub(crate) struct Placement {
     pub(crate) ranks: usize,
     /// What the layers' matrices are rounded to.
     pub(crate) rounding: Option<Packing>,
+    /// Whether those that are not experts are in W8A8 instead.
+    pub(crate) w8a8: bool,
     pub(crate) kv_format: KvFormat,
 }
 

@@ -39,12 +39,13 @@ pub(crate) fn quantization(text: &str) -> Result<Quantization, &'static str> {
     match text.to_ascii_lowercase().as_str() {
         "int8" => Ok(Quantization::Int8),
         "int4" => Ok(Quantization::Int4),
+        "w8a8" => Ok(Quantization::W8A8),
         "gptq" | "gptq_marlin" => Ok(Quantization::Gptq),
         "awq" | "awq_marlin" => Ok(Quantization::Awq),
         name if name.contains("fp8") => {
             Err("fp8 is not supported; use --quantization int8, which is as small")
         }
-        _ => Err("give int8, int4, gptq, gptq_marlin, awq or awq_marlin"),
+        _ => Err("give int8, int4, w8a8, gptq, gptq_marlin, awq or awq_marlin"),
     }
 }
 

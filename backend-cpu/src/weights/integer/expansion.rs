@@ -11,6 +11,7 @@ use crate::matmul::handover::FEWEST_ROWS;
 use crate::matmul::{Matmul, Workplace};
 use crate::simd::{Amx, LANES, Lanes, Simd};
 use crate::weights::PanelGrid;
+use crate::weights::w8a8::W8A8Matrix;
 
 const _: () = assert!(GROUP_ALIGNMENT.is_multiple_of(Amx::TERMS), "a run has one scale for each row");
 
@@ -38,6 +39,19 @@ impl<S: Simd> Multiplier for Expanding<S> {
 
     fn burst(&self) -> usize {
         self.s.amx().burst()
+    }
+
+    fn multiply_w8a8(
+        &self,
+        at: Workplace<'_>,
+        op: Matmul<'_, W8A8Matrix<'_>>,
+        out: &mut [f32],
+    ) -> Result<()> {
+        self.few_rows.multiply_w8a8(at, op, out)
+    }
+
+    fn burst_w8a8(&self) -> usize {
+        self.few_rows.burst_w8a8()
     }
 }
 

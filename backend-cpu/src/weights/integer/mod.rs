@@ -25,7 +25,7 @@ use everyarch_backend_api::{DType, GROUP_ALIGNMENT, Packing, QuantisedRows, Resu
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::expansion::on_amx;
 pub(crate) use self::multiplier::{Multiplier, in_floats, in_integers};
-pub(super) use self::product::SCRATCH;
+pub(super) use self::product::{SCRATCH, prefetch_pair};
 use super::PanelGrid;
 use crate::simd::{LANES, Lanes, Simd};
 

@@ -11,6 +11,7 @@ use super::floats::Floats;
 use super::product::{Products, Quantised};
 use crate::matmul::{Matmul, Workplace};
 use crate::simd::Simd;
+use crate::weights::w8a8::{self, W8A8Matrix};
 
 /// Runs a quantised `Linear`. It is chosen apart from the other ops' instructions, so that they are not
 /// compiled again for a level that changes only this.
@@ -19,6 +20,11 @@ pub(crate) trait Multiplier: Send + Sync {
 
     /// A burst of its fastest products, for [`crate::peaks::measure`].
     fn burst(&self) -> usize;
+
+    fn multiply_w8a8(&self, at: Workplace<'_>, op: Matmul<'_, W8A8Matrix<'_>>, out: &mut [f32])
+    -> Result<()>;
+
+    fn burst_w8a8(&self) -> usize;
 }
 
 struct With<S, P>(S, PhantomData<fn() -> P>);
@@ -30,6 +36,19 @@ impl<S: Simd, P: Products> Multiplier for With<S, P> {
 
     fn burst(&self) -> usize {
         P::burst(self.0)
+    }
+
+    fn multiply_w8a8(
+        &self,
+        at: Workplace<'_>,
+        op: Matmul<'_, W8A8Matrix<'_>>,
+        out: &mut [f32],
+    ) -> Result<()> {
+        w8a8::multiply(self.0, at, op, out)
+    }
+
+    fn burst_w8a8(&self) -> usize {
+        w8a8::burst(self.0)
     }
 }
 

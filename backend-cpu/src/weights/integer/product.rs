@@ -190,7 +190,7 @@ const fn direct_rows<S: Simd>() -> usize {
 
 /// Prefetches two vectors for the two that are read `at`, so that reading a run of memory fetches all of a later one.
 #[inline(always)]
-pub(super) fn prefetch_pair<S: Simd>(s: S, reading: Reading, at: *const Lanes) {
+pub(crate) fn prefetch_pair<S: Simd>(s: S, reading: Reading, at: *const Lanes) {
     const PAIR: usize = 2 * size_of::<Lanes>();
     const PAGE: usize = 4096;
     const BLOCK: usize = PAGE_STREAMS * PAGE;

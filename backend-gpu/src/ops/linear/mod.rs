@@ -2,6 +2,7 @@
 
 mod library;
 mod planner;
+mod rounding;
 mod tuning;
 pub(crate) mod wgmma;
 
@@ -13,6 +14,7 @@ use everyarch_backend_api::{Error, ErrorKind, Form, Op, OpKind, Program, Result,
 use self::library::Blas;
 pub(crate) use self::planner::{Choice, FEW_ROWS};
 use self::planner::{LINEAR_VARIABLE, LinearPlan, LinearPlanner, Product, ROW_CLASSES};
+use self::rounding::Rounding;
 use self::wgmma::Wgmma;
 use crate::abi::LinearArguments;
 use crate::activation;
@@ -46,7 +48,9 @@ pub(super) fn lower(op: Linear, cx: &mut Lowering<'_>) -> Result<Lowered> {
         activation: activation.unwrap_or_default(),
         ..Stored::of(program.weight(op.weight), program.dtype()).linear_arguments()
     };
-    let matmul = Matmul { op, product, arguments, rows: out.rows, row_bytes: [input, out].map(row_bytes) };
+    let rounding = Rounding::of(op, cx)?;
+    let matmul =
+        Matmul { op, product, arguments, rounding, rows: out.rows, row_bytes: [input, out].map(row_bytes) };
     cx.state::<Matmuls>()?.all.push(matmul);
     let launch =
         move |launcher: &mut Launcher<'_>| launcher.states.get::<Matmuls>().launch(launcher, &matmul);
@@ -60,6 +64,7 @@ struct Matmul {
     product: Product,
     /// With K in one part.
     arguments: LinearArguments,
+    rounding: Option<Rounding>,
     rows: Rows,
     /// Of the input and of the output.
     row_bytes: [usize; 2],
@@ -82,6 +87,7 @@ impl Matmul {
 
     fn launch(&self, launcher: &mut Launcher<'_>, rows: usize, plan: LinearPlan) -> Result<()> {
         self.bands(rows, plan.launch_rows).try_for_each(|band| {
+            let band = self.rounding.map_or(Ok(band), |rounding| rounding.launch(launcher, band))?;
             let row_tiles = (band.rows as usize).div_ceil(plan.kernel.rows());
             let arguments =
                 LinearArguments { row_tiles: row_tiles as u32, splits: plan.splits as u32, ..band };

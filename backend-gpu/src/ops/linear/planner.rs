@@ -7,7 +7,7 @@ use everyarch_backend_api::ops::Linear;
 use everyarch_backend_api::{Activation, Form, OpKind, Precision, Program, Result};
 
 use super::wgmma::{self, Wgmma};
-use crate::abi::{ROW_ALIGNMENT, stride_of};
+use crate::abi::ROW_ALIGNMENT;
 use crate::device::Kernel;
 use crate::lowering::{Lowering, stored_shape};
 use crate::setting;
@@ -53,7 +53,7 @@ impl Product {
     }
 
     pub(super) fn steps(&self) -> usize {
-        stride_of(self.depth) / ROW_ALIGNMENT as usize
+        self.format.input_stride(self.depth) / ROW_ALIGNMENT as usize
     }
 
     pub(super) fn weight_rows(&self) -> usize {
@@ -83,6 +83,7 @@ impl fmt::Display for Product {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}x{}x{} {}-bit", self.rows, self.columns, self.depth, self.format.bits)?;
         let marks = [
+            (self.format == MatrixFormat::W8A8, " w8a8"),
             (self.gated, " gated"),
             (self.biased, " biased"),
             (self.activated, " activated"),

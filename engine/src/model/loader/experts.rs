@@ -3,7 +3,7 @@
 use everyarch_backend_api::ops::Mlps;
 use everyarch_backend_api::{NO_COLUMN, Packing, Result, WeightId};
 
-use super::{Loader, arrange, rows_of};
+use super::{Loader, arrange, encoding_of, rows_of};
 use crate::checkpoint::{Grouping, Part, Picks, Recipe};
 
 impl Loader<'_> {
@@ -38,8 +38,8 @@ impl Loader<'_> {
             ]
         });
         Ok(Mlps {
-            gate_up: self.matrices(count, rows, gate_up, gate_up_packing),
-            down: self.matrices(count, hidden, down, down_packing),
+            gate_up: self.matrices(count, rows, gate_up, encoding_of(gate_up_packing)),
+            down: self.matrices(count, hidden, down, encoding_of(down_packing)),
             biases,
         })
     }

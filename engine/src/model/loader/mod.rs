@@ -8,7 +8,7 @@ use std::ops::Range;
 use everyarch_backend_api::ops::Epilogue;
 use everyarch_backend_api::{
     Activation, Encoding, ErrorKind, GROUP_ALIGNMENT, KvFormat, NO_COLUMN, Packing, Precision,
-    ProgramBuilder, Rank, Result, Value, WeightId,
+    ProgramBuilder, Rank, Result, Value, WeightId, w8a8,
 };
 
 use super::config::Config;
@@ -67,6 +67,7 @@ pub(crate) struct Loader<'a> {
     /// See [`Model::context`].
     pub(super) context: Cell<Option<usize>>,
     rounding: Option<Packing>,
+    w8a8: bool,
     inputs: Cell<usize>,
     recipes: RefCell<Vec<Recipe>>,
     widened: RefCell<Vec<String>>,
@@ -79,11 +80,23 @@ impl<'a> Loader<'a> {
         placement: Placement,
         index: usize,
     ) -> Self {
-        let Placement { dtype, ranks, rounding, kv_format } = placement;
+        let Placement { dtype, ranks, rounding, w8a8, kv_format } = placement;
         let rank = Rank { index, count: ranks };
         let (program, split) = (ProgramBuilder::for_rank(dtype, rank), Split(rank));
         let (context, inputs, recipes, widened) = Default::default();
-        Self { program, config, split, kv_format, inventory, context, rounding, inputs, recipes, widened }
+        Self {
+            program,
+            config,
+            split,
+            kv_format,
+            inventory,
+            context,
+            rounding,
+            w8a8,
+            inputs,
+            recipes,
+            widened,
+        }
     }
 
     pub(super) fn finish(self) -> Result<Model> {
@@ -114,7 +127,7 @@ impl<'a> Loader<'a> {
 
     /// The rank's columns of an embedding table, which is never kept packed.
     pub(super) fn table(&self, module: &str, shape: [usize; 2]) -> WeightId {
-        self.matrix(vec![Part::whole(module, shape)], self.split.padded(shape[1]), None)
+        self.matrix(vec![Part::whole(module, shape)], self.split.padded(shape[1]), Encoding::Dense)
     }
 
     /// The rank's rows of the output matrix. It is not rounded at load, because every logit would feel its
@@ -135,21 +148,25 @@ impl<'a> Loader<'a> {
         columns: Range<usize>,
         bias: bool,
     ) -> Result<Projection> {
-        let mut projection = self.stack(parts.clone(), columns, self.rounding)?;
+        let mut projection = match self.w8a8 {
+            true => self.matrix(parts.clone(), Picks::Run(columns), Encoding::W8A8).into(),
+            false => self.stack(parts.clone(), columns, self.rounding)?,
+        };
         projection.epilogue.bias = bias.then(|| self.bias(parts));
         Ok(projection)
     }
 
     /// The same for small matrices that steer the rest, such as a router. They are never kept packed.
     pub(super) fn unrounded(&self, parts: Vec<Part>, bias: bool) -> Projection {
-        let mut projection = Projection::from(self.matrix(parts.clone(), parts[0].columns.clone(), None));
+        let mut projection =
+            Projection::from(self.matrix(parts.clone(), parts[0].columns.clone(), Encoding::Dense));
         projection.epilogue.bias = bias.then(|| self.bias(parts));
         projection
     }
 
     /// Whether one [projection](Self::projection) would keep each of `parts` as it is stored.
     pub(super) fn can_stack_exactly(&self, parts: &[Part]) -> Result<bool> {
-        Ok(self.rounding.is_none() && self.groupings(parts)?.len() == 1)
+        Ok(self.rounding.is_none() && !self.w8a8 && self.groupings(parts)?.len() == 1)
     }
 
     /// A rank's part of a gated MLP: gate and up stacked, and down. `gate_up` gives the parts that hold some
@@ -164,11 +181,17 @@ impl<'a> Loader<'a> {
         bias: bool,
     ) -> Result<[Projection; 2]> {
         let [hidden, width] = down.shape;
-        let grouping = self.grouping(&down)?;
-        let (all, stride) = self.inner_order(grouping.as_ref(), width);
-        let (inner, packing) = arrange(grouping, all.slice(self.split.aligned(width, stride)), self.rounding);
+        let (inner, encoding) = if self.w8a8 {
+            (Picks::Run(self.split.aligned(width, w8a8::BLOCK)), Encoding::W8A8)
+        } else {
+            let grouping = self.grouping(&down)?;
+            let (all, stride) = self.inner_order(grouping.as_ref(), width);
+            let (inner, packing) =
+                arrange(grouping, all.slice(self.split.aligned(width, stride)), self.rounding);
+            (inner, encoding_of(packing))
+        };
         let gate_up = self.projection(gate_up(&inner).into(), 0..hidden, bias)?;
-        let mut projection = Projection::from(self.matrix(vec![down.clone()], inner, packing));
+        let mut projection = Projection::from(self.matrix(vec![down.clone()], inner, encoding));
         projection.epilogue.bias = (bias && self.split.adds_bias()).then(|| self.bias(vec![down]));
         Ok([gate_up, projection])
     }
@@ -217,7 +240,11 @@ impl<'a> Loader<'a> {
         self.note_widening(packing, &groupings, &parts[0]);
         let place = |column: Option<usize>| column.map_or(NO_COLUMN, |column| (column - input.start) as u32);
         let order = matches!(columns, Picks::List(_)).then(|| columns.iter().map(place).collect());
-        Ok(Projection { weight: self.matrix(parts, columns, packing), epilogue: Epilogue::NONE, order })
+        Ok(Projection {
+            weight: self.matrix(parts, columns, encoding_of(packing)),
+            epilogue: Epilogue::NONE,
+            order,
+        })
     }
 
     /// Records a stack that its files have packed, but that gets no `packing`.
@@ -227,18 +254,21 @@ impl<'a> Loader<'a> {
         }
     }
 
-    fn matrix(&self, mut parts: Vec<Part>, columns: Picks, packing: Option<Packing>) -> WeightId {
+    fn matrix(&self, mut parts: Vec<Part>, columns: Picks, encoding: Encoding) -> WeightId {
         parts.iter_mut().for_each(|part| part.columns = columns.clone());
-        self.matrices(1, rows_of(&parts), parts, packing)
+        self.matrices(1, rows_of(&parts), parts, encoding)
     }
 
     /// `count` matrices that have `rows` each.
-    fn matrices(&self, count: usize, rows: usize, parts: Vec<Part>, packing: Option<Packing>) -> WeightId {
-        let encoding = packing.map_or(Encoding::Dense, Encoding::Integer);
+    fn matrices(&self, count: usize, rows: usize, parts: Vec<Part>, encoding: Encoding) -> WeightId {
         let id = self.program.stacked(count, rows, parts[0].columns.len(), encoding);
         self.recipes.borrow_mut().push(Recipe { parts, offset: 0.0 });
         id
     }
+}
+
+fn encoding_of(packing: Option<Packing>) -> Encoding {
+    packing.map_or(Encoding::Dense, Encoding::Integer)
 }
 
 fn rows_of(parts: &[Part]) -> usize {
