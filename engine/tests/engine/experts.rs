@@ -212,7 +212,7 @@ fn mixture(program: &Program) -> Mixture {
 }
 
 /// Those of the routed experts' gate and up, and of their down.
-fn encodings(program: &Program) -> [Encoding; 2] {
+pub(crate) fn encodings(program: &Program) -> [Encoding; 2] {
     let routed = mixture(program).routed;
     [routed.gate_up, routed.down].map(|id| program.weight(id).encoding().unwrap())
 }

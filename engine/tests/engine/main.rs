@@ -20,6 +20,7 @@ mod states;
 mod streaming;
 mod tokenizing;
 mod torch;
+mod w8a8;
 mod windows;
 
 #[track_caller]

@@ -12,8 +12,8 @@ use crate::packing::{Format, Layout};
 use crate::small::{Files, distance, logprobs, model};
 
 const GPTQ: Format = Format { layout: Layout::Gptq, bits: 4, group: 128, order: None, has_g_idx: true };
-const ACT_ORDER: Format = Format { order: Some(7), ..GPTQ };
-const AWQ: Format = Format { layout: Layout::Awq, has_g_idx: false, ..GPTQ };
+pub(crate) const ACT_ORDER: Format = Format { order: Some(7), ..GPTQ };
+pub(crate) const AWQ: Format = Format { layout: Layout::Awq, has_g_idx: false, ..GPTQ };
 
 fn settings(format: Format) -> Value {
     let Format { layout, bits, group, order, .. } = format;
@@ -28,11 +28,11 @@ fn settings(format: Format) -> Value {
     }
 }
 
-fn layers_in(format: Format) -> [Files; 2] {
+pub(crate) fn layers_in(format: Format) -> [Files; 2] {
     model(|module| module.ends_with("proj").then_some(format))
 }
 
-fn save(files: &Files, format: Format) -> Folder {
+pub(crate) fn save(files: &Files, format: Format) -> Folder {
     files.save(json!({ "quantization_config": settings(format) }))
 }
 
