@@ -1,7 +1,9 @@
 #!/usr/bin/env python3
 """Measures what each quantised mode costs in perplexity, by scoring a text through `everyarch serve`.
 
-The text is cut into windows that do not overlap. Every token but a window's first is scored.
+The text is cut into windows that do not overlap. Every token but a window's first is scored. The KL
+divergence is from the 16-bit model. The server names only the likeliest tokens, so the rest count as one, which can
+only lower it.
 """
 
 import argparse
@@ -9,11 +11,19 @@ import math
 import shlex
 import statistics
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 from serving import BINARY, Server, serve
 
-MODES = ["--quantization int8", "--quantization int4", "--kv-cache-dtype int8"]
+MODES = ["--quantization int8", "--quantization w8a8", "--quantization int4", "--kv-cache-dtype int8"]
+ALTERNATIVES = 20
+
+
+@dataclass
+class Score:
+    logprob: float
+    likeliest: dict[str, float]
 
 
 def cut_windows(server: Server, text: str, length: int, count: int) -> list[list[int]]:
@@ -29,19 +39,33 @@ def cut_windows(server: Server, text: str, length: int, count: int) -> list[list
     return [(start + tokens[i * stride :])[:length] for i in range(count)]
 
 
-def score(server: Server, window: list[int]) -> list[float]:
-    body = {"prompt": window, "echo": True, "logprobs": 0, "max_tokens": 0}
+def score(server: Server, window: list[int]) -> list[Score]:
+    body = {"prompt": window, "echo": True, "logprobs": ALTERNATIVES, "max_tokens": 0}
+    body["return_tokens_as_token_ids"] = True
     logprobs = server.ask("/v1/completions", body)["choices"][0]["logprobs"]
-    return [float(logprob) for logprob in logprobs["token_logprobs"][1:]]
+    return list(map(Score, logprobs["token_logprobs"][1:], logprobs["top_logprobs"][1:]))
 
 
-def table_row(name: str, logprobs: list[float], baseline: list[float]) -> str:
-    losses = [base - logprob for base, logprob in zip(baseline, logprobs, strict=True)]
+def divergence(base: Score, other: Score) -> float:
+    shared = base.likeliest.keys() & other.likeliest.keys()
+    p, q = ([math.exp(score.likeliest[token]) for token in shared] for score in (base, other))
+    for side in (p, q):
+        # Logprobs are f32, so a smaller rest is only their rounding.
+        side.append(max(1 - math.fsum(side), 1e-6))
+    return sum(a * math.log(a / b) for a, b in zip(p, q, strict=True) if a and b)
+
+
+def perplexity(scores: list[Score]) -> float:
+    return math.exp(-statistics.fmean(score.logprob for score in scores))
+
+
+def table_row(name: str, scores: list[Score], baseline: list[Score]) -> str:
+    losses = [base.logprob - score.logprob for base, score in zip(baseline, scores, strict=True)]
     cost = math.expm1(statistics.fmean(losses))
     error = (1 + cost) * statistics.pstdev(losses) / math.sqrt(len(losses))
-    perplexity = math.exp(-statistics.fmean(logprobs))
     change = statistics.fmean(map(abs, losses))
-    return f"| {name} | {perplexity:.3f} | {cost:+.2%} ± {error:.2%} | {change:.3f} |"
+    kl = statistics.fmean(map(divergence, baseline, scores))
+    return f"| {name} | {perplexity(scores):.3f} | {cost:+.2%} ± {error:.2%} | {change:.3f} | {kl:.4f} |"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -74,15 +98,15 @@ def main() -> None:
 
     with serve(args.everyarch, args.model, ["--device", args.device]) as server:
         windows = cut_windows(server, text, args.window_len, args.windows)
-        baseline = [logprob for window in windows for logprob in score(server, window)]
+        baseline = [token for window in windows for token in score(server, window)]
     print(f"{args.model} on {args.text.name}: {len(baseline)} tokens scored\n")
-    print("| mode | perplexity | cost ± standard error | mean change in a logprob |")
-    print("|---|---|---|---|")
-    print(f"| 16-bit | {math.exp(-statistics.fmean(baseline)):.3f} | | |", flush=True)
+    print("| mode | perplexity | cost ± standard error | mean change in a logprob | KL divergence |")
+    print("|---|---|---|---|---|")
+    print(f"| 16-bit | {perplexity(baseline):.3f} | | | |", flush=True)
     for mode in args.mode or MODES:
         with serve(args.everyarch, args.model, ["--device", args.device, *shlex.split(mode)]) as server:
-            logprobs = [logprob for window in windows for logprob in score(server, window)]
-        print(table_row(f"`{mode}`", logprobs, baseline), flush=True)
+            scores = [token for window in windows for token in score(server, window)]
+        print(table_row(f"`{mode}`", scores, baseline), flush=True)
 
 
 if __name__ == "__main__":
