@@ -30,18 +30,20 @@ struct RoundRows {
     using Arguments = RoundRowsArguments;
     using Values = float[OWN];
 
+    // A column is negated if its bits have an odd number of pairs of adjacent ones.
+    DEVICE static u32 odd_pairs(u32 column) { return __builtin_popcount(column & column >> 1) % 2; }
+
     // The whole warp must come here. Columns past the end are zeros.
     DEVICE static void rotate(const Arguments& a, u32 first, Values& values) {
         u32 stride = stride_of(a.width);
         const Chunk* from = a.input + (u64(arch::block_x()) * stride + first) / 8;
         UNROLL for (int half = 0; half < 2; ++half) {
             Chunk chunk = first < stride ? from[half] : Chunk{};
-            // A column's sign is the parity of its pairs of adjacent ones.
-            u32 eight = first % ROTATED_COLUMNS + 8 * half,
-                upper_pairs = __builtin_popcount(eight & eight >> 1);
+            // Pairs above a column's lowest three bits are the same throughout a chunk.
+            chunk ^= odd_pairs(first % ROTATED_COLUMNS + 8 * half) * 0x80008000;
             UNROLL for (int i = 0; i < 8; ++i) {
-                u32 column = 8 * half + i, pairs = upper_pairs + __builtin_popcount(column & column >> 1);
-                values[column] = from_bits(bits_of(Format::widen(chunk[i / 2] >> i % 2 * 16)) ^ pairs << 31);
+                float value = Format::widen(chunk[i / 2] >> i % 2 * 16);
+                values[8 * half + i] = odd_pairs(8 * half + i) ? -value : value;
             }
         }
         UNROLL for (int distance = 1; distance < OWN; distance *= 2) {
