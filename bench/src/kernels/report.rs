@@ -63,6 +63,7 @@ impl Line {
         let seconds = Summary::of(times.clone()).map_or(0.0, |summary| summary.p50);
         let bytes = members.iter().map(|&op| costs[op].bytes()).sum();
         let operations = members.iter().map(|&op| costs[op].operations).sum();
+        let int8 = members.iter().map(|&op| costs[op].int8_operations).sum();
         let share = |work: f64, rate: f64| work / rate / seconds;
         Self {
             name: name.into(),
@@ -76,7 +77,7 @@ impl Line {
             matrix_share: rates
                 .operations_per_second
                 .filter(|_| operations > 0.0)
-                .map(|rate| share(operations, rate)),
+                .map(|rate| share(rates.as_16_bit(operations, int8), rate)),
         }
     }
 }
@@ -172,7 +173,12 @@ mod tests {
     #[test]
     fn shares_come_from_the_median_run() {
         let cost = Cost { weight_bytes: 100.0, operations: 1000.0, ..Cost::default() };
-        let rates = Rates { source: "", bytes_per_second: 100.0, operations_per_second: Some(2000.0) };
+        let rates = Rates {
+            source: "",
+            bytes_per_second: 100.0,
+            operations_per_second: Some(2000.0),
+            int8_speedup: 1.0,
+        };
         let runs = [vec![1.0, 1.0], vec![3.0, 1.0], vec![90.0, 1.0]];
         let line = Line::new("", 1, &[0, 1], &[cost; 2], &runs, &rates);
         assert_eq!((line.microseconds, line.bandwidth_share, line.matrix_share), (4e6, 0.5, Some(0.25)));

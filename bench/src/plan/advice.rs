@@ -118,6 +118,13 @@ pub(super) fn suggest(
             options.quantization = Some(Quantization::Int4);
         }));
     }
+    if deployment.floors.rates.int8_speedup > 1.0
+        && deployment.options.quantization != Some(Quantization::W8A8)
+    {
+        advice.extend(with("W8A8", "--quantization w8a8", |options| {
+            options.quantization = Some(Quantization::W8A8)
+        }));
+    }
     advice.sort_by(|a, b| b.score.total_cmp(&a.score));
     advice
 }

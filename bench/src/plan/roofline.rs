@@ -132,9 +132,16 @@ impl Roofline {
         let (assumed, mut work) = (&self.assumed, Work::default());
         [work.tokens, work.outputs] = [launches.rows as u64; 2];
         let totals = self.floors.cost.totals_of(launches.ops.clone(), &work);
-        let computing = totals.matmul_operations / (self.operations_per_second * assumed.matrix);
+        let computing =
+            self.floors.rates.matmul_operations(&totals) / (self.operations_per_second * assumed.matrix);
+        // A W8A8 matmul's input is first read in 16 bits and written in 8.
+        let program = self.floors.cost.program();
+        let rounded = match program.ops()[launches.ops.start] {
+            Op::Linear(op) if totals.int8_operations > 0.0 => launches.rows * program.shape(op.input).width,
+            _ => 0,
+        };
         let device = self.reading(totals.weight_bytes).max(computing / launches.useful)
-            + self.reading(totals.elementwise_bytes)
+            + self.reading(totals.elementwise_bytes + 3.0 * rounded as f64)
             + launches.count as f64 * assumed.microseconds_per_op / 1e6;
         let sending =
             |link| assumed.microseconds_per_collective / 1e6 + link_floor(&totals, link) / assumed.link;

@@ -71,7 +71,10 @@ impl Floors {
     /// Seconds for a prompt's arithmetic, if the device's rate of it is known.
     pub fn prefill(&self, tokens: usize) -> Option<f64> {
         let totals = self.cost.totals(Steps::one(Work::sequence(0, tokens, 1, self.cost.window())));
-        Some((totals.matmul_operations + totals.attention_operations) / self.rates.operations_per_second?)
+        Some(
+            (self.rates.matmul_operations(&totals) + totals.attention_operations)
+                / self.rates.operations_per_second?,
+        )
     }
 
     /// Seconds for a step with a token of each of `sequences`, which then have `context` tokens.
@@ -92,7 +95,8 @@ impl Floors {
             arithmetic += computing;
             0.0
         };
-        let weights = totals.weight_bytes * per_byte(totals.weight_bytes, totals.matmul_operations);
+        let weights =
+            totals.weight_bytes * per_byte(totals.weight_bytes, self.rates.matmul_operations(&totals));
         let mixing = per_byte(totals.cache_bytes + totals.state_bytes, totals.attention_operations);
         FloorParts {
             weights,
@@ -114,7 +118,7 @@ impl Floors {
             rates: self.rates,
             token_ms: reading(token(1).weight_bytes + token(1).state_bytes),
             token_ms_per_context_token: reading(full.cache_bytes),
-            prompt_ms_per_token: computing(token(0).matmul_operations + recurrent),
+            prompt_ms_per_token: computing(self.rates.matmul_operations(&token(0)) + recurrent),
             prompt_ms_per_token_squared: computing(full.attention_operations / 2.0),
             sliding_window: self.cost.window(),
             token_ms_per_window_token: reading(window.cache_bytes),

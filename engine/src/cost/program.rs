@@ -50,6 +50,8 @@ pub struct Totals {
     pub weight_bytes: f64,
     /// The arithmetic of ops that read weights.
     pub matmul_operations: f64,
+    /// The part of it that is on 8-bit integers.
+    pub int8_operations: f64,
     /// What attention reads.
     pub cache_bytes: f64,
     /// What recurrent layers read and write.
@@ -83,6 +85,7 @@ impl Group {
         } else if self.key.weight_bytes > 0.0 {
             totals.weight_bytes += calls * cost.weight_bytes;
             totals.matmul_operations += calls * cost.operations;
+            totals.int8_operations += calls * cost.int8_operations;
         } else {
             let is_state = self.op.kind() == OpKind::DeltaRule;
             *if is_state { &mut totals.state_bytes } else { &mut totals.cache_bytes } +=

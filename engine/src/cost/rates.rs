@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use everyarch_backend_api::{DeviceClass, DeviceInfo, Peaks, Result};
 use serde::Serialize;
 
-use super::Card;
+use super::{Card, Totals};
 use crate::Engine;
 
 const MEASURING: Duration = Duration::from_millis(500);
@@ -25,6 +25,8 @@ pub struct Rates {
     pub bytes_per_second: f64,
     /// In matmuls, if that is known.
     pub operations_per_second: Option<f64>,
+    /// How many times as fast it is on 8-bit integers. A measured rate is already that of the model's format.
+    pub int8_speedup: f64,
 }
 
 impl Rates {
@@ -60,7 +62,12 @@ impl Rates {
     }
 
     fn measured(Peaks { bandwidth, arithmetic }: Peaks) -> Self {
-        Self { source: "measured", bytes_per_second: bandwidth, operations_per_second: arithmetic }
+        Self {
+            source: "measured",
+            bytes_per_second: bandwidth,
+            operations_per_second: arithmetic,
+            int8_speedup: 1.0,
+        }
     }
 
     /// Other work can only lower a measurement.
@@ -76,7 +83,18 @@ impl Rates {
     /// A datasheet's.
     pub fn of_card(card: &Card) -> Self {
         let (bytes_per_second, operations) = (card.gb_per_second * 1e9, card.tflops * 1e12);
-        Self { source: "datasheet", bytes_per_second, operations_per_second: Some(operations) }
+        let int8_speedup = card.int8_tops.map_or(1.0, |tops| tops / card.tflops);
+        Self { source: "datasheet", bytes_per_second, operations_per_second: Some(operations), int8_speedup }
+    }
+
+    /// The 16-bit operations that take as long as `operations`, of which `int8` are on 8-bit integers.
+    pub fn as_16_bit(&self, operations: f64, int8: f64) -> f64 {
+        operations - int8 + int8 / self.int8_speedup
+    }
+
+    /// The same for the matmuls of some steps.
+    pub fn matmul_operations(&self, totals: &Totals) -> f64 {
+        self.as_16_bit(totals.matmul_operations, totals.int8_operations)
     }
 }
 

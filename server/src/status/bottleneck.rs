@@ -83,7 +83,13 @@ impl Diagnosis {
         let bytes_per_second = rates.map_or(1.0, |rates| rates.bytes_per_second);
         let operations =
             rates.and_then(|rates| rates.operations_per_second).unwrap_or(USUAL_RIDGE * bytes_per_second);
-        let guess = Rates { source: "guessed", bytes_per_second, operations_per_second: Some(operations) };
+        let int8_speedup = rates.map_or(1.0, |rates| rates.int8_speedup);
+        let guess = Rates {
+            source: "guessed",
+            bytes_per_second,
+            operations_per_second: Some(operations),
+            int8_speedup,
+        };
         let kv_bytes = |element: usize, scale: usize| -> f64 {
             let head = |group: &KvGroup| (group.key_size + group.value_size) * element + 2 * scale;
             programs[0]

@@ -239,6 +239,19 @@ fn a_prompts_all_reduces_are_mostly_hidden_and_a_short_ones_are_not() {
 }
 
 #[test]
+fn w8a8_counts_at_the_cards_int8_rate_and_is_advised_where_that_is_higher() {
+    let plan = |flags: &str| ModelFolder::small().json(&format!("plan --workload {flags} --num-prompts 1"));
+    for (preset, speedup) in [("a100", 2.0), ("2080ti", 4.0), ("mi210", 1.0)] {
+        let run = format!("{preset} --input-len 128");
+        let (usual, w8a8) = (plan(&run), plan(&format!("{run} --quantization w8a8")));
+        // Attention and the output head stay in 16 bits.
+        assert_near(&w8a8["ttft_floor_ms"], number(&usual["ttft_floor_ms"]) / speedup, 0.02);
+        let is_advised = usual["advice"].as_array().unwrap().iter().any(|advice| advice["change"] == "W8A8");
+        assert_eq!(is_advised, speedup > 1.0, "{usual}");
+    }
+}
+
+#[test]
 fn a_load_is_predicted_and_said_to_be() {
     let (model, run) = (large(), "plan . --gpu h100 -tp 4 --input-len 512 --output-len 32 --num-prompts 200");
     let at = |rate: f64| model.json(&format!("{run} --request-rate {rate}"))["prediction"].take();
