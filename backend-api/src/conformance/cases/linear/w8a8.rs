@@ -1,5 +1,5 @@
-//! `Linear` in W8A8. The reference has the same codes, so tolerances are those of dense weights. Kernels change at 16,
-//! 32 and 128 rows, split inputs of 2,048 and more, and round 8,192 columns at a time.
+//! `Linear` in W8A8. The reference has the same codes, so tolerances are those of dense weights. So are the kernels,
+//! with a step of twice the columns. A GPU rounds 8,192 columns at a time.
 
 use super::{BIAS, CAPPED, DOWN, FULL, GATED, GEGLU, Kind, MODEL, RARE, Shape, Storage, add_stored};
 use crate::conformance::Scale::{self, Card, Full, Tiny};
@@ -25,6 +25,8 @@ pub(super) fn add_self_test(list: &mut List) {
         (GATED, [2, 19, 136]),
         (GATED, [20, 24, 200]),
         (BIAS, [35, 24, 2048]),
+        (DOWN, [50, 24, 72]),
+        (FULL, [115, 24, 72]),
         (GATED, [130, 40, 136]),
     ];
     add_each(list, Tiny, Mode::AsGiven, &cases);
