@@ -28,3 +28,4 @@ pub use device::{
 };
 pub use environment::setting;
 pub use links::CollectiveLibrary;
+pub use ops::linear::{LinearWork, linear_work};

@@ -5,6 +5,7 @@ mod planner;
 mod rounding;
 mod tuning;
 pub(crate) mod wgmma;
+mod work;
 
 use std::collections::HashSet;
 
@@ -16,6 +17,7 @@ pub(crate) use self::planner::{Choice, FEW_ROWS};
 use self::planner::{LINEAR_VARIABLE, LinearPlan, LinearPlanner, Product, ROW_CLASSES};
 use self::rounding::Rounding;
 use self::wgmma::Wgmma;
+pub use self::work::{LinearWork, linear_work};
 use crate::abi::LinearArguments;
 use crate::activation;
 use crate::device::Allocation;

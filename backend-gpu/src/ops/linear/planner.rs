@@ -4,14 +4,15 @@ use std::collections::HashMap;
 use std::fmt;
 
 use everyarch_backend_api::ops::Linear;
-use everyarch_backend_api::{Activation, Form, OpKind, Precision, Program, Result};
+use everyarch_backend_api::{Activation, DType, Form, OpKind, Precision, Program, Result, Settings};
 
+use super::LinearWork;
 use super::wgmma::{self, Wgmma};
 use crate::abi::ROW_ALIGNMENT;
-use crate::device::Kernel;
+use crate::device::{Kernel, Modules};
 use crate::lowering::{Lowering, stored_shape};
-use crate::setting;
 use crate::weights::{MatrixFormat, Stored};
+use crate::{Card, setting};
 
 pub(super) const LINEAR_VARIABLE: &str = "EVERYARCH_LINEAR";
 
@@ -169,9 +170,9 @@ struct Kernels {
 }
 
 impl Kernels {
-    fn new(cx: &Lowering<'_>, MatrixFormat { suffix, .. }: MatrixFormat) -> Result<Self> {
+    fn new(modules: &Modules, dtype: DType, MatrixFormat { suffix, .. }: MatrixFormat) -> Result<Self> {
         let get = |variant: &str, form| {
-            Ok(cx.kernel(&format!("linear_{variant}{suffix}"))?.serving(OpKind::Linear, form))
+            Ok(modules.get(&format!("linear_{variant}{suffix}"), dtype)?.serving(OpKind::Linear, form))
         };
         let tuned =
             Variant::ALL.iter().map(|variant| get(variant.name(), Form::Tuned)).collect::<Result<_>>()?;
@@ -197,18 +198,32 @@ pub(super) struct LinearPlanner {
 
 impl LinearPlanner {
     pub(super) fn new(cx: &Lowering<'_>, formats: impl Iterator<Item = MatrixFormat>) -> Result<Self> {
+        let target = cx.target;
+        let untuned =
+            Self::untuned(target.card, target.modules, cx.program.dtype(), target.settings, formats)?;
+        Ok(Self { is_plain: cx.form(OpKind::Linear) == Form::Plain, forced: target.tuner.forced, ..untuned })
+    }
+
+    /// One that follows the rule.
+    pub(super) fn untuned(
+        card: &Card,
+        modules: &Modules,
+        dtype: DType,
+        settings: Settings,
+        formats: impl IntoIterator<Item = MatrixFormat>,
+    ) -> Result<Self> {
         let mut kernels = vec![];
         for format in [MatrixFormat::DENSE].into_iter().chain(formats) {
             if kernels.iter().all(|&(known, _)| known != format) {
-                kernels.push((format, Kernels::new(cx, format)?));
+                kernels.push((format, Kernels::new(modules, dtype, format)?));
             }
         }
         Ok(Self {
             kernels,
-            is_plain: cx.form(OpKind::Linear) == Form::Plain,
-            multiprocessors: cx.target.card.multiprocessors,
-            invariant: cx.target.settings.batch_invariant,
-            forced: cx.target.tuner.forced,
+            is_plain: false,
+            multiprocessors: card.multiprocessors,
+            invariant: settings.batch_invariant,
+            forced: None,
             has_library: false,
             wgmma: None,
             winners: HashMap::new(),
@@ -256,6 +271,24 @@ impl LinearPlanner {
             _ => self.workspace_floats() / floats_per_row / kernel.rows() * kernel.rows(),
         };
         LinearPlan { kernel, column_tiles, splits, launch_rows }
+    }
+
+    /// `None` for a library, whose tiles are its own.
+    pub(super) fn work(&self, product: Product, choice: Choice) -> Option<LinearWork> {
+        let Choice::Kernel(variant, splits) = choice else { return None };
+        let LinearPlan { kernel, column_tiles, launch_rows, .. } = self.plan(product, variant, splits);
+        let useful = 2.0 * (product.rows * product.weight_rows()) as f64 * product.depth as f64;
+        let mut work = LinearWork { useful, ..LinearWork::default() };
+        for first in (0..product.rows).step_by(launch_rows) {
+            let row_tiles = launch_rows.min(product.rows - first).div_ceil(kernel.rows());
+            let blocks = (row_tiles * column_tiles * splits).div_ceil(self.multiprocessors);
+            work.waves += blocks as f64 / splits as f64;
+            work.padded_rows += row_tiles * kernel.rows();
+            work.tiles += row_tiles * column_tiles;
+            work.launches += 1;
+        }
+        let wave = self.multiprocessors * kernel.rows() * kernel.columns() * stride_of(product.depth);
+        Some(LinearWork { issued: 2.0 * work.waves * wave as f64, ..work })
     }
 
     pub(super) fn choose(&self, product: Product) -> Choice {
