@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 
+use everyarch_backend_api::ops::Linear;
 use everyarch_backend_api::{LaunchPlan, Launches, Limits, Op, OpKind, Program, Result, Rows, Work};
 
 use crate::device::{Noted, Queue};
@@ -10,6 +11,7 @@ use crate::executor::bucket_sizes;
 use crate::links::overlap::{self, Task};
 use crate::links::{MessageSize, is_small};
 use crate::lowering::{Launcher, LoweredProgram, Part, Target};
+use crate::ops::linear::lowered_work;
 use crate::upload::{Extent, Span};
 
 /// Every tile's rows are a multiple of this.
@@ -60,9 +62,8 @@ impl DryRun {
         upload.pretend(given, (0..extent.sequences).map(span), states, staging);
     }
 
-    /// The tokens of each part of the step that was packed last.
-    fn parts(&self) -> Vec<Range<usize>> {
-        let Extent { rows, is_graph, .. } = self.lowered.upload.extent;
+    /// The tokens of each part of a step.
+    fn parts(&self, rows: usize, is_graph: bool) -> Vec<Range<usize>> {
         overlap::parts(rows, if is_graph { 1 } else { self.program.rank().count }, overlap::PART_ROWS)
     }
 
@@ -81,28 +82,19 @@ impl DryRun {
         (ran.expect("only a driver fails a launch"), std::mem::take(&mut launcher.queue.noted))
     }
 
-    /// How many blocks' work the card could do while `launch` runs, since the last wave lasts as long as any.
-    fn places(&self, launch: &Noted) -> usize {
-        launch.blocks().next_multiple_of(self.multiprocessors)
-    }
-
     /// As [`Launches::useful`]. Which experts a row goes to is not known, so their tiles count as full.
     fn useful(&self, ops: &[Op], rows: usize, launches: &[Noted]) -> f64 {
         match (ops, launches.first()) {
-            (&[Op::Linear(op)], Some(_)) => {
-                // The grid's last dimension splits K.
-                let sums = |launch: &Noted| {
-                    let tile = launch.kernel.rows() * launch.kernel.columns();
-                    (self.places(launch) * tile) as f64 / launch.grid[2] as f64
-                };
-                let columns = self.program.shape(op.out).width << u32::from(op.epilogue.gated);
-                ((rows * columns) as f64 / launches.iter().map(sums).sum::<f64>()).min(1.0)
+            (&[Op::Linear(op)], _) => {
+                lowered_work(&self.lowered.states, op, rows).map_or(1.0, |work| work.useful / work.issued)
             }
             (&[Op::Attention(op)], Some(launch)) => {
                 let group = self.program.kv_group(op.kv);
                 let queries = rows * group.heads / group.kv_heads;
                 let padded = queries.next_multiple_of(launch.kernel.rows().max(1));
-                (queries * launch.blocks()) as f64 / (padded * self.places(launch)) as f64
+                // The last wave lasts as long as any.
+                let places = launch.blocks().next_multiple_of(self.multiprocessors);
+                (queries * launch.blocks()) as f64 / (padded * places) as f64
             }
             _ => 1.0,
         }
@@ -131,19 +123,19 @@ impl DryRun {
         }
     }
 
-    /// Whether the `Linear` with this index has only full tiles in the step that was packed last.
-    fn fills_tiles(&self, index: usize) -> bool {
-        self.parts().iter().all(|part| {
-            let (_, launches) = self.run_first(index..index + 1, Some(part));
-            launches.last().is_some_and(|launch| part.len().is_multiple_of(launch.kernel.rows()))
-        })
+    /// Whether `op` has only full tiles in a prompt's step of this many tokens.
+    fn fills_tiles(&self, op: Linear, tokens: usize) -> bool {
+        let is_full =
+            |rows| lowered_work(&self.lowered.states, op, rows).is_some_and(|work| work.padded_rows == rows);
+        self.parts(tokens, false).iter().map(Range::len).all(is_full)
     }
 }
 
 impl LaunchPlan for DryRun {
     fn step(&mut self, work: &Work) -> Vec<Launches> {
         self.pack(work);
-        let (parts, mut list) = (self.parts(), vec![]);
+        let Extent { rows, is_graph, .. } = self.lowered.upload.extent;
+        let (parts, mut list) = (self.parts(rows, is_graph), vec![]);
         let tasks = overlap::schedule(&self.program, 0..self.program.ops().len(), parts.len());
         for (index, task) in tasks.iter().enumerate() {
             let (ops, part) = match task {
@@ -169,23 +161,19 @@ impl LaunchPlan for DryRun {
         let weight_bytes = |op: &Op| op.cost(program, &largest).weight_bytes;
         let enough = MOST_WEIGHTS * program.ops().iter().map(weight_bytes).sum::<f64>();
         // One of each shape, and what all of that shape read.
-        let mut matmuls: Vec<(String, usize, f64)> = vec![];
-        for (index, op) in program.ops().iter().enumerate() {
-            if op.kind() == OpKind::Linear && program.shape(op.result()).rows == Rows::Tokens {
-                let label = op.label(program);
-                match matmuls.iter_mut().find(|matmul| matmul.0 == label) {
-                    Some(matmul) => matmul.2 += weight_bytes(op),
-                    None => matmuls.push((label, index, weight_bytes(op))),
-                }
+        let mut matmuls: Vec<(String, Linear, f64)> = vec![];
+        for op in program.ops().iter().filter(|op| program.shape(op.result()).rows == Rows::Tokens) {
+            let &Op::Linear(linear) = op else { continue };
+            let label = op.label(program);
+            match matmuls.iter_mut().find(|matmul| matmul.0 == label) {
+                Some(matmul) => matmul.2 += weight_bytes(op),
+                None => matmuls.push((label, linear, weight_bytes(op))),
             }
         }
-        let counts = (TILE_UNIT..=self.limits.tokens).step_by(TILE_UNIT);
-        let is_end = |&rows: &usize| {
-            let LoweredProgram { upload, states, .. } = &mut self.lowered;
-            upload.arrange(Extent { rows, sequences: 1, outputs: 0, is_graph: false }, states);
-            let full = matmuls.iter().filter(|matmul| self.fills_tiles(matmul.1));
+        let is_end = |&tokens: &usize| {
+            let full = matmuls.iter().filter(|matmul| self.fills_tiles(matmul.1, tokens));
             full.map(|matmul| matmul.2).sum::<f64>() > enough
         };
-        counts.filter(is_end).collect()
+        (TILE_UNIT..=self.limits.tokens).step_by(TILE_UNIT).filter(is_end).collect()
     }
 }

@@ -17,6 +17,7 @@ pub(crate) use self::planner::{Choice, FEW_ROWS};
 use self::planner::{LINEAR_VARIABLE, LinearPlan, LinearPlanner, Product, ROW_CLASSES};
 use self::rounding::Rounding;
 use self::wgmma::Wgmma;
+pub(crate) use self::work::lowered_work;
 pub use self::work::{LinearWork, linear_work};
 use crate::abi::LinearArguments;
 use crate::activation;

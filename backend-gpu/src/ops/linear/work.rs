@@ -3,9 +3,11 @@
 use everyarch_backend_api::ops::Linear;
 use everyarch_backend_api::{Program, Result, Settings};
 
+use super::Matmuls;
 use super::planner::{LinearPlanner, Product};
 use crate::Card;
 use crate::device::Modules;
+use crate::lowering::States;
 
 /// The matrix work of one product. A multiplication and its addition are two operations.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -39,4 +41,11 @@ pub fn linear_work(
     let (product, modules) = (Product::of(program, op, rows), Modules::new(None, card));
     let planner = LinearPlanner::untuned(card, &modules, program.dtype(), settings, [product.format])?;
     Ok(planner.work(product, planner.choose(product)).expect("the rule picks one of our kernels"))
+}
+
+/// The same for an op that has been lowered, from its program's own planner. `None` with no rows, or if a library serves.
+pub(crate) fn lowered_work(states: &States, op: Linear, rows: usize) -> Option<LinearWork> {
+    let Matmuls { planner, all, .. } = states.get();
+    let product = all.iter().find(|matmul| matmul.op.out == op.out).filter(|_| rows > 0)?.product(rows);
+    planner.work(product, planner.choose(product))
 }
