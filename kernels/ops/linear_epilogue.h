@@ -19,9 +19,14 @@ EXPORT struct LinearArguments {
     u32 columns;
     // The padded depth, in steps of ROW_ALIGNMENT elements.
     u32 steps;
-    // The grid is row tiles x column tiles x splits.
+    // The grid is row tiles x column tiles x splits, or for the tiled kernels as `TilePart` says.
     u32 row_tiles;
     u32 splits;
+    // The height of a flexible tile (see linear_tile.h).
+    u32 tile_rows;
+    u32 whole_tiles;
+    u32 halved_tiles;
+    u32 unused;
     u32 gated;
     u32 out_is_f32;
     // Each sum becomes sum * sum_scale + bias * bias_scale, and each result is multiplied by `out_scale`.
@@ -48,8 +53,10 @@ struct StepRange {
 
     DEVICE explicit StepRange(u32 steps) : first(0), end(steps) {}
 
-    DEVICE StepRange(const LinearArguments& a, u32 steps)
-        : first(steps * arch::block_z() / a.splits), end(steps * (arch::block_z() + 1) / a.splits) {}
+    DEVICE StepRange(u32 steps, u32 part, u32 parts)
+        : first(steps * part / parts), end(steps * (part + 1) / parts) {}
+
+    DEVICE StepRange(const LinearArguments& a, u32 steps) : StepRange(steps, arch::block_z(), a.splits) {}
 };
 
 // The weight's row for a column of the tiled product. In a gated product, groups of 16 columns alternate
@@ -131,14 +138,54 @@ DEVICE void activate(const LinearArguments& a, arch::Sums (&sums)[DOWN][ACROSS],
         for_each_sum([&](float sum, int) { return a.activation.of(sum); });
 }
 
+// A warp's part of a split K is number `index()` of the `count()` that lie in the workspace from `first()`
+// on, and share a `counter()`. Here the grid's third dimension splits K, and `unit` numbers the warp among
+// all that hold distinct outputs.
+struct GridPart {
+    const LinearArguments& a;
+    u32 unit;
+
+    DEVICE u32 index() const { return arch::block_z(); }
+    DEVICE u32 count() const { return a.splits; }
+    DEVICE u32 first() const { return unit * a.splits; }
+    DEVICE u32 counter() const { return unit; }
+};
+
+// The same for the tiled kernels, whose blocks have WARPS. The grid has one dimension, in which tiles go down
+// the rows and then across. The first `whole_tiles` have one block each, the next `halved_tiles` two, and the
+// rest `splits`, so that ever shorter blocks fill the last wave.
+template <int WARPS>
+struct TilePart {
+    u32 row_tile, column_tile, part, parts;
+    // The parts of all the cut tiles before this one.
+    u32 parts_before;
+
+    DEVICE TilePart(const LinearArguments& a, u32 block) {
+        u32 halves_end = a.whole_tiles + 2 * a.halved_tiles;
+        bool is_early = block < halves_end;
+        parts = block < a.whole_tiles ? 1 : is_early ? 2 : a.splits;
+        u32 blocks_before = is_early ? min(block, a.whole_tiles) : halves_end;
+        u32 tile = blocks_before - (is_early ? 0 : a.halved_tiles) + (block - blocks_before) / parts;
+        row_tile = tile % a.row_tiles;
+        column_tile = tile / a.row_tiles;
+        part = (block - blocks_before) % parts;
+        parts_before = block - part - a.whole_tiles;
+    }
+
+    DEVICE u32 index() const { return part; }
+    DEVICE u32 count() const { return parts; }
+    DEVICE u32 first() const { return parts_before * WARPS + arch::warp() * parts; }
+    DEVICE u32 counter() const { return first(); }
+};
+
 // Leaves a warp's sums for the other blocks that share its tile. The last warp to arrive gets true, and the
 // total, added in split order so that the result does not depend on who that is.
-template <int DOWN, int ACROSS>
-DEVICE bool merge_splits(const LinearArguments& a, arch::Sums (&sums)[DOWN][ACROSS], u32 unit,
+template <int DOWN, int ACROSS, class Part>
+DEVICE bool merge_splits(const LinearArguments& a, arch::Sums (&sums)[DOWN][ACROSS], Part own,
                          u32 first_row) {
     constexpr int VECTORS = DOWN * ACROSS * arch::LANE_ROWS;
     auto for_each_vector = [&](int m, u32 split, auto visit) {
-        Float4* part = a.partials + (unit * a.splits + split) * (VECTORS * arch::LANES) + arch::lane();
+        Float4* part = a.partials + (own.first() + split) * (VECTORS * arch::LANES) + arch::lane();
         UNROLL for (int r = 0; r < arch::LANE_ROWS; ++r) {
             if (first_row + 16 * m + arch::tile_row(r) >= a.rows) continue;
             UNROLL for (int n = 0; n < ACROSS; ++n) {
@@ -148,14 +195,14 @@ DEVICE bool merge_splits(const LinearArguments& a, arch::Sums (&sums)[DOWN][ACRO
     };
 
     UNROLL for (int m = 0; m < DOWN; ++m) {
-        for_each_vector(m, arch::block_z(), [](auto& sum, Float4* part) {
+        for_each_vector(m, own.index(), [](auto& sum, Float4* part) {
             *part = Float4{sum[0], sum[1], sum[2], sum[3]};
             UNROLL for (int c = 0; c < 4; ++c) sum[c] = 0;
         });
     }
-    if (!is_last_warp(&a.counters[unit], a.splits)) return false;
+    if (!is_last_warp(&a.counters[own.counter()], own.count())) return false;
     UNROLL for (int m = 0; m < DOWN; ++m) {
-        NO_UNROLL for (u32 split = 0; split < a.splits; ++split) {
+        NO_UNROLL for (u32 split = 0; split < own.count(); ++split) {
             for_each_vector(m, split, [](auto& sum, Float4* part) {
                 Float4 addend = arch::load_published(part);
                 UNROLL for (int c = 0; c < 4; ++c) sum[c] += addend[c];
@@ -200,13 +247,18 @@ DEVICE void store_sums(const LinearArguments& a, arch::Sums (&sums)[DOWN][ACROSS
     }
 }
 
-// The same for adjacent rows, of which other blocks may have parts of K. `unit` numbers the warp among all
-// that hold distinct outputs.
+// The same for adjacent rows, of which other blocks may have parts of K.
+template <class Format, int DOWN, int ACROSS, class Part>
+DEVICE void finish_part(const LinearArguments& a, arch::Sums (&sums)[DOWN][ACROSS], Part part, u32 first_row,
+                        u32 first_column) {
+    if (first_row >= a.rows) return;
+    if (part.count() > 1 && !merge_splits(a, sums, part, first_row)) return;
+    store_sums<Format>(
+        a, sums, [&](int m, int r) { return first_row + 16 * m + arch::tile_row(r); }, first_column);
+}
+
 template <class Format, int DOWN, int ACROSS>
 DEVICE void finish_linear(const LinearArguments& a, arch::Sums (&sums)[DOWN][ACROSS], u32 unit, u32 first_row,
                           u32 first_column) {
-    if (first_row >= a.rows) return;
-    if (a.splits > 1 && !merge_splits(a, sums, unit, first_row)) return;
-    store_sums<Format>(
-        a, sums, [&](int m, int r) { return first_row + 16 * m + arch::tile_row(r); }, first_column);
+    finish_part<Format>(a, sums, GridPart{a, unit}, first_row, first_column);
 }

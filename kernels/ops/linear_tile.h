@@ -11,12 +11,16 @@
 
 #include "linear_weights.h"
 
-template <class Format, class Weights, class Shape>
+// Where warps stand side by side, each has every row of the tile, and all save alike by skipping some. Such a
+// tile is flexible: its height is `tile_rows`, a multiple of 16 that is up to this far below its full HEIGHT.
+EXPORT constexpr u32 FLEXIBLE_ROWS = 32;
+
+template <class Format, class Weights, class Shape, int HEIGHT = Shape::ROWS>
 struct TiledLinear {
     static constexpr int WARPS = Shape::DOWN * Shape::ACROSS, THREADS = WARPS * arch::LANES,
                          STAGES = Shape::STAGES;
     // A warp's tiles of 16 x 16.
-    static constexpr int DOWN = Shape::ROWS / Shape::DOWN / 16, ACROSS = Shape::COLUMNS / Shape::ACROSS / 16;
+    static constexpr int DOWN = HEIGHT / Shape::DOWN / 16, ACROSS = Shape::COLUMNS / Shape::ACROSS / 16;
     // A stage holds the input's rows and then the weight's, 64 bytes of each.
     static constexpr int ROW_BYTES = STEP_CHUNKS * sizeof(Chunk);
     static constexpr int STAGE_BYTES = (Shape::ROWS + Shape::COLUMNS) * ROW_BYTES;
@@ -25,7 +29,7 @@ struct TiledLinear {
     static constexpr int WEIGHT_COPIES = Shape::COLUMNS / ROWS_PER_COPY,
                          COPIES = INPUT_COPIES + WEIGHT_COPIES;
     static constexpr bool IS_PACKED = Weights::PIECES > 1;
-    static constexpr Launch LAUNCH{THREADS, STAGES* STAGE_BYTES, Shape::ROWS, Shape::COLUMNS, TUNED};
+    static constexpr Launch LAUNCH{THREADS, STAGES* STAGE_BYTES, HEIGHT, Shape::COLUMNS, TUNED};
     using Arguments = LinearArguments;
     using Tiles = arch::Sums[DOWN][ACROSS];
     static_assert(ACROSS % 2 == 0, "a gate and its up must meet in one warp");
@@ -141,13 +145,25 @@ struct TiledLinear {
     }
 
     DEVICE static void run(const Arguments& a) {
-        u32 first_row = arch::block_x() * Shape::ROWS, first_column = arch::block_y() * Shape::COLUMNS;
+        constexpr bool IS_FLEXIBLE = Shape::DOWN == 1;
+        // The bound tells the compiler which rows need no branch.
+        u32 height = IS_FLEXIBLE ? max(a.tile_rows, HEIGHT - FLEXIBLE_ROWS) : HEIGHT;
+        TilePart<WARPS> part(a, arch::block_x());
+        u32 first_row = part.row_tile * height, first_column = part.column_tile * Shape::COLUMNS;
+        auto end_row = [&] { return IS_FLEXIBLE ? min(a.rows, first_row + height) : a.rows; };
         Tiles sums = {};
         // Rows past the edge repeat the last one, and their sums are never stored.
-        auto row_of = [&](u32 row) { return min(first_row + row, a.rows - 1); };
+        auto row_of = [&](u32 row) { return min(first_row + row, end_row() - 1); };
         auto weight_row_of = [&](u32 column) { return weight_row(a, first_column + column); };
-        multiply(a, row_of, weight_row_of, StepRange(a, a.steps), sums);
-        u32 unit = (arch::block_y() * a.row_tiles + arch::block_x()) * WARPS + arch::warp();
-        finish_linear<Format>(a, sums, unit, first_row + warp_row(), first_column + warp_column());
+        multiply(a, row_of, weight_row_of, StepRange(a.steps, part.index(), part.count()), sums,
+                 height / Shape::DOWN);
+
+        // The loop has no registers to keep these in. The compiler cannot tell that y is 0, so it works them
+        // out again.
+        part = TilePart<WARPS>(a, arch::block_x() + arch::block_y());
+        first_row = part.row_tile * height, first_column = part.column_tile * Shape::COLUMNS;
+        Arguments own = a;
+        own.rows = end_row();
+        finish_part<Format>(own, sums, part, first_row + warp_row(), first_column + warp_column());
     }
 };

@@ -16,14 +16,17 @@ pub(super) struct Bucket {
 }
 
 /// The counts of rows that get a graph. Up to 32 rows padding is nearly free, since weights bound the step, and
-/// past 256 it only fills the products' last tile. A full batch of single tokens is never padded.
+/// past that it only fills the products' last tile. A full batch of single tokens is never padded.
 pub(crate) fn bucket_sizes(limits: &Limits) -> impl Iterator<Item = usize> + use<> {
     let (full_batch, largest) = (limits.sequences, Extent::most_graph_rows(limits));
     let next = move |size: usize| {
         let step = match size {
             ..16 => size.next_power_of_two(),
             16..64 => 8,
-            64..256 => 32,
+            64..128 => 16,
+            128..256 => 32,
+            256..384 => 48,
+            384..512 => 64,
             _ => 128,
         };
         (size + 1)
@@ -90,6 +93,6 @@ mod tests {
         assert_eq!(sizes(1, 1), [1]);
         assert_eq!(sizes(3, 64), [1, 2, 3, 4, 8, 16, 24]);
         assert_eq!(sizes(20, 35), [1, 2, 4, 8, 16, 20, 24, 32, 35]);
-        assert_eq!(sizes(300, 2), [1, 2, 4, 8, 16, 24, 32, 40, 48, 56, 64, 96, 100]);
+        assert_eq!(sizes(300, 2), [1, 2, 4, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 100]);
     }
 }

@@ -142,7 +142,15 @@ fn the_self_test_catches_a_fault_in_each_tuned_kernel_that_a_model_uses() {
         assert_eq!(run.json()["kernel_form"], "plain", "{kernel}");
     };
     for (layout, flags) in [("", ""), ("_int8", " -q int8"), ("_int4", " -q int4"), ("_w8a8", " -q w8a8")] {
-        for variant in ["stream_narrow", "stream_wide", "stream_tall", "tile_small", "tile_large"] {
+        for variant in [
+            "stream_narrow",
+            "stream_wide",
+            "stream_tall",
+            "tile_small",
+            "tile_short",
+            "tile_medium",
+            "tile_large",
+        ] {
             catches(format!("linear_{variant}{layout}"), "auto", flags);
         }
     }

@@ -4,6 +4,7 @@ mod library;
 mod planner;
 mod rounding;
 mod tuning;
+mod waves;
 pub(crate) mod wgmma;
 mod work;
 
@@ -91,10 +92,16 @@ impl Matmul {
     fn launch(&self, launcher: &mut Launcher<'_>, rows: usize, plan: LinearPlan) -> Result<()> {
         self.bands(rows, plan.launch_rows).try_for_each(|band| {
             let band = self.rounding.map_or(Ok(band), |rounding| rounding.launch(launcher, band))?;
-            let row_tiles = (band.rows as usize).div_ceil(plan.kernel.rows());
-            let arguments =
-                LinearArguments { row_tiles: row_tiles as u32, splits: plan.splits as u32, ..band };
-            launcher.launch(&plan.kernel, [row_tiles, plan.column_tiles, plan.splits], &arguments)
+            let (row_tiles, tile_rows) = plan.row_tiles(band.rows as usize);
+            let arguments = LinearArguments {
+                row_tiles: row_tiles as u32,
+                splits: plan.cuts.splits as u32,
+                tile_rows: tile_rows as u32,
+                whole_tiles: plan.cuts.whole as u32,
+                halved_tiles: plan.cuts.halved as u32,
+                ..band
+            };
+            launcher.launch(&plan.kernel, plan.grid(row_tiles), &arguments)
         })
     }
 }
@@ -136,16 +143,14 @@ impl Matmuls {
         rows: usize,
         choice: Choice,
     ) -> Result<()> {
-        match (choice, &self.blas) {
-            (Choice::Kernel(variant, splits), _) => {
-                matmul.launch(launcher, rows, self.planner.plan(matmul.product(rows), variant, splits))
-            }
+        let library = || self.blas.as_ref().expect("a library is chosen only while it has a session");
+        match (choice, self.planner.plan_of(matmul.product(rows), choice)) {
+            (_, Some(plan)) => matmul.launch(launcher, rows, plan),
             (Choice::Wgmma(tiling), _) => {
                 let wgmma = self.planner.wgmma.as_ref().expect("it is chosen only where it is loaded");
                 wgmma.launch(launcher, matmul, rows, tiling)
             }
-            (Choice::Library, Some(blas)) => blas.multiply(launcher, matmul, rows),
-            (Choice::Library, None) => unreachable!("a library is chosen only while it has a session"),
+            _ => library().multiply(launcher, matmul, rows),
         }
     }
 

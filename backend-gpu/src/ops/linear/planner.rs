@@ -7,8 +7,9 @@ use everyarch_backend_api::ops::Linear;
 use everyarch_backend_api::{Activation, DType, Form, OpKind, Precision, Program, Result, Settings};
 
 use super::LinearWork;
+use super::waves::{Cuts, LEAST_PART_STEPS};
 use super::wgmma::{self, Wgmma};
-use crate::abi::ROW_ALIGNMENT;
+use crate::abi::{FLEXIBLE_ROWS, ROW_ALIGNMENT, stride_of};
 use crate::device::{Kernel, Modules};
 use crate::lowering::{Lowering, stored_shape};
 use crate::weights::{MatrixFormat, Stored};
@@ -18,6 +19,9 @@ pub(super) const LINEAR_VARIABLE: &str = "EVERYARCH_LINEAR";
 
 /// Past this, merging the parts costs more than spreading them saves.
 pub(super) const MAX_SPLITS: usize = 8;
+/// A timed winner serves other sizes of step while it issues at most this much more work, against the rule's, than it
+/// did when it won.
+const MOST_DRIFT: f64 = 1.05;
 /// Up to this many rows, reading the weights is all that counts, and a library is not asked.
 pub(crate) const FEW_ROWS: usize = 32;
 /// A product takes the choice that was timed for the first of these that covers its rows, or for the last.
@@ -101,18 +105,42 @@ pub(crate) enum Variant {
     Wide,
     Tall,
     Small,
+    /// This and the next are flexible: each step sets the height of their tiles.
+    Short,
+    Medium,
     Large,
     /// No rule picks it: it runs only where it has won.
     Huge,
 }
 
 impl Variant {
-    pub(super) const ALL: [Self; 6] =
-        [Self::Narrow, Self::Wide, Self::Tall, Self::Small, Self::Large, Self::Huge];
+    pub(super) const ALL: [Self; 8] = [
+        Self::Narrow,
+        Self::Wide,
+        Self::Tall,
+        Self::Small,
+        Self::Short,
+        Self::Medium,
+        Self::Large,
+        Self::Huge,
+    ];
 
     pub(super) fn name(self) -> &'static str {
-        ["stream_narrow", "stream_wide", "stream_tall", "tile_small", "tile_large", "tile_huge"]
-            [self as usize]
+        [
+            "stream_narrow",
+            "stream_wide",
+            "stream_tall",
+            "tile_small",
+            "tile_short",
+            "tile_medium",
+            "tile_large",
+            "tile_huge",
+        ][self as usize]
+    }
+
+    /// Whether it is the algorithm of `linear_tile.h`.
+    fn is_tiled(self) -> bool {
+        (Self::Small..=Self::Huge).contains(&self)
     }
 
     fn streams(self) -> bool {
@@ -127,6 +155,8 @@ pub(crate) enum Choice {
     Kernel(Variant, usize),
     /// No rule picks it.
     Wgmma(wgmma::Tiling),
+    /// A tiled kernel, with [as many parts as fill its last wave](Cuts::balanced).
+    Balanced(Variant),
     Library,
 }
 
@@ -134,11 +164,21 @@ impl Choice {
     /// What the user asked for, if anything.
     pub(crate) fn from_environment() -> Result<Option<Self>> {
         let names = [&Variant::ALL.map(Variant::name)[..], &wgmma::NAMES].concat().join(", ");
-        let wanted = format!("blas, or to KERNEL/SPLITS with 1 to {MAX_SPLITS} splits and one of {names}");
+        let wanted = format!(
+            "blas, or to KERNEL/SPLITS with 1 to {MAX_SPLITS} splits (or auto, for a tile) and one of {names}"
+        );
+        setting(LINEAR_VARIABLE, &wanted, |text| Self::all().find(|choice| choice.to_string() == text))
+    }
+
+    fn all() -> impl Iterator<Item = Self> {
         let kernels = |variant| (1..=MAX_SPLITS).map(move |splits| Self::Kernel(variant, splits));
-        let choices =
-            || Variant::ALL.into_iter().flat_map(kernels).chain(wgmma::choices()).chain([Self::Library]);
-        setting(LINEAR_VARIABLE, &wanted, |text| choices().find(|choice| choice.to_string() == text))
+        let balanced = Variant::ALL.into_iter().filter(|variant| variant.is_tiled()).map(Self::Balanced);
+        Variant::ALL
+            .into_iter()
+            .flat_map(kernels)
+            .chain(balanced)
+            .chain(wgmma::choices())
+            .chain([Self::Library])
     }
 }
 
@@ -147,6 +187,7 @@ impl fmt::Display for Choice {
         match self {
             Self::Kernel(variant, splits) => write!(f, "{}/{splits}", variant.name()),
             Self::Wgmma(tiling) => tiling.fmt(f),
+            Self::Balanced(variant) => write!(f, "{}/auto", variant.name()),
             Self::Library => f.write_str("blas"),
         }
     }
@@ -157,9 +198,28 @@ impl fmt::Display for Choice {
 pub(super) struct LinearPlan {
     pub(super) kernel: Kernel,
     pub(super) column_tiles: usize,
-    pub(super) splits: usize,
+    pub(super) cuts: Cuts,
+    /// `None` for the plain kernel.
+    variant: Option<Variant>,
     /// The most rows for one launch, so that their partial sums fit the workspace.
     pub(super) launch_rows: usize,
+}
+
+impl LinearPlan {
+    /// How many tiles cover the `rows` of one launch, and their height.
+    pub(super) fn row_tiles(&self, rows: usize) -> (usize, usize) {
+        let (tiles, full) = (rows.div_ceil(self.kernel.rows()), self.kernel.rows());
+        let is_flexible = matches!(self.variant, Some(Variant::Short | Variant::Medium));
+        let least = if is_flexible { full - FLEXIBLE_ROWS as usize } else { full };
+        (tiles, rows.div_ceil(tiles).next_multiple_of(16).clamp(least, full))
+    }
+
+    pub(super) fn grid(&self, row_tiles: usize) -> [usize; 3] {
+        match self.variant.is_some_and(Variant::is_tiled) {
+            true => [self.cuts.blocks(row_tiles * self.column_tiles), 1, 1],
+            false => [row_tiles, self.column_tiles, self.cuts.splits],
+        }
+    }
 }
 
 /// The kernels for one layout of weights.
@@ -192,8 +252,8 @@ pub(super) struct LinearPlanner {
     pub(super) has_library: bool,
     /// Hopper's own kernels, if they have passed their self-test.
     pub(super) wgmma: Option<Wgmma>,
-    /// By [`Product::class`].
-    winners: HashMap<Product, Choice>,
+    /// By [`Product::class`], each with its [excess](Self::excess) when it was timed.
+    winners: HashMap<Product, (Choice, f64)>,
 }
 
 impl LinearPlanner {
@@ -235,10 +295,10 @@ impl LinearPlanner {
         2 * self.multiprocessors
     }
 
-    /// Partial sums that the workspace holds. Ordinarily K is split only while the grid is not full.
+    /// Partial sums that the workspace holds. Ordinarily K is split only in the last wave.
     pub(super) fn workspace_floats(&self) -> usize {
         let (grids, large) =
-            (if self.invariant { 4 } else { 1 }, self.kernels[0].1.tuned[Variant::Large as usize]);
+            (if self.invariant { 4 } else { 2 }, self.kernels[0].1.tuned[Variant::Large as usize]);
         grids * self.full_grid().max(MAX_SPLITS) * large.rows() * large.columns()
     }
 
@@ -259,10 +319,10 @@ impl LinearPlanner {
     pub(super) fn plain_plan(&self, product: Product) -> LinearPlan {
         let kernel = self.kernels(product).plain;
         let column_tiles = product.columns.div_ceil(kernel.columns());
-        LinearPlan { kernel, column_tiles, splits: 1, launch_rows: product.rows }
+        LinearPlan { kernel, column_tiles, cuts: Cuts::even(1), variant: None, launch_rows: product.rows }
     }
 
-    pub(super) fn plan(&self, product: Product, variant: Variant, splits: usize) -> LinearPlan {
+    fn plan(&self, product: Product, variant: Variant, splits: usize) -> LinearPlan {
         let kernel = self.kernel(product, variant);
         let column_tiles = product.column_tiles(&kernel);
         let floats_per_row = splits * column_tiles * kernel.columns();
@@ -270,54 +330,95 @@ impl LinearPlanner {
             1 => product.rows,
             _ => self.workspace_floats() / floats_per_row / kernel.rows() * kernel.rows(),
         };
-        LinearPlan { kernel, column_tiles, splits, launch_rows }
+        LinearPlan { kernel, column_tiles, cuts: Cuts::even(splits), variant: Some(variant), launch_rows }
     }
 
-    /// `None` for a library, whose tiles are its own.
+    fn balanced_plan(&self, product: Product, variant: Variant) -> LinearPlan {
+        let plan = self.plan(product, variant, 1);
+        let tiles = product.rows.div_ceil(plan.kernel.rows()) * plan.column_tiles;
+        let most_parts = self.workspace_floats() / (plan.kernel.rows() * plan.kernel.columns());
+        // One block merges a tile's parts, so a lower tile may have more of them.
+        let most_splits = MAX_SPLITS * self.kernel(product, Variant::Large).rows() / plan.kernel.rows();
+        LinearPlan {
+            cuts: Cuts::balanced(tiles, product.steps(), self.multiprocessors, [most_splits, most_parts]),
+            ..plan
+        }
+    }
+
+    /// `None` for a library or `wgmma`.
+    pub(super) fn plan_of(&self, product: Product, choice: Choice) -> Option<LinearPlan> {
+        match choice {
+            Choice::Kernel(variant, splits) => Some(self.plan(product, variant, splits)),
+            Choice::Balanced(variant) => Some(self.balanced_plan(product, variant)),
+            Choice::Wgmma(_) | Choice::Library => None,
+        }
+    }
+
+    /// `None` for a library or `wgmma`, whose tiles are their own.
     pub(super) fn work(&self, product: Product, choice: Choice) -> Option<LinearWork> {
-        let Choice::Kernel(variant, splits) = choice else { return None };
-        let LinearPlan { kernel, column_tiles, launch_rows, .. } = self.plan(product, variant, splits);
+        let (plan, steps) = (self.plan_of(product, choice)?, product.steps());
         let useful = 2.0 * (product.rows * product.weight_rows()) as f64 * product.depth as f64;
         let mut work = LinearWork { useful, ..LinearWork::default() };
-        for first in (0..product.rows).step_by(launch_rows) {
-            let row_tiles = launch_rows.min(product.rows - first).div_ceil(kernel.rows());
-            let blocks = (row_tiles * column_tiles * splits).div_ceil(self.multiprocessors);
-            work.waves += blocks as f64 / splits as f64;
-            work.padded_rows += row_tiles * kernel.rows();
-            work.tiles += row_tiles * column_tiles;
+        for first in (0..product.rows).step_by(plan.launch_rows) {
+            let (row_tiles, height) = plan.row_tiles(plan.launch_rows.min(product.rows - first));
+            let tiles = row_tiles * plan.column_tiles;
+            let waves = plan.cuts.busiest(tiles, steps, self.multiprocessors) as f64 / steps as f64;
+            let wave = self.multiprocessors * height * plan.kernel.columns() * stride_of(product.depth);
+            work.issued += 2.0 * waves * wave as f64;
+            work.waves += waves;
+            work.padded_rows += row_tiles * height;
+            work.tiles += tiles;
             work.launches += 1;
         }
-        let wave = self.multiprocessors * kernel.rows() * kernel.columns() * stride_of(product.depth);
-        Some(LinearWork { issued: 2.0 * work.waves * wave as f64, ..work })
+        Some(work)
+    }
+
+    /// The work that a tiled choice issues, over the rule's. Other algorithms have other rates, and count as 1.
+    fn excess(&self, product: Product, choice: Choice) -> f64 {
+        let issued = |choice| self.work(product, choice).map_or(1.0, |work| work.issued);
+        match choice {
+            Choice::Kernel(variant, _) | Choice::Balanced(variant)
+                if variant.is_tiled() && product.rows > FEW_ROWS =>
+            {
+                issued(choice) / issued(self.by_rule(product))
+            }
+            _ => 1.0,
+        }
     }
 
     pub(super) fn choose(&self, product: Product) -> Choice {
         let forced = self.forced.map(|choice| match choice {
-            Choice::Kernel(variant, _) if self.invariant => {
+            Choice::Kernel(variant, _) | Choice::Balanced(variant) if self.invariant => {
                 Choice::Kernel(variant, self.invariant_splits(product))
             }
             Choice::Kernel(variant, splits) => Choice::Kernel(variant, splits.min(product.steps())),
             Choice::Wgmma(tiling) => self.wgmma.as_ref().map_or(choice, |own| own.nearest(product, tiling)),
-            Choice::Library => choice,
+            Choice::Balanced(_) | Choice::Library => choice,
         });
-        (forced.into_iter().chain(self.winners.get(&product.class()).copied()))
-            .find(|&choice| self.allows(product, choice))
+        // Tiles that won at 256 rows may be half empty at 129.
+        let suits = |&&(winner, excess): &&(Choice, f64)| {
+            self.allows(product, winner) && self.excess(product, winner) <= MOST_DRIFT * excess.max(1.0)
+        };
+        (forced.filter(|&choice| self.allows(product, choice)))
+            .or_else(|| self.winners.get(&product.class()).filter(suits).map(|winner| winner.0))
             .unwrap_or_else(|| self.by_rule(product))
     }
 
     pub(super) fn adopt(&mut self, product: Product, winner: Choice) {
-        self.winners.insert(product.class(), winner);
+        let excess = self.excess(product, winner);
+        self.winners.insert(product.class(), (winner, excess));
     }
 
     pub(super) fn uses_library(&self) -> bool {
         self.has_library
-            && self.forced.iter().chain(self.winners.values()).any(|&choice| choice == Choice::Library)
+            && (self.forced == Some(Choice::Library)
+                || self.winners.values().any(|winner| winner.0 == Choice::Library))
     }
 
     /// Where bits must not depend on the batch, the split is the one that suits a single row. The tiled
     /// kernels then all give the same bits, so any of them may serve.
     fn invariant_splits(&self, product: Product) -> usize {
-        self.splits(product, product.column_tiles(&self.kernel(product, Variant::Small)), 8)
+        self.splits(product, product.column_tiles(&self.kernel(product, Variant::Small)), LEAST_PART_STEPS)
     }
 
     /// As many as fill the card, while each keeps `least_steps`.
@@ -325,38 +426,69 @@ impl LinearPlanner {
         (self.full_grid() / blocks).min(product.steps() / least_steps).clamp(1, MAX_SPLITS)
     }
 
-    fn by_rule(&self, product: Product) -> Choice {
-        let kernel = |variant| self.kernel(product, variant);
-        let fills_card = |variant| product.column_tiles(&kernel(variant)) >= self.full_grid();
-        let covers = |variant: Variant| {
-            product.rows <= kernel(variant).rows() && !(self.invariant && variant.streams())
+    fn fills_card(&self, product: Product, variant: Variant) -> bool {
+        product.column_tiles(&self.kernel(product, variant)) >= self.full_grid()
+    }
+
+    /// Whether the medium tiles cover the rows in as few tiles as the large ones, and so with less padding.
+    fn suits_medium(&self, product: Product) -> bool {
+        let row_tiles = |variant| product.rows.div_ceil(self.kernel(product, variant).rows());
+        product.rows > self.kernel(product, Variant::Small).rows()
+            && row_tiles(Variant::Medium) == row_tiles(Variant::Large)
+    }
+
+    fn tile_by_rule(&self, product: Product) -> Variant {
+        let height = |variant| self.kernel(product, variant).rows();
+        let is_narrow = match self.invariant {
+            // The fixed split was chosen for the small tile's columns.
+            true => product.rows <= height(Variant::Large) && !self.fills_card(product, Variant::Small),
+            // K is long enough to split, and even the most parts of large tiles would leave half of the card idle.
+            false => {
+                let tiles = self.plan(product, Variant::Large, 1).column_tiles
+                    * product.rows.div_ceil(height(Variant::Large));
+                product.steps() >= 2 * LEAST_PART_STEPS && 2 * tiles * MAX_SPLITS <= self.multiprocessors
+            }
         };
+        if !self.invariant && product.rows.next_multiple_of(16) < height(Variant::Small) {
+            Variant::Short
+        } else if is_narrow || product.rows <= height(Variant::Small) {
+            Variant::Small
+        } else if self.suits_medium(product) {
+            Variant::Medium
+        } else {
+            Variant::Large
+        }
+    }
+
+    fn by_rule(&self, product: Product) -> Choice {
+        if self.invariant {
+            return Choice::Kernel(self.tile_by_rule(product), self.invariant_splits(product));
+        }
+        let kernel = |variant| self.kernel(product, variant);
+        let covers = |variant: Variant| product.rows <= kernel(variant).rows();
         // A streaming warp takes twice as much of K in a turn at 4 bits.
         let turn = if product.format.bits == 4 { 32 } else { 16 };
         // With the fewest steps that keep one of the kernel's blocks busy.
-        let (variant, least_steps) = if covers(Variant::Wide) && (product.gated || fills_card(Variant::Wide))
-        {
-            (Variant::Wide, turn)
-        } else if covers(Variant::Narrow) {
-            (Variant::Narrow, 2 * turn)
-        } else if covers(Variant::Tall) {
-            (Variant::Tall, turn)
-        } else if covers(Variant::Small) || (covers(Variant::Large) && !fills_card(Variant::Small)) {
-            (Variant::Small, 8)
-        } else {
-            (Variant::Large, 16)
-        };
-        let blocks = product.column_tiles(&kernel(variant)) * product.rows.div_ceil(kernel(variant).rows());
-        match self.invariant {
-            true => Choice::Kernel(variant, self.invariant_splits(product)),
-            false => Choice::Kernel(variant, self.splits(product, blocks, least_steps)),
-        }
+        let (variant, least_steps) =
+            if covers(Variant::Wide) && (product.gated || self.fills_card(product, Variant::Wide)) {
+                (Variant::Wide, turn)
+            } else if covers(Variant::Narrow) {
+                (Variant::Narrow, 2 * turn)
+            } else if covers(Variant::Tall) {
+                (Variant::Tall, turn)
+            } else {
+                return Choice::Balanced(self.tile_by_rule(product));
+            };
+        Choice::Kernel(variant, self.splits(product, product.column_tiles(&kernel(variant)), least_steps))
     }
 
     /// Whether a choice gives the right result, and keeps to the batch-invariant setting.
     fn allows(&self, product: Product, choice: Choice) -> bool {
         if let Choice::Wgmma(tiling) = choice {
             return self.wgmma.as_ref().is_some_and(|wgmma| wgmma.allows(product, tiling));
+        }
+        if let Choice::Balanced(_) = choice {
+            return !self.invariant;
         }
         let Choice::Kernel(variant, splits) = choice else {
             let can_finish = !product.has_epilogue() || product.columns.is_multiple_of(4);
@@ -384,19 +516,28 @@ impl LinearPlanner {
             let suits_rows = match variant {
                 Variant::Narrow | Variant::Wide | Variant::Tall => true,
                 Variant::Small => product.rows <= 8 * kernel.rows(),
+                Variant::Short => (FEW_ROWS + 1..=kernel.rows()).contains(&product.rows),
+                Variant::Medium => self.suits_medium(product),
                 Variant::Large | Variant::Huge => product.rows > kernel.rows() / 2,
             };
-            let suits_card = splits == 1 || (launch_rows >= product.rows && product.steps() >= 8 * splits);
+            let suits_card =
+                splits == 1 || (launch_rows >= product.rows && product.steps() >= LEAST_PART_STEPS * splits);
             suits_rows && (suits_card || self.invariant)
         };
-        let kernels = (Variant::ALL.into_iter())
-            .flat_map(|variant| (1..=MAX_SPLITS).map(move |splits| (variant, splits)))
-            .filter(|&(variant, splits)| is_plausible(variant, splits))
-            .map(|(variant, splits)| Choice::Kernel(variant, splits));
-        let others = kernels
-            .chain(self.wgmma.iter().flat_map(|wgmma| wgmma.candidates(product)))
-            .chain([Choice::Library])
-            .filter(|&choice| choice != usual && self.allows(product, choice));
+        let is_worth_timing = |choice| match choice {
+            Choice::Kernel(variant, splits) => is_plausible(variant, splits),
+            // An even split is already among the others.
+            Choice::Balanced(variant) => {
+                let cuts = self.balanced_plan(product, variant).cuts;
+                is_plausible(variant, 1) && cuts != Cuts::even(cuts.splits)
+            }
+            Choice::Wgmma(_) => {
+                self.wgmma.iter().flat_map(|own| own.candidates(product)).any(|own| own == choice)
+            }
+            Choice::Library => true,
+        };
+        let others = Choice::all()
+            .filter(|&choice| choice != usual && is_worth_timing(choice) && self.allows(product, choice));
         [usual].into_iter().chain(others).collect()
     }
 }

@@ -13,7 +13,7 @@ const PROMPT_KEY: &str = "linear float16 70x512x128 16-bit gated";
 
 #[test]
 fn the_fastest_variant_is_cached_and_serves_later_starts_untimed() {
-    on("a100", &[(FAULT, "slow:linear_tile_small")], |host| {
+    on("a100", &[(FAULT, "slow:linear_tile_small,slow:linear_tile_medium")], |host| {
         let wanted = host.start(Settings::default()).logits(PROMPT);
         let untimed = take_launches().unwrap().len();
         assert!(host.cache_files().is_empty());
@@ -29,6 +29,24 @@ fn the_fastest_variant_is_cached_and_serves_later_starts_untimed() {
         assert_close(&model.logits(PROMPT), &wanted);
         assert!(model.has_run("tile_large"));
         assert_eq!(take_launches().unwrap().len(), untimed);
+    });
+}
+
+#[test]
+fn a_winner_does_not_serve_a_step_that_would_leave_its_tiles_half_empty() {
+    on("a100", &[(FAULT, "slow:linear_tile_small"), (SECONDS, "600")], |host| {
+        let (backend, programs) = (host.open(), host.programs(&rig::llama(2, 128, 512, 8)));
+        let limits = rig::limits(256, 256, 16);
+        let mut runner =
+            backend.prepare(&programs[0], Weights::Random, &limits, Settings::default()).unwrap();
+        let winner = host.winners()["linear float16 256x512x128 16-bit gated"].clone();
+        assert!(winner.starts_with("tile_large") || winner.starts_with("tile_huge"), "{winner}");
+        take_launches().unwrap();
+        rig::step(&mut runner, &limits, 0, 129).unwrap();
+        let mut tiled = Vec::from_iter(take_launches().unwrap().into_iter().map(|launch| launch.kernel));
+        tiled.retain(|kernel| kernel.starts_with("linear_tile"));
+        // Gate-and-up is a layer's third product.
+        assert_eq!(tiled[2], "linear_tile_medium_f16");
     });
 }
 
@@ -80,7 +98,7 @@ fn each_card_has_its_own_cache_and_a_start_that_runs_out_of_time_leaves_the_rest
 
 #[test]
 fn tuning_changes_no_bit_in_the_batch_invariant_setting() {
-    on("mi210", &[(FAULT, "slow:linear_tile_small")], |host| {
+    on("mi210", &[(FAULT, "slow:linear_tile_small,slow:linear_tile_medium")], |host| {
         let wanted = host.start(invariant()).logits(PROMPT);
         rig::set(SECONDS, "600");
         let mut model = host.start(invariant());
@@ -92,12 +110,16 @@ fn tuning_changes_no_bit_in_the_batch_invariant_setting() {
 #[test]
 fn a_fast_variant_that_is_wrong_does_not_win() {
     // The self-test does not run the largest tile, which needs more than 128 rows to compete.
-    on("a100", &[(FAULT, "matrix:tile_huge,slow:tile_small,slow:tile_large"), (SECONDS, "600")], |host| {
-        let (backend, programs) = (host.open(), host.programs(&rig::llama(2, 128, 512, 8)));
-        backend.prepare(&programs[0], Weights::Random, &rig::limits(130, 16, 1), invariant()).unwrap();
-        assert!(host.take_log().contains("tile_huge/1 will not serve the product 130x512x128"));
-        assert!(host.winners().values().all(|winner| !winner.contains("huge")), "{:?}", host.winners());
-    });
+    on(
+        "a100",
+        &[(FAULT, "matrix:tile_huge,slow:tile_small,slow:tile_medium,slow:tile_large"), (SECONDS, "600")],
+        |host| {
+            let (backend, programs) = (host.open(), host.programs(&rig::llama(2, 128, 512, 8)));
+            backend.prepare(&programs[0], Weights::Random, &rig::limits(130, 16, 1), invariant()).unwrap();
+            assert!(host.take_log().contains("tile_huge/1 will not serve the product 130x512x128"));
+            assert!(host.winners().values().all(|winner| !winner.contains("huge")), "{:?}", host.winners());
+        },
+    );
 }
 
 #[test]
@@ -108,6 +130,8 @@ fn every_variant_passes_the_conformance_cases_that_it_can_serve() {
             ("stream_wide/5", "full-3x40,gated-2x19"),
             ("stream_tall/8", "full-3x40,gated-20x24"),
             ("tile_small/3", "full-3x40,gated-130x40"),
+            ("tile_short/auto", "full-3x40,gated-130x40"),
+            ("tile_medium/3", "full-3x40,gated-130x40,linear/f16/invariant-gated"),
             ("tile_large/6", "full-3x40,gated-20x24"),
             ("tile_huge/2", "full-3x40,gated-130x40,linear/f16/invariant-gated"),
         ] {

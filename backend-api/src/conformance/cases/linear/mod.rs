@@ -1,4 +1,4 @@
-//! `Linear`. Kernels change at 16, 32 and 128 rows, and split inputs of 1,024 and more.
+//! `Linear`. Kernels or their tiles change every 16 rows up to 128, and split inputs of 512 and more.
 
 mod quantised;
 mod w8a8;
@@ -159,6 +159,8 @@ fn add_self_test(list: &mut List) {
         (GATED, [2, 19, 136]),
         (GATED, [20, 24, 200]),
         (BIAS, [35, 24, 1024]),
+        (DOWN, [50, 24, 72]),
+        (FULL, [115, 24, 72]),
         (GATED, [130, 40, 136]),
     ] {
         add_product(list, Tiny, Mode::AsGiven, kind, shape);
@@ -216,6 +218,9 @@ fn add_dense(list: &mut List) {
         }
     }
     add_product(list, Full, Mode::AsGiven, FULL, [2, 32_003, 64]);
+    // More tiles than a GPU has multiprocessors, so that only the last ones are split, and not all alike.
+    add_product(list, Full, Mode::AsGiven, FULL, [50, 12_090, 2048]);
+    add_product(list, Full, Mode::AsGiven, GATED, [150, 4470, 520]);
 
     // The layers of Llama-2-7B, and an output head with Qwen's vocabulary.
     for rows in [1, 32, 100, 1000] {

@@ -1,4 +1,4 @@
-//! `Linear` over quantised weights. Kernels change at 16, 32, 64 and 128 rows, and split inputs from 1,024
+//! `Linear` over quantised weights. Tiles change every 16 rows up to 128, and inputs are split from 512
 //! to 4,096 on. A group as long as the row, or longer, is the files' "one group".
 
 use super::{BIAS, CAPPED, DOWN, FULL, GATED, GEGLU, Kind, MODEL, RARE, Shape, Storage, add_stored};
@@ -21,6 +21,8 @@ pub(super) fn add_self_test(list: &mut List, bits: usize) {
         (32, GATED, [2, 19, 136]),
         (64, GATED, [20, 24, 200]),
         (128, BIAS, [35, 24, 1024]),
+        (32, DOWN, [50, 24, 72]),
+        (64, FULL, [115, 24, 72]),
         (160, GATED, [130, 40, 136]),
     ];
     add_each(list, Tiny, Mode::AsGiven, bits, &cases);
