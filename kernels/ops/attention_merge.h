@@ -28,9 +28,10 @@ struct Merger {
         return reinterpret_cast<Float4*>(a.partial_sums) + (row * RUNS + run) * 2;
     }
 
-    // Parts are folded in order, so the result does not depend on who does it.
+    // Parts are folded in order, so the result does not depend on who does it. `query` counts from
+    // `first_query`.
     DEVICE static void fold(const AttentionArguments& a, const AttentionMerge& merge, u32 sequence_row,
-                            u32 query, u32 run) {
+                            u32 query, u32 run, u32 first_query = 0) {
         Softmax softmax;
         float sums[8] = {};
         u32 first = 0;
@@ -63,11 +64,11 @@ struct Merger {
             sums_of(a, row, run)[1] = Float4{sums[4], sums[5], sums[6], sums[7]};
             return;
         }
-        float share = softmax.share(a, head_of(a, arch::block_x(), query));
+        float share = softmax.share(a, head_of(a, arch::block_x(), first_query + query));
         Chunk pairs;
         UNROLL for (int i = 0; i < 4; ++i) pairs[i] =
             Format::pack(sums[2 * i] * share, sums[2 * i + 1] * share);
-        reinterpret_cast<Chunk*>(a.out + offset_of(a, sequence_row, query))[run] = pairs;
+        reinterpret_cast<Chunk*>(a.out + offset_of(a, sequence_row, first_query + query))[run] = pairs;
     }
 
     DEVICE static void regroup(const AttentionArguments& a, const AttentionWork& work) {
@@ -96,5 +97,31 @@ struct Merger {
             part = merge.into;
         }
         if (a.places) regroup(a, work);
+    }
+};
+
+// The merges that the kernel `Attend` left undone, which have one level. A prefill tile has too many queries
+// for its last warp to merge. This has the same grid, and the blocks of a context's parts take turns through
+// its results. Bound by latency.
+template <class Attend>
+struct MergeParts {
+    static constexpr Launch LAUNCH{Attend::THREADS};
+    // A block's lanes for one slice.
+    static constexpr int LANES = Attend::THREADS / Attend::SLICES;
+    using Arguments = AttentionArguments;
+    using Parts = typename Attend::Parts;
+
+    DEVICE static void run(const Arguments& a) {
+        u32 items = *a.item_count;
+        NO_UNROLL for (u32 item = arch::block_y(); item < items; item += a.item_stride) {
+            AttentionWork work = static_cast<const AttentionWork*>(a.items)[item];
+            if (work.part == NONE) continue;
+            AttentionMerge merge = a.merges[work.part];
+            u32 first = (work.part - merge.first) * LANES + arch::warp() / Attend::SLICES * arch::LANES +
+                        arch::lane();
+            NO_UNROLL for (u32 i = first; i < work.queries * Parts::RUNS; i += merge.parts * LANES) {
+                Parts::fold(a, merge, work.row, i / Parts::RUNS, i % Parts::RUNS, work.first_query);
+            }
+        }
     }
 };

@@ -211,7 +211,7 @@ struct TiledAttention {
                     visit(16 * (i / 4) + arch::tile_column(i % 4), sums[i % 4], sums[i % 4 + 1]);
                 }
             };
-            if (!IS_DECODE || work.part == NONE) {
+            if ((SEGMENTED && !IS_DECODE) || work.part == NONE) {
                 u16* out = a.out + Parts::offset_of(a, work.row, work.first_query + query);
                 float share = softmax.share(a, head_of(a, arch::block_x(), work.first_query + query));
                 for_each_pair([&](u32 element, float low, float high) {
@@ -315,14 +315,16 @@ struct TiledAttention {
     }
 };
 
-#define ATTENTION_OVER(suffix, Format, Cache, HEAD)                                                    \
-    KERNEL(attention_decode_##suffix,                                                                  \
-           TiledAttention<Format, Cache<Format>, HEAD, tiles::Attention<HEAD>::Decode, false>)         \
-    KERNEL(attention_prefill_##suffix,                                                                 \
-           TiledAttention<Format, Cache<Format>, HEAD, tiles::Attention<HEAD>::Prefill, false>)        \
-    KERNEL(attention_decode_invariant_##suffix,                                                        \
-           TiledAttention<Format, Cache<Format>, HEAD, tiles::Attention<HEAD>::InvariantDecode, true>) \
-    KERNEL(attention_prefill_invariant_##suffix,                                                       \
+#define ATTENTION_OVER(suffix, Format, Cache, HEAD)                                                         \
+    KERNEL(attention_decode_##suffix,                                                                       \
+           TiledAttention<Format, Cache<Format>, HEAD, tiles::Attention<HEAD>::Decode, false>)              \
+    KERNEL(attention_prefill_##suffix,                                                                      \
+           TiledAttention<Format, Cache<Format>, HEAD, tiles::Attention<HEAD>::Prefill, false>)             \
+    KERNEL(attention_merge_prefill_##suffix,                                                                \
+           MergeParts<TiledAttention<Format, Cache<Format>, HEAD, tiles::Attention<HEAD>::Prefill, false>>) \
+    KERNEL(attention_decode_invariant_##suffix,                                                             \
+           TiledAttention<Format, Cache<Format>, HEAD, tiles::Attention<HEAD>::InvariantDecode, true>)      \
+    KERNEL(attention_prefill_invariant_##suffix,                                                            \
            TiledAttention<Format, Cache<Format>, HEAD, tiles::Attention<HEAD>::InvariantPrefill, true>)
 
 // The kernels for one size of head. Each size is a source of its own, so a model loads only its own.

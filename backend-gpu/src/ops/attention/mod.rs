@@ -2,6 +2,7 @@
 
 mod planner;
 mod regrouping;
+mod splitting;
 mod tuning;
 
 use std::f32::consts::LOG2_E;
@@ -9,7 +10,8 @@ use std::f32::consts::LOG2_E;
 use everyarch_backend_api::ops::Attention;
 use everyarch_backend_api::{Form, KvGroup, Op, OpKind, Result, Rows};
 
-use self::planner::{AttentionPlanner, Span, WorkCounts, WorkLists, cache_suffix, window_of};
+use self::planner::{AttentionPlanner, Span, WorkCounts, WorkLists, cache_suffix, places, window_of};
+use self::splitting::Splitter;
 use crate::abi::{AttentionArguments, AttentionMerge, AttentionWork, stride_of};
 use crate::device::{Allocation, Kernel, MAX_GRID};
 use crate::kv_cache::{LayerPlace, cache_of};
@@ -111,7 +113,17 @@ impl Layer {
             let arguments = AttentionArguments { items, item_count, item_stride: blocks as u32, ..by_row };
             launcher.launch(kernel, [cache.kv_heads as usize, blocks, 1], &arguments)?;
         }
-        Ok(())
+        let Some((_, merge)) = group.splitter.as_ref().filter(|_| work.is_prefill_split) else {
+            return Ok(());
+        };
+        let arguments = AttentionArguments {
+            items: upload.at(work.prefill),
+            item_count: upload.at(work.counts).plus(4),
+            item_stride: work.grids.prefill as u32,
+            merges: upload.at(work.prefill_merges),
+            ..by_row
+        };
+        launcher.launch(merge, [cache.kv_heads as usize, work.grids.prefill, 1], &arguments)
     }
 }
 
@@ -119,6 +131,8 @@ impl Layer {
 struct Group {
     /// `None` where the plain kernel serves.
     planner: Option<AttentionPlanner>,
+    /// With the kernel that merges its parts. `None` where a prompt's sums must not depend on the step.
+    splitter: Option<(Splitter, Kernel)>,
     plain: Kernel,
     cache: usize,
     workspace: [Allocation; 3],
@@ -133,7 +147,9 @@ struct StepWork {
     decode: Section<AttentionWork>,
     prefill: Section<AttentionWork>,
     merges: Section<AttentionMerge>,
+    prefill_merges: Section<AttentionMerge>,
     grids: WorkCounts,
+    is_prefill_split: bool,
 }
 
 impl Group {
@@ -146,13 +162,30 @@ impl Group {
             let parts = planner.capacity(largest.rows, largest.sequences).merges * group.kv_heads;
             (parts, planner.decode.rows(), planner.decode.threads() / plain.threads())
         });
+        // Prefill runs after decode, and takes over its workspace.
+        let (mut splitter, mut rows) = (None, parts * queries);
+        if let Some(planner) = planner.as_ref().filter(|planner| !planner.invariant) {
+            let places = places(cx.target.card, &planner.prefill, plain.threads());
+            let own = Splitter { places, kv_heads: group.kv_heads, unit: planner.prefill.columns() };
+            let tiles = planner.capacity(largest.rows, largest.sequences).prefill;
+            rows = rows.max(own.most_parts(tiles) * group.kv_heads * planner.prefill.rows());
+            let merge = format!("attention_merge_prefill_h{}{}", group.key_size, cache_suffix(group.format));
+            splitter = Some((own, cx.kernel(&merge)?));
+        }
         let workspace = [
-            cx.allocator.scratch(parts * queries * group.value_size * 4)?,
-            cx.allocator.scratch(parts * queries * slices * 8)?,
+            cx.allocator.scratch(rows * group.value_size * 4)?,
+            cx.allocator.scratch(rows * slices * 8)?,
             cx.allocator.zeroed(parts * slices * 4)?,
         ];
         let plain = plain.serving(OpKind::Attention, Form::Plain);
-        Ok(Self { planner, plain, cache: cache_of(group.kind(), cx), workspace, work: StepWork::default() })
+        Ok(Self {
+            planner,
+            splitter,
+            plain,
+            cache: cache_of(group.kind(), cx),
+            workspace,
+            work: StepWork::default(),
+        })
     }
 }
 
@@ -168,19 +201,23 @@ impl State for Groups {
     }
 
     fn arrange(&mut self, extent: Extent, cursor: &mut usize) {
-        for Group { planner, work, .. } in &mut self.all {
+        for Group { planner, splitter, work, .. } in &mut self.all {
             let Some(planner) = planner else { continue };
             let room = planner.capacity(extent.rows, extent.sequences);
+            let parts = splitter
+                .filter(|_| !extent.is_graph)
+                .map_or(0, |(splitter, _)| splitter.most_parts(room.prefill));
             work.counts = Section::next(cursor, 2);
             work.decode = Section::next(cursor, room.decode);
-            work.prefill = Section::next(cursor, room.prefill);
+            work.prefill = Section::next(cursor, room.prefill.max(parts));
             work.merges = Section::next(cursor, room.merges);
-            work.grids = planner.frozen_grids(extent.sequences);
+            work.prefill_merges = Section::next(cursor, parts);
+            (work.grids, work.is_prefill_split) = (planner.frozen_grids(extent.sequences), false);
         }
     }
 
     fn pack(&mut self, upload: &Upload, bytes: &mut [u8]) {
-        for Group { planner, cache, work, .. } in &mut self.all {
+        for Group { planner, splitter, cache, work, .. } in &mut self.all {
             let Some(planner) = planner else { continue };
             // A graph has only the kernel of single tokens, so a sequence goes in pieces which that one takes.
             let most = if upload.extent.is_graph { planner.decode_tokens() } else { u32::MAX };
@@ -201,6 +238,13 @@ impl State for Groups {
                 merges: bytemuck::cast_slice_mut(&mut rest[..work.merges.range().len()]),
             };
             work.grids = planner.plan(&self.spans, lists);
+            if let Some((splitter, _)) = splitter.filter(|_| !upload.extent.is_graph) {
+                let (before, merges) = bytes.split_at_mut(work.prefill_merges.range().start);
+                let merges = bytemuck::cast_slice_mut(&mut merges[..work.prefill_merges.range().len()]);
+                let tiles = work.grids.prefill;
+                work.grids.prefill = splitter.split(work.prefill.of(before), tiles, merges);
+                work.is_prefill_split = work.grids.prefill > tiles;
+            }
             let WorkCounts { decode, prefill, .. } = work.grids;
             work.counts.of(bytes).copy_from_slice(&[decode, prefill].map(|count| count as u32));
         }

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use everyarch_backend_api::{Form, KvFormat, KvGroup, OpKind, Result};
 
+use crate::Card;
 use crate::abi::{self, AttentionMerge, AttentionWork, NONE};
 use crate::device::Kernel;
 use crate::lowering::{Lowering, Target};
@@ -49,6 +50,13 @@ pub(crate) fn cache_suffix(format: KvFormat) -> &'static str {
 /// How many keys a query sees.
 pub(crate) fn window_of(group: &KvGroup) -> usize {
     group.window.map_or(NO_WINDOW, |window| window.min(NO_WINDOW))
+}
+
+/// The blocks of a tuned kernel that a card runs at once. A warp has `lanes`.
+pub(crate) fn places(card: &Card, kernel: &Kernel, lanes: usize) -> usize {
+    // Registers allow about eight warps, and a driver keeps 1 KB of shared memory for each block.
+    let by_memory = card.shared_per_multiprocessor / (kernel.shape.shared_bytes as usize + 1024);
+    card.multiprocessors * by_memory.min(8 * lanes / kernel.threads()).max(1)
 }
 
 /// The length of each list of work.
@@ -117,10 +125,7 @@ impl AttentionPlanner {
             return Ok(None);
         };
         let kernels = <[_; 2]>::from(kernels).map(|kernel| kernel.serving(OpKind::Attention, Form::Tuned));
-        // Registers allow about eight warps of decode, and a driver keeps 1 KB of shared memory for each block.
-        let by_memory = card.shared_per_multiprocessor / (kernels[0].shape.shared_bytes as usize + 1024);
-        let resident_blocks = by_memory.min(8 * lanes / kernels[0].threads()).max(1);
-        let resident_items = (card.multiprocessors * resident_blocks / group.kv_heads).max(1);
+        let resident_items = (places(card, &kernels[0], lanes) / group.kv_heads).max(1);
         let planner =
             Self::with_kernels(kernels, group, resident_items, limits.context, settings.batch_invariant);
         let is_wide = planner.decode.threads() > lanes;

@@ -1,5 +1,6 @@
 //! `Attention`, behind the `RopeStoreKv` that fills its cache. Kernels change where new tokens times group size pass 16, split
-//! contexts of 64 keys and more, and in the batch-invariant setting cut them every 512.
+//! contexts of 64 keys and more, and in the batch-invariant setting cut them every 512. A prompt's keys
+//! are split from 256 on.
 
 mod run;
 pub(super) mod setup;
@@ -32,6 +33,19 @@ impl Cases for Attention {
         add_int8(list);
         add_other_sizes(list);
         add_scores(list);
+        for size in TUNED_SIZES {
+            for setup in [Setup::split_prompt(), Setup::split_prompt().int8()] {
+                add_case(list, Tiny, Mode::AsGiven, "split-prompt", [1, 1, size], setup);
+            }
+        }
+        add_case(
+            list,
+            Tiny,
+            Mode::AsGiven,
+            "split-prompt",
+            [3, 1, 64],
+            Setup::split_prompt().with(Twist::CapAndSinks),
+        );
     }
 
     fn form_due(&self, program: &Program) -> Option<Form> {
@@ -47,6 +61,10 @@ impl Cases for Attention {
         let setup = Setup { window: group.window.map(|_| 90), format: group.format, twist, ..Setup::brief() };
         let mode = if invariant { Mode::Invariant } else { Mode::AsGiven };
         add_case(list, Tiny, mode, "brief", [2, 1, group.key_size], setup);
+        if !invariant {
+            let setup = Setup { format: group.format, twist, ..Setup::split_prompt() };
+            add_case(list, Tiny, mode, "split-prompt", [1, 1, group.key_size], setup);
+        }
     }
 }
 

@@ -129,6 +129,11 @@ impl Setup {
         Self { poisoned: false, budget: 500_000, ..Self::new(plan) }
     }
 
+    /// About the shortest prompt whose keys a GPU splits over blocks.
+    pub(in crate::conformance::cases) fn split_prompt() -> Self {
+        Self { plan: vec![vec![(0, 270)]], ..Self::brief() }
+    }
+
     /// Prompts, chunks and decodes side by side, ending on both sides of block boundaries.
     pub(in crate::conformance::cases) fn mixed() -> Self {
         Self::new(vec![
