@@ -138,7 +138,7 @@ impl Family {
     }
 
     /// With the sizes of an A100, or for Turing of a 2080 Ti.
-    fn usual_card(&self, name: &str, detail: String) -> Card {
+    pub fn usual_card(&self, name: &str, detail: String) -> Card {
         let multiprocessors = if self.oldest == Capability::TURING { 68 } else { 108 };
         let (backend, dtypes, capabilities) = (self.backend, self.dtypes, Capabilities::NATIVE_GPU);
         Card {

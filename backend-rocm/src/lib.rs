@@ -53,6 +53,11 @@ pub fn describe(cards: &PlannedCards) -> Result<Box<dyn Backend>> {
     everyarch_backend_gpu::describe(usual_card(&cards.name, String::new()), cards)
 }
 
+/// The card that plans start from, whose kernels have shapes and are never launched.
+pub fn planned_card() -> Card {
+    usual_card("", String::new())
+}
+
 /// With the sizes of an MI210.
 fn usual_card(name: &str, detail: String) -> Card {
     let dtypes = &[DType::BF16, DType::F16];

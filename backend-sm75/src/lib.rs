@@ -27,3 +27,8 @@ pub fn open_ranks(indices: &[usize]) -> Result<Box<dyn Backend>> {
 pub fn describe(cards: &PlannedCards) -> Result<Box<dyn Backend>> {
     TURING.describe(cards)
 }
+
+/// The card that plans start from, whose kernels have shapes and are never launched.
+pub fn planned_card() -> everyarch_backend_gpu::Card {
+    TURING.usual_card("", String::new())
+}

@@ -9,12 +9,13 @@ mod rig;
 mod tests;
 mod trace;
 mod traffic;
+mod useful_work;
 
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 
-const USAGE: &str = "usage: everyarch-audit traffic [CARD...] | host";
+const USAGE: &str = "usage: everyarch-audit traffic [CARD...] | host | useful-work";
 
 fn run(arguments: &[&str]) -> Result<()> {
     match (arguments, rig::is_emulated()) {
@@ -40,6 +41,7 @@ fn run(arguments: &[&str]) -> Result<()> {
             Ok(())
         }
         (["host", switch], true) => host::measure(switch.as_ref()),
+        (["useful-work"], _) => useful_work::audit(),
         _ => anyhow::bail!(USAGE),
     }
 }

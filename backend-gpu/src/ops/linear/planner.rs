@@ -531,13 +531,12 @@ impl LinearPlanner {
                 let cuts = self.balanced_plan(product, variant).cuts;
                 is_plausible(variant, 1) && cuts != Cuts::even(cuts.splits)
             }
-            Choice::Wgmma(_) => {
-                self.wgmma.iter().flat_map(|own| own.candidates(product)).any(|own| own == choice)
-            }
-            Choice::Library => true,
+            Choice::Wgmma(_) | Choice::Library => false,
         };
-        let others = Choice::all()
-            .filter(|&choice| choice != usual && is_worth_timing(choice) && self.allows(product, choice));
+        let others = (Choice::all().filter(|&choice| is_worth_timing(choice)))
+            .chain(self.wgmma.iter().flat_map(|wgmma| wgmma.candidates(product)))
+            .chain([Choice::Library])
+            .filter(|&choice| choice != usual && self.allows(product, choice));
         [usual].into_iter().chain(others).collect()
     }
 }
