@@ -1,11 +1,14 @@
 // AMD CDNA 2 (MI210, MI250): 64 lanes, 16 x 16 x 16 MFMA in f16 and bf16, no asynchronous copy, and 64 KB
-// of shared memory. Only compiler builtins are used, so that the emulator can run this very header.
+// of shared memory. No instruction is written in assembly, so that the emulator can run this very header.
 #pragma once
 
 #include "register_copies.h"
 #include "types.h"
 
-#define LAUNCH_BOUNDS(threads) __attribute__((amdgpu_flat_work_group_size(threads, threads)))
+// Two waves to a SIMD leave each 256 registers. With more allowed, the compiler keeps sums in the accumulator
+// half of the file, and copies them in and out within the loop.
+#define LAUNCH_BOUNDS(threads, blocks) \
+    __attribute__((amdgpu_flat_work_group_size(threads, threads), amdgpu_waves_per_eu(2)))
 
 namespace arch {
 
@@ -48,10 +51,29 @@ DEVICE void atomic_or(u32* at, u32 value) {
 
 DEVICE u32 and_or(u32 value, u32 mask, u32 bits) { return (value & mask) | bits; }
 
+// The same value in a lane's own register, with the compiler told nothing of it.
+template <class T>
+DEVICE T in_lane(T value) {
+    asm("" : "+v"(value));
+    return value;
+}
+
+// Four of the eight bytes of two words, of which `low` has the first four.
+DEVICE u32 pick_bytes(u32 low, u32 high, int first, int second, int third, int fourth) {
+    return __builtin_amdgcn_perm(high, low, first | second << 8 | third << 16 | fourth << 24);
+}
+
+// One instruction converts any byte of a word.
+DEVICE float count_byte(u32 word, int byte) { return word >> 8 * byte & 0xff; }
+
 DEVICE float exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float log2(float x) { return __builtin_amdgcn_logf(x); }
 DEVICE float rsqrt(float x) { return __builtin_amdgcn_rsqf(x); }
 DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+
+// Adjacent lanes hold different rows of an operand, and only adjacent lanes' loads are sure to be coalesced.
+// So 16-bit weights keep the same chunk of 16 rows together.
+constexpr u32 DENSE_SLAB_ROWS = 16;
 
 // For bytes that are read once.
 DEVICE Chunk load_once(const Chunk* from) { return __builtin_nontemporal_load(from); }
@@ -67,6 +89,8 @@ DEVICE T load_published(const T* from) {
 constexpr int LANE_ROWS = 1;
 // The four lanes that share a row differ in this bit and the next.
 constexpr int QUAD_STRIDE = 16;
+// The columns from a lane's first pair to its second.
+constexpr int PAIR_STRIDE = 2;
 DEVICE u32 quad() { return lane() / 16; }
 DEVICE u32 tile_row(int) { return lane() % 16; }
 DEVICE u32 tile_column(int c) { return 4 * quad() + c; }
@@ -87,6 +111,15 @@ DEVICE u32 swap_of(u32 row) { return row & 8; }
 
 DEVICE void store_chunk(TilePlace to, Chunk chunk) {
     *shared<Chunk>(to.offset) = swap_of(to.row) ? Chunk{chunk[2], chunk[3], chunk[0], chunk[1]} : chunk;
+}
+
+// From 16 adjacent chunks, one for each row, the word that holds each of a lane's pairs, if a row's pairs are
+// dealt to the four words in turn. Pairs of the second turn are shifted down `bits`, to where the first's
+// were.
+DEVICE void load_words(u32 tile, int bits, u32 (&words)[LANE_ROWS][2]) {
+    u32 row = lane() % 16;
+    HalfChunk both = *shared<HalfChunk>(tile + row * sizeof(Chunk) + (quad() % 2 * 8 ^ swap_of(row)));
+    UNROLL for (int c = 0; c < 2; ++c) words[0][c] = both[c] >> quad() / 2 * bits;
 }
 
 // Each load takes 16 rows that start at `tile`, and two chunks of each from `chunk` on.
@@ -118,10 +151,14 @@ struct F16 : PairArithmetic<10, 15> {
         return __builtin_bit_cast(u16, _Float16(low)) | u32(__builtin_bit_cast(u16, _Float16(high))) << 16;
     }
 
-    DEVICE static u32 subtract_and_scale(u32 pair, u32 zeros, u32 scales) {
-        using Pair = _Float16 __attribute__((vector_size(4)));
-        Pair difference = __builtin_bit_cast(Pair, pair) - __builtin_bit_cast(Pair, zeros);
-        return __builtin_bit_cast(u32, difference * __builtin_bit_cast(Pair, scales));
+    using Pair = _Float16 __attribute__((vector_size(4)));
+
+    DEVICE static u32 subtract(u32 pair, u32 other) {
+        return __builtin_bit_cast(u32, __builtin_bit_cast(Pair, pair) - __builtin_bit_cast(Pair, other));
+    }
+
+    DEVICE static u32 times(u32 pair, u32 other) {
+        return __builtin_bit_cast(u32, __builtin_bit_cast(Pair, pair) * __builtin_bit_cast(Pair, other));
     }
 
     // sums += left * transpose(right), with subnormal inputs read as zero.
@@ -146,9 +183,11 @@ struct BF16 {
 
     DEVICE static u32 pack(float low, float high) { return round(low) | round(high) << 16; }
 
-    // A third of the instructions. Ties go away from zero, and a NaN that was widened from bf16 stays one.
+    // One instruction, which truncates. A value that comes times PACKING_GAIN has grown by 3/8 to 3/4 of a
+    // last place, so it is rounded to a neighbour with next to no bias, and kept if bf16 holds it.
+    static constexpr float PACKING_GAIN = 1 + 0x3p-10f;
     DEVICE static u32 pack_finite(float low, float high) {
-        return (bits_of(low) + 0x8000) >> 16 | ((bits_of(high) + 0x8000) & 0xffff0000);
+        return pick_bytes(bits_of(low), bits_of(high), 2, 3, 6, 7);
     }
 
     DEVICE static void multiply(Sums& sums, const Operand& left, const Operand& right) {
@@ -171,6 +210,8 @@ using StreamTall = StreamShape<32, 32, 8, 4>;
 using TileSmall = TileShape<64, 64, 2, 2, 2>;
 using TileLarge = TileShape<128, 128, 2, 2, 2>;
 using TileHuge = TileShape<256, 128, 4, 2, 2>;
+// The most rows whose operands fit a warp's registers beside packed weights.
+constexpr int MOST_WARP_ROWS = 128;
 
 template <int HEAD>
 struct Attention {

@@ -4,7 +4,7 @@
 
 #include "types.h"
 
-#define LAUNCH_BOUNDS(threads) __attribute__((launch_bounds(threads, 1)))
+#define LAUNCH_BOUNDS(threads, blocks) __attribute__((launch_bounds(threads, blocks)))
 
 namespace arch {
 
@@ -32,10 +32,26 @@ DEVICE u32 and_or(u32 value, u32 mask, u32 bits) {
     return value;
 }
 
+template <class T>
+DEVICE T in_lane(T value) {
+    return value;
+}
+
+// Four of the eight bytes of two words, of which `low` has the first four.
+DEVICE u32 pick_bytes(u32 low, u32 high, int first, int second, int third, int fourth) {
+    return __nvvm_prmt(low, high, first | second << 4 | third << 8 | fourth << 12);
+}
+
+// A constant plus one byte of a word. Here the byte stands in the mantissa of 2^15.
+DEVICE float count_byte(u32 word, int byte) { return from_bits(pick_bytes(word, 0x47000000, 4, byte, 6, 7)); }
+
 DEVICE float exp2(float x) { return __nvvm_ex2_approx_ftz_f(x); }
 DEVICE float log2(float x) { return __nvvm_lg2_approx_ftz_f(x); }
 DEVICE float rsqrt(float x) { return __nvvm_rsqrt_approx_ftz_f(x); }
 DEVICE float reciprocal(float x) { return __nvvm_rcp_approx_ftz_f(x); }
+
+// 16-bit weights are row-major: a quad of adjacent lanes reads one row, and cuBLAS takes them as they are.
+constexpr u32 DENSE_SLAB_ROWS = 1;
 
 // For bytes that are read once: they stay out of L1, and L2 fetches their whole line. It is volatile
 // so that the compiler does not move it down to its use.
@@ -67,6 +83,8 @@ DEVICE Float2 load_published(const Float2* from) {
 constexpr int LANE_ROWS = 2;
 // The four lanes that share a row differ in this bit and the next.
 constexpr int QUAD_STRIDE = 1;
+// The columns from a lane's first pair to its second.
+constexpr int PAIR_STRIDE = 8;
 DEVICE u32 quad() { return lane() % 4; }
 DEVICE u32 tile_row(int r) { return lane() / 4 + 8 * r; }
 DEVICE u32 tile_column(int c) { return 2 * quad() + c % 2 + 8 * (c / 2); }
@@ -93,6 +111,12 @@ DEVICE u32 shared_address(u32 offset) {
 }
 
 DEVICE void store_chunk(TilePlace to, Chunk chunk) { *shared<Chunk>(to.offset) = chunk; }
+
+// From 16 adjacent chunks, one for each row, the word that holds each of a lane's pairs, if a row's pairs are
+// dealt to the four words in turn. The first pair is always in the first turn, so no word needs a shift.
+DEVICE void load_words(u32 tile, int, u32 (&words)[LANE_ROWS][2]) {
+    UNROLL for (int r = 0; r < LANE_ROWS; ++r) words[r][0] = words[r][1] = shared<u32>(tile)[32 * r + lane()];
+}
 
 DEVICE Operand load_matrices(u32 offset) {
     Operand o;
@@ -134,9 +158,13 @@ struct CommonF16 : PairArithmetic<10, 15> {
         return value;
     }
 
-    DEVICE static u32 subtract_and_scale(u32 pair, u32 zeros, u32 scales) {
-        asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(zeros));
-        asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(scales));
+    DEVICE static u32 subtract(u32 pair, u32 other) {
+        asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(other));
+        return pair;
+    }
+
+    DEVICE static u32 times(u32 pair, u32 other) {
+        asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(other));
         return pair;
     }
 };

@@ -8,21 +8,39 @@ namespace arch {
 
 DEVICE void store_chunk(TilePlace to, Chunk chunk);
 
-template <int N>
+constexpr bool COPIES_ARE_ASYNCHRONOUS = false;
+
+template <int N, class T = Chunk>
 struct Copies {
-    Chunk held[N];
+    T held[N];
 
     template <class To, class From>
     DEVICE void start(To, From from) {
         UNROLL for (int i = 0; i < N; ++i) held[i] = *from(i);
     }
 
-    DEVICE void commit() {}
+    DEVICE static void commit() {}
+
+    template <int PENDING>
+    DEVICE static void wait() {
+        static_assert(PENDING == 0, "registers hold one tile");
+    }
+
+    template <class To>
+    DEVICE void store(To to) {
+        UNROLL for (int i = 0; i < N; ++i) {
+            if constexpr (sizeof(T) == sizeof(Chunk)) {
+                store_chunk(to(i), held[i]);
+            } else {
+                *shared<T>(to(i).offset) = held[i];
+            }
+        }
+    }
 
     template <int PENDING, class To>
     DEVICE void finish(To to) {
-        static_assert(PENDING == 0, "registers hold one tile");
-        UNROLL for (int i = 0; i < N; ++i) store_chunk(to(i), held[i]);
+        wait<PENDING>();
+        store(to);
     }
 };
 

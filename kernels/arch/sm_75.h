@@ -41,6 +41,8 @@ using StreamTall = StreamShape<32, 32, 8, 2>;
 using TileSmall = TileShape<64, 64, 2, 2, 2>;
 using TileLarge = TileShape<128, 128, 2, 2, 2>;
 using TileHuge = TileShape<256, 128, 4, 2, 2>;
+// The most rows whose operands fit a warp's registers beside packed weights.
+constexpr int MOST_WARP_ROWS = 64;
 
 template <int HEAD>
 struct Attention {

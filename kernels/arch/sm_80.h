@@ -34,12 +34,25 @@ struct BF16 : PairArithmetic<7, 127> {
         return pair;
     }
 
+    static constexpr float PACKING_GAIN = 1;
     DEVICE static u32 pack_finite(float low, float high) { return pack(low, high); }
 
     // Before Hopper, fma is the only arithmetic on bf16. The constants are pairs of -1 and of -0.
-    DEVICE static u32 subtract_and_scale(u32 pair, u32 zeros, u32 scales) {
-        asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(pair) : "r"(zeros), "r"(0xbf80bf80));
-        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(scales), "r"(0x80008000));
+    DEVICE static u32 subtract(u32 pair, u32 other) {
+        asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(pair) : "r"(other), "r"(0xbf80bf80));
+        return pair;
+    }
+
+    // The low byte of each half, less 128. The mantissa holds seven of its bits over 128, and the eighth says
+    // whether to take 128 or 256 from that. The table is (word & mask) ^ bits.
+    DEVICE static u32 less_128(u32 word) {
+        u32 taken;
+        asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(taken) : "r"(word), "r"(0x00800080), "r"(0x43804380));
+        return subtract(and_or(word, 0x007f007f, 0x43004300), taken);
+    }
+
+    DEVICE static u32 times(u32 pair, u32 other) {
+        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(other), "r"(0x80008000));
         return pair;
     }
 
@@ -50,25 +63,44 @@ struct BF16 : PairArithmetic<7, 127> {
 
 #undef MMA_M16N8K16
 
-// A thread's N chunks of a tile on their way to shared memory. Any number of tiles can be under way.
-template <int N>
+constexpr bool COPIES_ARE_ASYNCHRONOUS = true;
+
+// A thread's N chunks or words of a tile on their way to shared memory. Any number of tiles can be under way.
+template <int N, class T = Chunk>
 struct Copies {
     template <class To, class From>
     DEVICE void start(To to, From from) {
         UNROLL for (int i = 0; i < N; ++i) {
-            asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;"
-                         :
-                         : "r"(shared_address(to(i).offset)), "l"(from(i))
-                         : "memory");
+            u32 address = shared_address(to(i).offset);
+            if constexpr (sizeof(T) == sizeof(Chunk)) {
+                asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;"
+                             :
+                             : "r"(address), "l"(from(i))
+                             : "memory");
+            } else {
+                asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
+                             :
+                             : "r"(address), "l"(from(i))
+                             : "memory");
+            }
         }
     }
 
-    DEVICE void commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+    // `commit` and `wait` cover all of a thread's copies.
+    DEVICE static void commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
     // Completes all but the last PENDING commits.
+    template <int PENDING>
+    DEVICE static void wait() {
+        asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
+    }
+
+    template <class To>
+    DEVICE void store(To) {}
+
     template <int PENDING, class To>
     DEVICE void finish(To) {
-        asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
+        wait<PENDING>();
     }
 };
 
@@ -85,6 +117,8 @@ using StreamTall = StreamShape<32, 32, 8, 2>;
 using TileSmall = TileShape<64, 64, 2, 2, 6>;
 using TileLarge = TileShape<128, 128, 2, 2, 3>;
 using TileHuge = TileShape<256, 128, 4, 2, 3>;
+// The most rows whose operands fit a warp's registers beside packed weights.
+constexpr int MOST_WARP_ROWS = 128;
 
 template <int HEAD>
 struct Attention {

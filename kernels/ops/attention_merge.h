@@ -1,11 +1,24 @@
 // What a decode warp does once it has stored its sums. The last to finish a part of a split context merges
 // the parts, so that no other launch is needed. The one that has a final result may then regroup its columns.
+//
+// On some cards the fence and the counter cost more than a launch, so `MergeParts` can do the merging
+// instead.
 #pragma once
 
 #include "attention_softmax.h"
 
-// A part has room for QUERIES queries. Each warp of a block looks after its own slice of the head.
-template <class Format, int HEAD, int SLICES, int QUERIES>
+template <class Visit>
+DEVICE void for_each_item(const AttentionArguments& a, Visit visit) {
+    u32 items = *a.item_count;
+    NO_UNROLL for (u32 item = arch::block_y(); item < items; item += a.item_stride) {
+        AttentionWork work = static_cast<const AttentionWork*>(a.items)[item];
+        visit(work);
+    }
+}
+
+// A part has room for QUERIES queries. Each warp of a block looks after its own slice of the head. A slice of
+// an int8 cache's codes is IN_HALVES: it has as much of the head's first half as of its second.
+template <class Format, int HEAD, int SLICES, int QUERIES, bool IN_HALVES>
 struct Merger {
     // A lane takes eight elements of a query, and asks for this many parts before it uses the first.
     static constexpr int WIDTH = HEAD / SLICES, RUNS = WIDTH / 8, BATCH = 8;
@@ -17,7 +30,14 @@ struct Merger {
     }
 
     DEVICE static u64 offset_of(const AttentionArguments& a, u32 sequence_row, u32 query) {
-        return query_offset(a, HEAD, sequence_row, arch::block_x(), query) + slice() * WIDTH;
+        return query_offset(a, HEAD, sequence_row, arch::block_x(), query) + slice_start();
+    }
+
+    DEVICE static u32 slice_start() { return slice() * (IN_HALVES ? WIDTH / 2 : WIDTH); }
+
+    // How far an element of the slice is from its start.
+    DEVICE static u32 place(u32 element) {
+        return element + (IN_HALVES && element >= WIDTH / 2 ? (HEAD - WIDTH) / 2 : 0);
     }
 
     DEVICE static u32 workspace_row(const AttentionArguments& a, u32 part, u32 query) {
@@ -68,22 +88,21 @@ struct Merger {
         Chunk pairs;
         UNROLL for (int i = 0; i < 4; ++i) pairs[i] =
             Format::pack(sums[2 * i] * share, sums[2 * i + 1] * share);
-        reinterpret_cast<Chunk*>(a.out + offset_of(a, sequence_row, first_query + query))[run] = pairs;
+        *reinterpret_cast<Chunk*>(a.out + offset_of(a, sequence_row, first_query + query) + place(8 * run)) =
+            pairs;
     }
 
-    DEVICE static void regroup(const AttentionArguments& a, const AttentionWork& work) {
-        arch::warp_barrier();
-        NO_UNROLL for (u32 i = arch::lane(); i < work.queries * (WIDTH / 4); i += arch::LANES) {
-            u32 query = i / (WIDTH / 4), element = i % (WIDTH / 4) * 4;
-            u32 column = head_of(a, arch::block_x(), query) * HEAD + slice() * WIDTH + element;
-            const u16* from = a.out + offset_of(a, work.row, query) + element;
-            HalfChunk pairs = *reinterpret_cast<const HalfChunk*>(from);
-            Chunk places = a.places[column / 2], holes = a.places[column / 2 + 1];
-            u16* to = a.regrouped + u64(work.row + query / a.group) * a.regrouped_stride;
-            UNROLL for (int j = 0; j < 4; ++j) {
-                if (places[j] != NONE) to[places[j]] = u16(pairs[j / 2] >> j % 2 * 16);
-                if (holes[j] != NONE) to[holes[j]] = 0;
-            }
+    // For the `index`th four elements of the work's results in this slice.
+    DEVICE static void regroup(const AttentionArguments& a, const AttentionWork& work, u32 index) {
+        u32 query = index / (WIDTH / 4), element = place(index % (WIDTH / 4) * 4);
+        u32 column = head_of(a, arch::block_x(), query) * HEAD + slice_start() + element;
+        const u16* from = a.out + offset_of(a, work.row, query) + element;
+        HalfChunk pairs = *reinterpret_cast<const HalfChunk*>(from);
+        Chunk places = a.places[column / 2], holes = a.places[column / 2 + 1];
+        u16* to = a.regrouped + u64(work.row + query / a.group) * a.regrouped_stride;
+        UNROLL for (int j = 0; j < 4; ++j) {
+            if (places[j] != NONE) to[places[j]] = u16(pairs[j / 2] >> j % 2 * 16);
+            if (holes[j] != NONE) to[holes[j]] = 0;
         }
     }
 
@@ -96,13 +115,24 @@ struct Merger {
             }
             part = merge.into;
         }
-        if (a.places) regroup(a, work);
+        if (!a.places) return;
+        arch::warp_barrier();
+        NO_UNROLL for (u32 i = arch::lane(); i < work.queries * (WIDTH / 4); i += arch::LANES)
+            regroup(a, work, i);
     }
 };
 
-// The merges that the kernel `Attend` left undone, which have one level. A prefill tile has too many queries
-// for its last warp to merge. This has the same grid, and the blocks of a context's parts take turns through
-// its results. Bound by latency.
+// Decode with none of that, which makes it shorter.
+template <class Decode>
+struct UnmergedDecode : Decode {
+    DEVICE static void run(const AttentionArguments& a) {
+        for_each_item(a, [&](const AttentionWork& work) INLINED { Decode::attend(a, work); });
+    }
+};
+
+// What the kernel `Attend` left undone, on the same grid, for merges of one level. A prefill tile always
+// needs this, since it has too many queries for its last warp to merge. The blocks of a context's parts take
+// turns through its results. Bound by latency.
 template <class Attend>
 struct MergeParts {
     static constexpr Launch LAUNCH{Attend::THREADS};
@@ -112,16 +142,17 @@ struct MergeParts {
     using Parts = typename Attend::Parts;
 
     DEVICE static void run(const Arguments& a) {
-        u32 items = *a.item_count;
-        NO_UNROLL for (u32 item = arch::block_y(); item < items; item += a.item_stride) {
-            AttentionWork work = static_cast<const AttentionWork*>(a.items)[item];
-            if (work.part == NONE) continue;
-            AttentionMerge merge = a.merges[work.part];
+        for_each_item(a, [&](const AttentionWork& work) INLINED {
+            if (work.part == NONE && !a.places) return;
+            AttentionMerge merge = work.part == NONE ? AttentionMerge{NONE, 1, NONE, 0} : a.merges[work.part];
             u32 first = (work.part - merge.first) * LANES + arch::warp() / Attend::SLICES * arch::LANES +
                         arch::lane();
             NO_UNROLL for (u32 i = first; i < work.queries * Parts::RUNS; i += merge.parts * LANES) {
-                Parts::fold(a, merge, work.row, i / Parts::RUNS, i % Parts::RUNS, work.first_query);
+                if (work.part != NONE)
+                    Parts::fold(a, merge, work.row, i / Parts::RUNS, i % Parts::RUNS, work.first_query);
+                NO_UNROLL for (u32 half = 0; half < 2 && a.places; ++half)
+                    Parts::regroup(a, work, 2 * i + half);
             }
-        }
+        });
     }
 };

@@ -6,6 +6,11 @@
 //
 // A wide head's sums would not fit one warp's registers, so several warps each take a slice of its width.
 // They add up their shares of the scores through shared memory, and then all work out the same softmax.
+//
+// Decode keeps an int8 cache's codes in shared memory, and unpacks them in registers with no scale: a key's
+// scale goes on its score. A load takes two codes for each 16-bit element, and so gives two operands, whose
+// elements are in another order than the head's. Prefill's warps share their keys, so they unpack them once,
+// on the way in. Batch-invariant decode must round as prefill does.
 #pragma once
 
 #include "attention_merge.h"
@@ -17,16 +22,21 @@ struct TiledAttention {
     static constexpr int THREADS = Shape::DOWN * SLICES * arch::LANES, LANE_ROWS = arch::LANE_ROWS;
     // A warp's tiles of 16: down its queries, across the keys, and along its slice.
     static constexpr int DOWN = Shape::ROWS / Shape::DOWN / 16, ACROSS = KEYS / 16, ALONG = WIDTH / 16;
-    static constexpr int ROW_CHUNKS = HEAD / 8;
+    static constexpr bool IS_DECODE = Shape::ROWS == 16;
+    static constexpr bool KEEPS_CODES = Cache::IS_PACKED && IS_DECODE && !SEGMENTED;
+    // The operands that one load from a tile gives.
+    static constexpr int PER_LOAD = KEEPS_CODES ? 2 : 1;
+    // A value's scale goes on its probability, unless the format is f16, whose range would not hold that.
+    static constexpr bool SCALES_VALUES = KEEPS_CODES && Format::PAIR_CODE_BITS >= 8;
+    static constexpr int ROW_CHUNKS = HEAD / 8 / PER_LOAD;
     // One chunk of padding puts eight rows in a row on different banks.
     static constexpr int ROW_BYTES = (ROW_CHUNKS + 1) * sizeof(Chunk);
-    static constexpr bool IS_DECODE = Shape::ROWS == 16;
+    static constexpr int TILE_BYTES = KEYS * (ROW_BYTES + (KEEPS_CODES ? sizeof(u16) : 0));
     // Cards that copy through registers have 64 KB, and decode needs a second block to load while the first
     // multiplies. The widest heads make room for it by putting keys and values in one tile, in turn.
-    static constexpr bool ONE_TILE =
-        IS_DECODE && !__is_empty(arch::Copies<1>) && 4 * KEYS * ROW_BYTES > 64 << 10;
-    static constexpr int KEY_TILE = 0, VALUE_TILE = ONE_TILE ? 0 : KEYS * ROW_BYTES;
-    static constexpr int QUERY_TILE = VALUE_TILE + KEYS * ROW_BYTES;
+    static constexpr bool ONE_TILE = IS_DECODE && !arch::COPIES_ARE_ASYNCHRONOUS && 4 * TILE_BYTES > 64 << 10;
+    static constexpr int KEY_TILE = 0, VALUE_TILE = ONE_TILE ? 0 : TILE_BYTES;
+    static constexpr int QUERY_TILE = VALUE_TILE + TILE_BYTES;
     // How many of a warp's tiles of queries are in shared memory.
     static constexpr int SHARED_QUERIES = DOWN * ALONG * Shape::SHARED_PERCENT / 100;
     static constexpr int QUERY_BYTES = SHARED_QUERIES * THREADS * sizeof(arch::Operand);
@@ -34,7 +44,7 @@ struct TiledAttention {
     static constexpr int SCORE_BYTES = SLICES > 1 ? SLICES* Shape::ROWS* KEYS * sizeof(float) : 0;
     static constexpr Launch LAUNCH{THREADS, SCORE_TILE + SCORE_BYTES, Shape::ROWS, KEYS, TUNED};
     using Arguments = AttentionArguments;
-    using Parts = Merger<Format, HEAD, SLICES, Shape::ROWS>;
+    using Parts = Merger<Format, HEAD, SLICES, Shape::ROWS, KEEPS_CODES>;
     using Outputs = arch::Sums[DOWN][ALONG];
     using Scores = arch::Sums[DOWN][ACROSS];
     using Softmaxes = Softmax[DOWN][LANE_ROWS];
@@ -53,6 +63,37 @@ struct TiledAttention {
     struct Padded {
         DEVICE static u32 offset(u32 row, u32 chunk) { return row * ROW_BYTES + chunk * sizeof(Chunk); }
     };
+
+    using Paging = Pager<Format, Cache, Padded, HEAD, KEYS, THREADS, KEEPS_CODES>;
+
+    // The element of the slice that is the `c`th of a lane's four in the `k`th operand along it. `c` is even.
+    DEVICE static u32 element_of(int k, int c) {
+        if constexpr (!KEEPS_CODES) return 16 * k + arch::tile_column(c);
+        u32 byte = 2 * arch::tile_column(c);
+        return byte / 8 % 2 * (WIDTH / 2) + byte / 16 * 8 + byte % 8 + (k / 2 * 16 + k % 2 * 2);
+    }
+
+    // One of a load's operands. `scales` are for its pairs, if it has values.
+    DEVICE static arch::Operand unpack(arch::Operand loaded, int which, const u32* scales = nullptr) {
+        if constexpr (KEEPS_CODES) {
+            auto words = __builtin_bit_cast(typename Queries::Slot, loaded);
+            UNROLL for (int i = 0; i < 2 * LANE_ROWS; ++i) {
+                words[i] = centred_pair<Format>(words[i], which);
+                if constexpr (SCALES_VALUES)
+                    words[i] = scales ? Format::times(words[i], scales[i % 2]) : words[i];
+            }
+            __builtin_memcpy(&loaded, &words, sizeof(words));
+        }
+        return loaded;
+    }
+
+    // Multiplies each score by the scale of its key in a tile.
+    DEVICE static void scale_columns(Scores& scores, u32 tile) {
+        UNROLL for (int i = 0; i < 4 * ACROSS; ++i) {
+            float scale = Format::widen(Paging::scale_pair(tile, i / 4, i / 2 % 2) >> i % 2 * 16);
+            for_each_row([&](int m, int r) { scores[m][i / 4].at[r][i % 4] *= scale; });
+        }
+    }
 
     // A lane's share of the queries. In shared memory too, no other lane touches it.
     struct Queries {
@@ -77,18 +118,22 @@ struct TiledAttention {
 
     // Where 16 keys or values of this warp's slice start.
     DEVICE static u32 rows_of(u32 tile, int n) {
-        return tile + Padded::offset(16 * n, Parts::slice() * (WIDTH / 8));
+        return tile + Padded::offset(16 * n, Parts::slice() * (ROW_CHUNKS / SLICES));
     }
 
     DEVICE static void multiply_keys(Scores& scores, Queries& queries) {
+        arch::Operand loaded[ACROSS];
         UNROLL for (int k = 0; k < ALONG; ++k) {
             arch::Operand left[DOWN];
             UNROLL for (int m = 0; m < DOWN; ++m) left[m] = queries.get(m, k);
             UNROLL for (int n = 0; n < ACROSS; ++n) {
-                arch::Operand keys = arch::load_right<Padded>(rows_of(KEY_TILE, n), 2 * k);
+                if (k % PER_LOAD == 0)
+                    loaded[n] = arch::load_right<Padded>(rows_of(KEY_TILE, n), 2 * k / PER_LOAD);
+                arch::Operand keys = unpack(loaded[n], k % PER_LOAD);
                 UNROLL for (int m = 0; m < DOWN; ++m) Format::multiply(scores[m][n], left[m], keys);
             }
         }
+        if constexpr (KEEPS_CODES) scale_columns(scores, KEY_TILE);
     }
 
     template <class Visit>
@@ -158,7 +203,8 @@ struct TiledAttention {
         });
     }
 
-    DEVICE static void multiply_values(Outputs& outputs, const Scores& probabilities) {
+    DEVICE static void multiply_values(Outputs& outputs, Scores& probabilities) {
+        if constexpr (KEEPS_CODES && !SCALES_VALUES) scale_columns(probabilities, VALUE_TILE);
         UNROLL for (int k = 0; k < ACROSS; ++k) {
             arch::Operand left[DOWN];
             UNROLL for (int m = 0; m < DOWN; ++m) {
@@ -170,8 +216,14 @@ struct TiledAttention {
                 }
                 left[m] = arch::left_from_pairs(pairs);
             }
+            u32 scales[2] = {};
+            UNROLL for (int c = 0; c < 2 && SCALES_VALUES; ++c) scales[c] =
+                Paging::scale_pair(VALUE_TILE, k, c);
+            arch::Operand loaded;
             UNROLL for (int n = 0; n < ALONG; ++n) {
-                arch::Operand values = arch::load_right_transposed<Padded>(rows_of(VALUE_TILE, k), 2 * n);
+                if (n % PER_LOAD == 0)
+                    loaded = arch::load_right_transposed<Padded>(rows_of(VALUE_TILE, k), 2 * n / PER_LOAD);
+                arch::Operand values = unpack(loaded, n % PER_LOAD, scales);
                 UNROLL for (int m = 0; m < DOWN; ++m) Format::multiply(outputs[m][n], left[m], values);
             }
         }
@@ -192,7 +244,7 @@ struct TiledAttention {
                 u32 pairs[LANE_ROWS][2];
                 UNROLL for (int i = 0; i < 2 * LANE_ROWS; ++i) {
                     pairs[i / 2][i % 2] =
-                        *reinterpret_cast<const u32*>(rows[i / 2] + 16 * k + arch::tile_column(i % 2 * 2));
+                        *reinterpret_cast<const u32*>(rows[i / 2] + Parts::place(element_of(k, i % 2 * 2)));
                 }
                 queries.set(m, k, arch::left_from_pairs(pairs));
             }
@@ -208,14 +260,15 @@ struct TiledAttention {
             auto for_each_pair = [&](auto visit) {
                 UNROLL for (int i = 0; i < 4 * ALONG; i += 2) {
                     auto& sums = outputs[m][i / 4].at[r];
-                    visit(16 * (i / 4) + arch::tile_column(i % 4), sums[i % 4], sums[i % 4 + 1]);
+                    visit(element_of(i / 4, i % 4), sums[i % 4], sums[i % 4 + 1]);
                 }
             };
             if ((SEGMENTED && !IS_DECODE) || work.part == NONE) {
                 u16* out = a.out + Parts::offset_of(a, work.row, work.first_query + query);
                 float share = softmax.share(a, head_of(a, arch::block_x(), work.first_query + query));
                 for_each_pair([&](u32 element, float low, float high) {
-                    *reinterpret_cast<u32*>(out + element) = Format::pack(low * share, high * share);
+                    *reinterpret_cast<u32*>(out + Parts::place(element)) =
+                        Format::pack(low * share, high * share);
                 });
             } else {
                 u32 row = Parts::workspace_row(a, work.part, query);
@@ -229,8 +282,7 @@ struct TiledAttention {
     }
 
     DEVICE static void attend(const Arguments& a, const AttentionWork& work) {
-        Pager<Format, Cache, Padded, HEAD, KEYS, THREADS> pager(work.table, first_key_of(a, work.position),
-                                                                work.end_key - 1);
+        Paging pager(work.table, first_key_of(a, work.position), work.end_key - 1);
         auto blocks = pager.look_up(a.cache, work.first_key);
         pager.start(KEY_TILE, a.cache.keys, blocks, work.first_key);
         Queries queries;
@@ -305,19 +357,26 @@ struct TiledAttention {
         }
     }
 
-    DEVICE static void run(const Arguments& a) {
-        u32 items = *a.item_count;
-        NO_UNROLL for (u32 item = arch::block_y(); item < items; item += a.item_stride) {
-            AttentionWork work = static_cast<const AttentionWork*>(a.items)[item];
+    DEVICE static void run(Arguments a) {
+        // gfx90a has too few scalar registers for all the arguments, and these are used last.
+        a.counters = arch::in_lane(a.counters);
+        a.regrouped = arch::in_lane(a.regrouped);
+        a.regrouped_stride = arch::in_lane(a.regrouped_stride);
+        for_each_item(a, [&](const AttentionWork& work) INLINED {
             attend(a, work);
             if constexpr (IS_DECODE) Parts::finish(a, work);
-        }
+        });
     }
 };
 
 #define ATTENTION_OVER(suffix, Format, Cache, HEAD)                                                         \
     KERNEL(attention_decode_##suffix,                                                                       \
            TiledAttention<Format, Cache<Format>, HEAD, tiles::Attention<HEAD>::Decode, false>)              \
+    KERNEL(                                                                                                 \
+        attention_decode_unmerged_##suffix,                                                                 \
+        UnmergedDecode<TiledAttention<Format, Cache<Format>, HEAD, tiles::Attention<HEAD>::Decode, false>>) \
+    KERNEL(attention_merge_##suffix,                                                                        \
+           MergeParts<TiledAttention<Format, Cache<Format>, HEAD, tiles::Attention<HEAD>::Decode, false>>)  \
     KERNEL(attention_prefill_##suffix,                                                                      \
            TiledAttention<Format, Cache<Format>, HEAD, tiles::Attention<HEAD>::Prefill, false>)             \
     KERNEL(attention_merge_prefill_##suffix,                                                                \

@@ -1,55 +1,82 @@
 // Turns quantised codes into 16-bit pairs, in registers.
 //
-// A word holds 32 / BITS elements: the even ones in its low half and the odd ones in its high half, so that
-// one shift and one mask give a pair. A code becomes a float by standing in the mantissa of a power of two,
-// since integer conversions run at a fraction of the speed.
+// A word has 16 / BITS slots, and a slot holds a pair: one code in the word's low half, and the other at the
+// same place in its high half. A code becomes a float by standing in the mantissa of a power of two, since
+// integer conversions run at a fraction of the speed on most cards.
 #pragma once
 
 #include "kernel.h"
 
-// Eight elements of a row.
-template <int BITS>
-struct alignas(BITS) Codes {
-    u32 words[BITS / 4];
-};
+// Times this, a 16-bit value is in both halves of a word.
+constexpr u32 BOTH = 0x10001;
 
 // A scale in the model's format in the low half, and a zero in the high half.
 using Affine = u32;
 
-// (code - zero) * scale, rounded once.
-template <class Format, int BITS>
-DEVICE Chunk dequantise(Codes<BITS> codes, Affine affine) {
-    constexpr u32 MASK = (1 << BITS) - 1, BOTH = 0x10001;
-    constexpr int PAIRS_PER_WORD = 16 / BITS;
-    u32 scale = affine & 0xffff, zero = affine >> 16;
-    Chunk pairs;
-    UNROLL for (int i = 0; i < 4; ++i) {
-        u32 word = codes.words[i / PAIRS_PER_WORD];
-        int shift = i % PAIRS_PER_WORD * BITS;
-        if constexpr (BITS <= Format::PAIR_CODE_BITS) {
-            // A long mantissa takes every other code where it lies, over a base that is smaller to match.
-            int lift = 2 * BITS <= Format::PAIR_CODE_BITS ? i % 2 * BITS : 0;
-            u32 base = Format::COUNTING_BASE - (lift << Format::PAIR_CODE_BITS);
-            u32 raised = arch::and_or(word >> (shift - lift), (MASK << lift) * BOTH, base * BOTH);
-            pairs[i] = Format::subtract_and_scale(raised, zero * (BOTH << lift) + base * BOTH, scale * BOTH);
-        } else {
-            // Only bf16 comes here. Its 8 significant bits times these 16 are exact in f32.
-            auto raise = [](u32 code_in_second_byte) {
-                return from_bits(arch::and_or(code_in_second_byte, MASK << 8, 0x47000000));
-            };
-            float factor = Format::widen(scale), offset = -raise(zero << 8) * factor;
-            u32 low = shift < 8 ? word << (8 - shift) : word >> (shift - 8);
-            pairs[i] = Format::pack_finite(fma(raise(low), factor, offset),
-                                           fma(raise(word >> (shift + 8)), factor, offset));
-        }
-    }
-    return pairs;
-}
+// Unpacks the codes of one group. It MAY_LIFT where a register more is worth two shifts fewer for each word.
+template <class Format, int BITS, bool MAY_LIFT = false, bool IN_PAIRS = BITS <= Format::PAIR_CODE_BITS>
+struct Dequantiser {
+    // A long mantissa takes every other code where it lies, over a base that is smaller to match.
+    static constexpr int LIFTS = MAY_LIFT && 2 * BITS <= Format::PAIR_CODE_BITS ? 2 : 1;
 
-// The eight elements from the `piece`th on, of the 128 / BITS in a chunk.
-template <int BITS>
-DEVICE Codes<BITS> piece_of(Chunk chunk, int piece) {
-    Codes<BITS> codes;
-    UNROLL for (int i = 0; i < BITS / 4; ++i) codes.words[i] = chunk[piece * (BITS / 4) + i];
-    return codes;
+    u32 zeros[LIFTS], scales;
+
+    DEVICE static constexpr u32 bases(int lift) {
+        return (Format::COUNTING_BASE - (lift << Format::PAIR_CODE_BITS)) * BOTH;
+    }
+
+    DEVICE static Dequantiser of(Affine affine) {
+        Dequantiser group;
+        group.scales = arch::pick_bytes(affine, 0, 0, 1, 0, 1);
+        group.zeros[0] = arch::pick_bytes(affine, bases(0), 2, 5, 2, 5);
+        if constexpr (LIFTS == 2)
+            group.zeros[1] = (group.zeros[0] << BITS) + (bases(BITS) - (bases(0) << BITS));
+        return group;
+    }
+
+    DEVICE static u32 raise(u32 word, int slot) {
+        if constexpr (BITS == 8) return arch::pick_bytes(word, bases(0), slot, 5, slot + 2, 5);
+        int lift = slot % LIFTS * BITS;
+        return arch::and_or(word >> (slot * BITS - lift), (((1 << BITS) - 1) << lift) * BOTH, bases(lift));
+    }
+
+    // (code - zero) * scale, rounded once.
+    DEVICE u32 pair(u32 word, int slot) const {
+        return Format::times(Format::subtract(raise(word, slot), zeros[slot % LIFTS]), scales);
+    }
+};
+
+// The same through f32, where the format has no arithmetic that holds a code. Only bf16 comes here.
+template <class Format, int BITS, bool MAY_LIFT>
+struct Dequantiser<Format, BITS, MAY_LIFT, false> {
+    float factor, offset;
+
+    DEVICE static Dequantiser of(Affine affine) {
+        float factor = Format::widen(affine) * Format::PACKING_GAIN;
+        return {factor, -arch::count_byte(affine, 2) * factor};
+    }
+
+    DEVICE u32 pair(u32 word, int slot) const {
+        // One mask serves four codes, unless the compiler sees through it and masks each.
+        if constexpr (BITS == 4) word = arch::in_lane(word >> slot % 2 * 4 & 0x0f0f0f0f);
+        int byte = slot * BITS / 8;
+        Float2 counts{arch::count_byte(word, byte), arch::count_byte(word, byte + 2)};
+        Float2 values = __builtin_elementwise_fma(counts, Float2{factor, factor}, Float2{offset, offset});
+        return Format::pack_finite(values[0], values[1]);
+    }
+};
+
+// A pair of 8-bit codes less 128, which is exact in either format.
+template <class Format>
+DEVICE u32 centred_pair(u32 word, int slot) {
+    if constexpr (Format::PAIR_CODE_BITS >= 8) {
+        return Format::subtract(Dequantiser<Format, 8>::raise(word, slot),
+                                (Format::COUNTING_BASE + 128) * BOTH);
+    } else if constexpr (Format::PAIR_CODE_BITS == 7) {
+        return Format::less_128(word >> 8 * slot);
+    } else {
+        Float2 counts{arch::count_byte(word, slot), arch::count_byte(word, slot + 2)};
+        counts -= arch::count_byte(128, 0);
+        return Format::pack_finite(counts[0], counts[1]);
+    }
 }

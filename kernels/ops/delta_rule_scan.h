@@ -16,7 +16,7 @@ struct ScanChunks {
     // A token's row of T and then of P.
     using MixRows = PaddedRows<2 * DELTA_CHUNK / 8>;
     // Cards that copy through registers hold the next chunk there, which leaves room for a second block.
-    static constexpr u32 STAGES = __is_empty(arch::Copies<1>) ? 2 : 1;
+    static constexpr u32 STAGES = arch::COPIES_ARE_ASYNCHRONOUS ? 2 : 1;
     // Within a stage.
     static constexpr u32 MIXES = UnitRows::BYTES, FACTORS = MIXES + MixRows::BYTES;
     static constexpr u32 STAGE = FACTORS + DELTA_CHUNK * sizeof(Float2);

@@ -33,9 +33,6 @@ EXPORT struct ExpertsArguments {
     u32 unused;
 };
 
-// For a lambda that holds a whole main loop.
-#define INLINED __attribute__((always_inline))
-
 // A block's tile, and its expert's matrix.
 template <int ROWS>
 struct ExpertWork {
@@ -113,7 +110,9 @@ struct ExpertWork {
     // Calls `run` with the layout of the block's weights.
     template <class Weights, class Run>
     DEVICE void with_layout(Run run) const {
-        if (MIXES && Weights::PIECES > 1 && is_shared && a.is_shared_dense) return run(DenseWeights{});
+        if constexpr (MIXES && Weights::PIECES > 1) {
+            if (is_shared && a.is_shared_dense) return run(DenseWeights{});
+        }
         run(Weights{});
     }
 };
@@ -136,6 +135,7 @@ struct StreamingExperts {
     static constexpr Launch LAUNCH{Linear::LAUNCH.threads,
                                    CHOICES + Shape::WARPS* CHOICE_STRIDE * sizeof(u32), Shape::ROWS,
                                    Shape::COLUMNS, TUNED};
+    static constexpr int RESIDENT_BLOCKS = Linear::RESIDENT_BLOCKS;
     using Arguments = ExpertsArguments;
     static_assert(Shape::ROWS == 16 && Shape::COLUMNS == ROW_ALIGNMENT);
 
@@ -233,8 +233,10 @@ struct StreamingExperts {
 // For many rows to an expert, bound by arithmetic. Every shape gives the same bits, whatever the batch.
 template <class Format, class Weights, class Shape>
 struct TiledExperts {
-    using Linear = TiledLinear<Format, Weights, Shape>;
-    static constexpr Launch LAUNCH = Linear::LAUNCH;
+    using Linear = TileOf<Format, Weights, Shape>;
+    // With room for a dense shared expert.
+    static constexpr Launch LAUNCH = TiledLinear<Format, DenseWeights, Shape>::LAUNCH;
+    static_assert(Linear::LAUNCH.shared_bytes <= LAUNCH.shared_bytes);
     using Arguments = ExpertsArguments;
 
     DEVICE static void run(const Arguments& a) {
@@ -244,9 +246,9 @@ struct TiledExperts {
         typename Linear::Tiles sums = {};
         auto row_of = [&](u32 row) { return work.input_row(work.pair(min(row, work.tile.rows - 1))); };
         work.template with_layout<Weights>([&]<class Layout>(Layout) INLINED {
-            TiledLinear<Format, Layout, Shape>::multiply(
-                work.linear(), row_of, work.weight_rows(first_column), StepRange(work.linear().steps), sums,
-                Shape::DOWN == 1 ? work.tile.rows : Shape::ROWS);
+            TileOf<Format, Layout, Shape>::multiply(work.linear(), row_of, work.weight_rows(first_column),
+                                                    StepRange(work.linear().steps), sums,
+                                                    Shape::DOWN == 1 ? work.tile.rows : Shape::ROWS);
         });
         if (Linear::warp_row() >= work.tile.rows) return;
         u32 rows[Linear::DOWN][arch::LANE_ROWS];

@@ -21,17 +21,28 @@ struct Launch {
 
 constexpr int TUNED = 1;
 
+// The blocks whose registers must fit a multiprocessor together.
+template <class Algorithm>
+constexpr int RESIDENT = 1;
+template <class Algorithm>
+    requires(Algorithm::RESIDENT_BLOCKS > 0)
+constexpr int RESIDENT<Algorithm> = Algorithm::RESIDENT_BLOCKS;
+
 // Defines the kernel `name`, which calls `Algorithm::run` with its one argument, an `Algorithm::Arguments`.
 #ifdef DESCRIBE_LAUNCHES
 #define KERNEL(name, ...) \
     extern "C" __attribute__((device, used)) const Launch launch_##name = __VA_ARGS__::LAUNCH;
 #else
-#define KERNEL(name, ...)                                                                      \
-    extern "C" __attribute__((global)) LAUNCH_BOUNDS((__VA_ARGS__::LAUNCH.threads)) void name( \
-        const __VA_ARGS__::Arguments arguments) {                                              \
-        __VA_ARGS__::run(arguments);                                                           \
+#define KERNEL(name, ...)                                                            \
+    extern "C" __attribute__((global)) LAUNCH_BOUNDS(                                \
+        (__VA_ARGS__::LAUNCH.threads),                                               \
+        (RESIDENT<__VA_ARGS__>)) void name(const __VA_ARGS__::Arguments arguments) { \
+        __VA_ARGS__::run(arguments);                                                 \
     }
 #endif
+
+// For a lambda that holds a whole main loop.
+#define INLINED __attribute__((always_inline))
 
 // Rows of buffers and weights are padded with zeros to a multiple of this, so that loads are aligned and
 // a product's inner loop has no ragged end. Kernels must leave the padding zero.

@@ -76,7 +76,7 @@ struct Int8Cache {
         return BLOCK_TOKENS * row_bytes(head_size) + token * sizeof(u16);
     }
 
-    // The byte of a `Codes<8>` that holds one of its elements.
+    // The byte of half a chunk that holds one of its eight elements. Each word has two adjacent pairs.
     DEVICE static constexpr u32 byte_of(u32 index) {
         return (index & 4) | (index & 1) << 1 | (index & 2) >> 1;
     }

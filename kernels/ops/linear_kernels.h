@@ -5,6 +5,10 @@
 #include "linear_stream.h"
 #include "linear_tile.h"
 
+// The kernel for one of the architecture's tiles.
+template <class Format, class Weights, class Shape>
+using TileOf = TiledLinear<Format, Weights, typename Weights::template Tile<Shape>>;
+
 // A warp makes one output, with no matrix instruction and no shared memory.
 template <class Format, class Weights>
 struct PlainLinear {
@@ -16,12 +20,14 @@ struct PlainLinear {
         if constexpr (SumsIntegers<Format>) return Format::dot(a, row, weight_row);
         u32 chunks = a.steps * STEP_CHUNKS;
         float sum = 0;
-        for (u32 i = arch::lane(); i < chunks; i += arch::LANES) {
-            Chunk x = a.input[u64(row) * chunks + i];
-            Chunk w = Weights::unpack(Weights::load_piece(a, Weights::row_start(a, weight_row), i));
-            UNROLL for (int j = 0; j < 4; ++j) {
-                sum = fma(Format::widen(x[j]), Format::widen(w[j]), sum);
-                sum = fma(Format::widen(x[j] >> 16), Format::widen(w[j] >> 16), sum);
+        for (u32 i = arch::lane(); i * Weights::PIECES < chunks; i += arch::LANES) {
+            auto unit = Weights::load_unit(a, Weights::row_start(a, weight_row), i, 0);
+            UNROLL for (int p = 0; p < Weights::PIECES; ++p) {
+                Chunk x = a.input[u64(row) * chunks + i * Weights::PIECES + p], w = Weights::piece(unit, p);
+                UNROLL for (int j = 0; j < 4; ++j) {
+                    sum = fma(Format::widen(x[j]), Format::widen(w[j]), sum);
+                    sum = fma(Format::widen(x[j] >> 16), Format::widen(w[j] >> 16), sum);
+                }
             }
         }
         return reduce_warp<Sum>(sum);
@@ -55,9 +61,9 @@ using MediumTile = TileShape<128, tiles::TileLarge::COLUMNS, 1, 4, tiles::TileLa
     KERNEL(linear_stream_narrow_##suffix, StreamingLinear<__VA_ARGS__, tiles::StreamNarrow>) \
     KERNEL(linear_stream_wide_##suffix, StreamingLinear<__VA_ARGS__, tiles::StreamWide>)     \
     KERNEL(linear_stream_tall_##suffix, StreamingLinear<__VA_ARGS__, tiles::StreamTall>)     \
-    KERNEL(linear_tile_small_##suffix, TiledLinear<__VA_ARGS__, tiles::TileSmall>)           \
+    KERNEL(linear_tile_small_##suffix, TileOf<__VA_ARGS__, tiles::TileSmall>)                \
     KERNEL(linear_tile_short_##suffix, TiledLinear<__VA_ARGS__, ShortTile>)                  \
     KERNEL(linear_tile_medium_##suffix, TiledLinear<__VA_ARGS__, MediumTile, 112>)           \
-    KERNEL(linear_tile_large_##suffix, TiledLinear<__VA_ARGS__, tiles::TileLarge>)           \
-    KERNEL(linear_tile_huge_##suffix, TiledLinear<__VA_ARGS__, tiles::TileHuge>)             \
+    KERNEL(linear_tile_large_##suffix, TileOf<__VA_ARGS__, tiles::TileLarge>)                \
+    KERNEL(linear_tile_huge_##suffix, TileOf<__VA_ARGS__, tiles::TileHuge>)                  \
     KERNEL(linear_plain_##suffix, PlainLinear<__VA_ARGS__>)

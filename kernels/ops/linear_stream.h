@@ -16,6 +16,8 @@ struct StreamingLinear {
     static constexpr int WARP_SUMS_BYTES = Shape::ROWS * Shape::COLUMNS * sizeof(float);
     static constexpr Launch LAUNCH{Shape::WARPS * arch::LANES, (Shape::WARPS - 1) * WARP_SUMS_BYTES,
                                    Shape::ROWS, Shape::COLUMNS, TUNED};
+    // One block loads while the other multiplies.
+    static constexpr int RESIDENT_BLOCKS = 2;
     using Arguments = LinearArguments;
     using Tiles = arch::Sums[DOWN][ACROSS];
 
@@ -40,13 +42,15 @@ struct StreamingLinear {
         }
     }
 
+    // Rows that do not exist are never loaded, so they are cleared once and not in every turn.
+    using Inputs = Loaded[DEPTH * PIECES][DOWN];
+
     // Issues the loads of STEPS steps before it uses any, so that all are in flight together.
     template <int STEPS, class RowOf, class WeightRowOf>
     DEVICE static void multiply_steps(const Arguments& a, RowOf row_of, WeightRowOf weight_row_of, u32 step,
-                                      Tiles& sums) {
+                                      Inputs& inputs, Tiles& sums) {
         u32 row_chunks = a.steps * STEP_CHUNKS, unit = step * STEP_CHUNKS + arch::quad();
         typename Weights::Unit weights[STEPS][ACROSS][arch::LANE_ROWS];
-        Loaded inputs[STEPS * PIECES][DOWN] = {};
         UNROLL for (int r = 0; r < arch::LANE_ROWS; ++r) {
             UNROLL for (int n = 0; n < ACROSS; ++n) {
                 u32 row = weight_row_of(16 * n + arch::tile_row(r));
@@ -56,17 +60,18 @@ struct StreamingLinear {
                 }
             }
         }
+        // Packed rows are padded further than the input's. There, the input repeats and the weights are zero.
+        auto first_piece = [&](int s) { return (unit + s * STEP_CHUNKS) * PIECES; };
         UNROLL for (int r = 0; r < arch::LANE_ROWS; ++r) {
             UNROLL for (int m = 0; m < DOWN; ++m) {
-                u32 row = row_of(m, r);
-                if (row >= a.rows) continue;
-                const Chunk* from = a.input + row * row_chunks + unit * PIECES;
+                // A tall tile is mostly full, so its spare rows may as well repeat the last.
+                u32 row = DOWN > 1 ? min(row_of(m, r), a.rows - 1) : row_of(m, r);
+                if (DOWN == 1 && row >= a.rows) continue;
+                const Chunk* from = a.input + row * row_chunks;
                 UNROLL for (int s = 0; s < STEPS; ++s) {
-                    // Packed rows are padded further than the input's.
-                    if (PIECES > 1 && (unit + s * STEP_CHUNKS) * PIECES >= row_chunks) continue;
-                    UNROLL for (int p = 0; p < PIECES; ++p) {
-                        inputs[s * PIECES + p][m].rows[r] = from[s * STEP_CHUNKS * PIECES + p];
-                    }
+                    const Chunk* first = PIECES == 1 ? from + unit + s * STEP_CHUNKS
+                                                     : from + min(first_piece(s), row_chunks - PIECES);
+                    UNROLL for (int p = 0; p < PIECES; ++p) inputs[s * PIECES + p][m].rows[r] = first[p];
                 }
             }
         }
@@ -74,7 +79,9 @@ struct StreamingLinear {
             UNROLL for (int n = 0; n < ACROSS; ++n) {
                 Loaded weight;
                 UNROLL for (int r = 0; r < arch::LANE_ROWS; ++r) {
-                    weight.rows[r] = Weights::unpack(Weights::piece(weights[i / PIECES][n][r], i % PIECES));
+                    auto& own = weights[i / PIECES][n][r];
+                    if (i % PIECES == 0) Weights::clear_if(own, first_piece(i / PIECES) >= row_chunks);
+                    weight.rows[r] = Weights::template piece < DOWN == 1 > (own, i % PIECES);
                 }
                 UNROLL for (int m = 0; m < DOWN; ++m) multiply(sums[m][n], inputs[i][m], weight);
             }
@@ -99,10 +106,14 @@ struct StreamingLinear {
     DEVICE static void multiply_part(const Arguments& a, RowOf row_of, WeightRowOf weight_row_of,
                                      StepRange range, u32 part, u32 parts, Tiles& sums) {
         u32 step = range.first + part * DEPTH;
+        Inputs inputs = {};
         NO_UNROLL for (; step + DEPTH <= range.end; step += parts * DEPTH) {
-            multiply_steps<DEPTH>(a, row_of, weight_row_of, step, sums);
+            multiply_steps<DEPTH>(a, row_of, weight_row_of, step, inputs, sums);
         }
-        NO_UNROLL for (; step < range.end; ++step) multiply_steps<1>(a, row_of, weight_row_of, step, sums);
+        if constexpr (DEPTH > 1) {
+            NO_UNROLL for (; step < range.end; ++step)
+                multiply_steps<1>(a, row_of, weight_row_of, step, inputs, sums);
+        }
         scale_integer_sums<Format>(a, sums, row_of, weight_row_of);
     }
 

@@ -5,11 +5,10 @@
 // always has half a step of work while the next half loads. Every output sums K in the same order, whatever
 // the shape, which is what the batch-invariant setting relies on.
 //
-// Packed weights wait a step in registers, and are unpacked on their way into a stage: once for the whole
-// block, and outside the matrix loop, which is the dense one.
+// Packed weights go through the stages as codes, and each warp unpacks its own in registers.
 #pragma once
 
-#include "linear_weights.h"
+#include "linear_stages.h"
 
 // Where warps stand side by side, each has every row of the tile, and all save alike by skipping some. Such a
 // tile is flexible: its height is `tile_rows`, a multiple of 16 that is up to this far below its full HEIGHT.
@@ -17,40 +16,28 @@ EXPORT constexpr u32 FLEXIBLE_ROWS = 32;
 
 template <class Format, class Weights, class Shape, int HEIGHT = Shape::ROWS>
 struct TiledLinear {
-    static constexpr int WARPS = Shape::DOWN * Shape::ACROSS, THREADS = WARPS * arch::LANES,
-                         STAGES = Shape::STAGES;
+    static constexpr int WARPS = Shape::DOWN * Shape::ACROSS, THREADS = WARPS * arch::LANES;
     // A warp's tiles of 16 x 16.
     static constexpr int DOWN = HEIGHT / Shape::DOWN / 16, ACROSS = Shape::COLUMNS / Shape::ACROSS / 16;
-    // A stage holds the input's rows and then the weight's, 64 bytes of each.
-    static constexpr int ROW_BYTES = STEP_CHUNKS * sizeof(Chunk);
-    static constexpr int STAGE_BYTES = (Shape::ROWS + Shape::COLUMNS) * ROW_BYTES;
-    static constexpr int ROWS_PER_COPY = THREADS / STEP_CHUNKS;
-    static constexpr int INPUT_COPIES = Shape::ROWS / ROWS_PER_COPY;
-    static constexpr int WEIGHT_COPIES = Shape::COLUMNS / ROWS_PER_COPY,
-                         COPIES = INPUT_COPIES + WEIGHT_COPIES;
-    static constexpr bool IS_PACKED = Weights::PIECES > 1;
+    // A stage holds the input's rows and then the weight's.
+    using Inputs = RowStage<Shape::ROWS, THREADS>;
+    using Columns = WeightStage<Weights, Shape::COLUMNS, THREADS, ACROSS>;
+    static constexpr int STAGE_BYTES = Inputs::BYTES + Columns::BYTES;
+    // Stages of codes are shorter, so more of them fit the same room.
+    static constexpr int ROOM = Shape::STAGES * (Shape::ROWS + Shape::COLUMNS) * Inputs::ROW_BYTES;
+    static constexpr int STAGES = arch::COPIES_ARE_ASYNCHRONOUS ? ROOM / STAGE_BYTES : 2;
     static constexpr Launch LAUNCH{THREADS, STAGES* STAGE_BYTES, HEIGHT, Shape::COLUMNS, TUNED};
     using Arguments = LinearArguments;
     using Tiles = arch::Sums[DOWN][ACROSS];
     static_assert(ACROSS % 2 == 0, "a gate and its up must meet in one warp");
-    static_assert(ROWS_PER_COPY % 16 == 0, "a thread's copies must be in the same row of their tiles");
-
-    // Two rows span the banks once, so any eight rows in a row hold one chunk in eight different places.
-    struct Swizzled {
-        DEVICE static u32 offset(u32 row, u32 chunk) {
-            return row * ROW_BYTES + (chunk ^ row / 2 % 4) * sizeof(Chunk);
-        }
-    };
 
     struct Operands {
         arch::Operand left[DOWN], right[ACROSS];
 
-        DEVICE void load(u32 input_rows, u32 weight_rows, int half) {
-            UNROLL for (int m = 0; m < DOWN; ++m) {
-                left[m] = arch::load_left<Swizzled>(input_rows + 16 * m * ROW_BYTES, 2 * half);
-            }
+        DEVICE void load(Columns& columns, u32 stage, int half) {
+            UNROLL for (int m = 0; m < DOWN; ++m) left[m] = Inputs::left(stage, warp_row() + 16 * m, half);
             UNROLL for (int n = 0; n < ACROSS; ++n) {
-                right[n] = arch::load_right<Swizzled>(weight_rows + 16 * n * ROW_BYTES, 2 * half);
+                right[n] = columns.right(stage + Inputs::BYTES, warp_column(), n, half);
             }
         }
 
@@ -72,71 +59,42 @@ struct TiledLinear {
     template <class RowOf, class WeightRowOf>
     DEVICE static void multiply(const Arguments& a, RowOf row_of, WeightRowOf weight_row_of, StepRange range,
                                 Tiles& sums, u32 warp_rows = 16 * DOWN) {
-        u32 copy_row = arch::thread() / STEP_CHUNKS, copy_chunk = arch::thread() % STEP_CHUNKS;
-        u32 sources[COPIES];
-        UNROLL for (int i = 0; i < INPUT_COPIES; ++i) {
-            sources[i] = row_of(i * ROWS_PER_COPY + copy_row) * a.steps * STEP_CHUNKS + copy_chunk;
-        }
-        UNROLL for (int i = 0; i < WEIGHT_COPIES; ++i) {
-            u32 row = weight_row_of(i * ROWS_PER_COPY + copy_row);
-            sources[INPUT_COPIES + i] = Weights::row_start(a, row) + (IS_PACKED ? 0 : copy_chunk);
-        }
-        auto into = [&](u32 stage) {
-            return [=](int i) {
-                return TilePlace{
-                    stage + Swizzled::offset(copy_row, copy_chunk) + i * ROWS_PER_COPY * ROW_BYTES, copy_row};
-            };
-        };
-        arch::Copies<IS_PACKED ? INPUT_COPIES : COPIES> copies;
+        Inputs inputs(a, row_of);
+        Columns columns(a, weight_row_of);
         auto start_copy = [&](u32 step, u32 stage) {
             if (step < range.end) {
-                copies.start(into(stage), [&](int i) {
-                    return (i < INPUT_COPIES ? a.input : a.weight) + (sources[i] + step * STEP_CHUNKS);
-                });
+                inputs.start(a.input, step, stage);
+                columns.start(a, step, stage + Inputs::BYTES);
             }
-            copies.commit();
-        };
-
-        typename Weights::Piece pieces[WEIGHT_COPIES];
-        auto load_packed = [&](u32 step) {
-            if (!IS_PACKED || step >= range.end) return;
-            UNROLL for (int i = 0; i < WEIGHT_COPIES; ++i) {
-                pieces[i] =
-                    Weights::load_piece(a, sources[INPUT_COPIES + i], step * STEP_CHUNKS + copy_chunk);
-            }
+            arch::Copies<1>::commit();
         };
         auto finish_copy = [&](u32 stage) {
-            UNROLL for (int i = 0; i < WEIGHT_COPIES && IS_PACKED; ++i) {
-                arch::store_chunk(into(stage)(INPUT_COPIES + i), Weights::unpack(pieces[i]));
-            }
-            copies.template finish<STAGES - 2>(into(stage));
+            inputs.store(stage);
+            columns.store(stage + Inputs::BYTES);
+            arch::Copies<1>::wait<STAGES - 2>();
         };
 
-        load_packed(range.first);
         UNROLL for (int s = 0; s < STAGES - 1; ++s) start_copy(range.first + s, s * STAGE_BYTES);
         finish_copy(0);
-        load_packed(range.first + 1);
         arch::barrier();
         start_copy(range.first + STAGES - 1, (STAGES - 1) * STAGE_BYTES);
 
-        u32 input_rows = warp_row() * ROW_BYTES, weight_rows = (Shape::ROWS + warp_column()) * ROW_BYTES;
         Operands early, late;
-        early.load(input_rows, weight_rows, 0);
+        early.load(columns, 0, 0);
         u32 stage = 0;
         NO_UNROLL for (u32 step = range.first; step + 1 < range.end; ++step) {
             u32 next = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
-            late.load(stage + input_rows, stage + weight_rows, 1);
+            late.load(columns, stage, 1);
             early.multiply(sums, warp_rows);
             finish_copy(next);
-            load_packed(step + 2);
             // Past this, the next stage is whole, and every warp has this one in its registers.
             arch::barrier();
-            early.load(next + input_rows, next + weight_rows, 0);
+            early.load(columns, next, 0);
             start_copy(step + STAGES, stage);
             late.multiply(sums, warp_rows);
             stage = next;
         }
-        late.load(stage + input_rows, stage + weight_rows, 1);
+        late.load(columns, stage, 1);
         early.multiply(sums, warp_rows);
         late.multiply(sums, warp_rows);
         scale_integer_sums<Format>(

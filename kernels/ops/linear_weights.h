@@ -4,44 +4,50 @@
 #pragma once
 
 #include "codes.h"
+#include "dense_layout.h"
 #include "linear_epilogue.h"
 
-// Row-major.
 struct DenseWeights {
     static constexpr int PIECES = 1;
     using Unit = Chunk;
-    using Piece = Chunk;
+    template <class Shape>
+    using Tile = Shape;
 
     // In chunks from the start of the weight.
-    DEVICE static u32 row_start(const LinearArguments& a, u32 row) { return row * a.steps * STEP_CHUNKS; }
+    DEVICE static u32 row_start(const LinearArguments& a, u32 row) {
+        return dense_row_start(row, a.steps * STEP_CHUNKS);
+    }
 
     DEVICE static Unit load_unit(const LinearArguments& a, u32 start, u32 first, int later) {
-        return arch::load_once(a.weight + (start + first) + later);
+        return arch::load_once(a.weight + (start + first * arch::DENSE_SLAB_ROWS) +
+                               later * arch::DENSE_SLAB_ROWS);
     }
 
-    DEVICE static Piece load_piece(const LinearArguments& a, u32 start, u32 piece) {
-        return a.weight[start + piece];
+    template <bool MAY_LIFT = false>
+    DEVICE static Chunk piece(Unit unit, int) {
+        return unit;
     }
 
-    DEVICE static Piece piece(Unit unit, int) { return unit; }
-    DEVICE static Chunk unpack(Piece piece) { return piece; }
+    DEVICE static void clear_if(Unit&, bool) {}
 };
 
-EXPORT constexpr u32 SLAB_ROWS = 16;
-
 // Slabs of rows, so that a warp's loads are contiguous: [unit][row] of codes, and then [group][row] of
-// `Affine`. Rows are padded to four units. backend-gpu/src/weights/packing.rs writes this.
+// `Affine`. Rows are padded to four units. A piece is one slot of each of a unit's four words, so that a
+// word has what one lane of a tile multiplies. backend-gpu/src/weights/packing.rs writes this.
 template <class Format, int BITS>
 struct PackedWeights {
     static constexpr int PIECES = 16 / BITS;
+    using Group = Dequantiser<Format, BITS>;
+
+    // Warps that share columns each unpack them, so four stand side by side wherever each can hold its rows.
+    template <class Shape, int WARPS = Shape::DOWN * Shape::ACROSS,
+              int ACROSS = (Shape::ROWS * 4 / WARPS <= tiles::MOST_WARP_ROWS ? 4 : Shape::ACROSS),
+              int COLUMNS = (Shape::COLUMNS > 32 * ACROSS ? Shape::COLUMNS : 32 * ACROSS)>
+    using Tile = TileShape<Shape::ROWS, COLUMNS, WARPS / ACROSS, ACROSS,
+                           Shape::STAGES*(Shape::ROWS + Shape::COLUMNS) / (Shape::ROWS + COLUMNS)>;
 
     struct Unit {
         Chunk codes;
-        Affine affine;
-    };
-
-    struct Piece {
-        Codes<BITS> codes;
         Affine affine;
     };
 
@@ -49,25 +55,25 @@ struct PackedWeights {
         return row / SLAB_ROWS * a.slab_chunks + row % SLAB_ROWS;
     }
 
-    DEVICE static Affine load_affine(const LinearArguments& a, u32 start, u32 step) {
-        u32 group = u64(step) * a.groups_per_step >> 31, row = start % SLAB_ROWS;
-        return reinterpret_cast<const Affine*>(a.weight +
-                                               (start - row + a.code_chunks))[group * SLAB_ROWS + row];
+    DEVICE static const Affine* affine_of(const LinearArguments& a, u32 start, u32 step) {
+        u32 group = u64(2 * step) * a.groups_per_step >> 32, row = start % SLAB_ROWS;
+        return reinterpret_cast<const Affine*>(a.weight + (start - row + a.code_chunks)) +
+               (group * SLAB_ROWS + row);
     }
 
     DEVICE static Unit load_unit(const LinearArguments& a, u32 start, u32 first, int later) {
         return {arch::load_once(a.weight + (start + first * SLAB_ROWS) + later * SLAB_ROWS),
-                load_affine(a, start, (first + later) * PIECES / STEP_CHUNKS)};
+                *affine_of(a, start, (first + later) * PIECES / STEP_CHUNKS)};
     }
 
-    DEVICE static Piece load_piece(const LinearArguments& a, u32 start, u32 piece) {
-        auto unit = reinterpret_cast<const Codes<BITS>*>(a.weight + (start + piece / PIECES * SLAB_ROWS));
-        return {unit[piece % PIECES], load_affine(a, start, piece / STEP_CHUNKS)};
-    }
+    // A scale of zero makes every element zero.
+    DEVICE static void clear_if(Unit& unit, bool is_padding) { unit.affine = is_padding ? 0 : unit.affine; }
 
-    DEVICE static Piece piece(const Unit& unit, int index) {
-        return {piece_of<BITS>(unit.codes, index), unit.affine};
+    template <bool MAY_LIFT = false>
+    DEVICE static Chunk piece(const Unit& unit, int index) {
+        auto group = Dequantiser<Format, BITS, MAY_LIFT>::of(unit.affine);
+        Chunk pairs;
+        UNROLL for (int i = 0; i < 4; ++i) pairs[i] = group.pair(unit.codes[i], index);
+        return pairs;
     }
-
-    DEVICE static Chunk unpack(const Piece& piece) { return dequantise<Format>(piece.codes, piece.affine); }
 };

@@ -18,7 +18,7 @@ pub(crate) use self::trial::Trial;
 use crate::device::{Queue, Stream};
 use crate::environment::seconds;
 use crate::lowering::{LoweredProgram, Target};
-use crate::ops::{experts, linear};
+use crate::ops::{attention, experts, linear};
 
 const SECONDS_VARIABLE: &str = "EVERYARCH_TUNE_SECONDS";
 const CACHE_VARIABLE: &str = "EVERYARCH_CACHE_DIR";
@@ -51,6 +51,8 @@ pub(crate) struct Tuner {
     pub(crate) forced_experts: Option<experts::Choice>,
     /// Whether Hopper's own products may be used.
     pub(crate) wgmma: linear::wgmma::Verdicts,
+    /// The same for the merge of a split context.
+    pub(crate) forced_merge: Option<attention::Merge>,
     budget: Duration,
     folder: Option<PathBuf>,
     /// Ranks that share a card would spoil each other's times.
@@ -65,7 +67,8 @@ impl Tuner {
             (linear::Choice::from_environment()?, experts::Choice::from_environment()?);
         let budget = seconds(SECONDS_VARIABLE, 0.0..=3600.0)?.unwrap_or(DEFAULT_BUDGET);
         let wgmma = linear::wgmma::Verdicts::from_environment()?;
-        Ok(Self { forced, forced_experts, wgmma, budget, folder, turn: Mutex::new(()) })
+        let forced_merge = attention::Merge::from_environment()?;
+        Ok(Self { forced, forced_experts, forced_merge, wgmma, budget, folder, turn: Mutex::new(()) })
     }
 
     /// One that runs every product in a way that has yet to pass its self-test.

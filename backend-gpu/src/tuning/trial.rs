@@ -65,16 +65,39 @@ impl Trial<'_> {
     /// Fills the first rows of a 16-bit value. Zeros would flatter a kernel, since a card multiplies them on less
     /// power.
     pub(crate) fn randomise(&mut self, value: Value, rows: usize) -> Result<()> {
+        self.randomiser(value, rows)?(&mut self.launcher())
+    }
+
+    fn randomiser(
+        &self,
+        value: Value,
+        rows: usize,
+    ) -> Result<impl Fn(&mut Launcher<'_>) -> Result<()> + use<>> {
         let out = self.buffer(value).pointer();
         let width = self.program.shape(value).width as u32;
         let kernel = self.target.modules.get("random_matrix", self.program.dtype())?;
         let arguments = RandomMatrixArguments { out, width, seed: u32::MAX, bound: 1.0, unused: 0 };
-        self.launcher().launch(&kernel, [rows, 1, 1], &arguments)
+        Ok(move |launcher: &mut Launcher<'_>| launcher.launch(&kernel, [rows, 1, 1], &arguments))
+    }
+
+    /// The device's time for `ops`, each after another kernel that writes the rows of its `input`. That is how
+    /// a step meets them. Launched back to back, a kernel would keep its code in the instruction cache, which
+    /// flatters a long one.
+    pub(crate) fn time<T>(
+        &mut self,
+        (input, rows): (Value, usize),
+        ops: &[T],
+        launch: impl Fn(&mut Launcher<'_>, &T) -> Result<()>,
+    ) -> Result<Duration> {
+        let write = self.randomiser(input, rows)?;
+        self.time_queue(|launcher| {
+            ops.iter().try_for_each(|op| write(launcher).and_then(|()| launch(launcher, op)))
+        })
     }
 
     /// The device's time for what `launch` queues. An untimed run comes first, which the timed one is queued
     /// behind, so that the card does not wait for the host.
-    pub(crate) fn time(&mut self, launch: impl Fn(&mut Launcher<'_>) -> Result<()>) -> Result<Duration> {
+    fn time_queue(&mut self, launch: impl Fn(&mut Launcher<'_>) -> Result<()>) -> Result<Duration> {
         let stream = self.queue.stream.clone();
         let graph = self
             .target

@@ -26,7 +26,7 @@ pub(crate) fn load(
 ) -> Result<()> {
     let Shard { program, weights } = shard;
     match weights {
-        Weights::Stored(reader) => stream_from_host(stream, program, reader, places)?,
+        Weights::Stored(reader) => stream_from_host(stream, modules, program, reader, places)?,
         Weights::Random => {
             let queue = &mut Queue::new(stream);
             for ((id, weight), place) in program.weights().zip(places) {
@@ -39,6 +39,7 @@ pub(crate) fn load(
 
 fn stream_from_host(
     stream: &Arc<Stream>,
+    modules: &Modules,
     program: &Program,
     reader: &dyn WeightReader,
     places: &[Allocation],
@@ -49,7 +50,7 @@ fn stream_from_host(
     let piece_bytes = program.weights().map(|(_, weight)| piece_of(weight)).max().unwrap_or(0);
     let piece = || -> Result<_> { Ok((Staging::new(stream, piece_bytes), Event::now(stream)?)) };
     let mut pieces = [piece()?, piece()?];
-    let unpacked = &mut Unpacked::default();
+    let unpacked = &mut Unpacked::new(modules, program.dtype())?;
 
     for ((id, weight), place) in program.weights().zip(places) {
         let (band_rows, band_bytes) = stored(weight).band();

@@ -1,4 +1,4 @@
-//! Writes a quantised weight in the layout that `kernels/ops/linear_weights.h` reads.
+//! Writes a matrix in the layout that `kernels/ops/linear_weights.h` reads.
 
 use everyarch_backend_api::{DType, Packing, QuantisedRows};
 
@@ -62,17 +62,34 @@ impl Slab {
     }
 }
 
-/// Packs `N` codes to a chunk: in each word, the even ones in the low half and the odd ones in the high.
+/// Turns row-major 16-bit rows into slabs of `slab_rows`, as `kernels/ops/dense_layout.h` has them.
+pub(super) fn interleave(rows: &mut [u8], row_bytes: usize, slab_rows: usize, spare: &mut Vec<u8>) {
+    for slab in rows.chunks_exact_mut(slab_rows * row_bytes).filter(|_| slab_rows > 1) {
+        spare.clear();
+        spare.extend_from_slice(slab);
+        let chunks = slab.as_chunks_mut::<CHUNK_BYTES>().0;
+        for (row, bytes) in spare.chunks_exact(row_bytes).enumerate() {
+            for (place, chunk) in chunks[row..].iter_mut().step_by(slab_rows).zip(bytes.as_chunks().0) {
+                *place = *chunk;
+            }
+        }
+    }
+}
+
+/// Packs `N` codes to a chunk. Pairs are dealt to its four words in turn: the even code to the low half, and the
+/// odd one to the high.
 fn pack_row<'a, const N: usize>(codes: &[u8], units: impl Iterator<Item = &'a mut [u8; CHUNK_BYTES]>) {
     let (whole, rest) = codes.as_chunks::<N>();
     let mut last = [0; N];
     last[..rest.len()].copy_from_slice(rest);
     for (unit, codes) in units.zip(whole.iter().chain([&last])) {
-        for (word, codes) in unit.as_chunks_mut().0.iter_mut().zip(codes.chunks_exact(N / 4)) {
-            let place =
-                |(index, &code): (usize, &u8)| u32::from(code) << (index / 2 * (128 / N) + index % 2 * 16);
-            *word = codes.iter().enumerate().map(place).sum::<u32>().to_le_bytes();
+        let mut words = [0u32; 4];
+        for (slot, piece) in codes.as_chunks::<8>().0.iter().enumerate() {
+            for (word, &[even, odd]) in words.iter_mut().zip(piece.as_chunks().0) {
+                *word |= (u32::from(even) | (u32::from(odd) << 16)) << (slot * (128 / N));
+            }
         }
+        unit.copy_from_slice(words.map(u32::to_le_bytes).as_flattened());
     }
 }
 

@@ -7,7 +7,7 @@ use everyarch_backend_api::{
     DType, Encoding, QuantisedRows, Result, Weight, WeightId, WeightKind, WeightReader, w8a8,
 };
 
-use super::packing::{SLAB_ROWS, Slab, affine};
+use super::packing::{SLAB_ROWS, Slab, affine, interleave};
 use super::w8a8::{W8A8_SLAB_ROWS, W8A8Slab};
 use crate::abi::{LinearArguments, RandomCodesArguments, RandomMatrixArguments, stride_of};
 use crate::device::{Allocation, Modules, Queue};
@@ -33,8 +33,10 @@ impl MatrixFormat {
 
 #[derive(Clone, Copy)]
 enum Arrangement {
-    /// Padded, in this format.
-    Rows(DType),
+    /// Padded, in f32.
+    Vector,
+    /// Padded rows in the model's format, which the card's kernels may want interleaved.
+    Dense,
     Slabs(Slab),
     W8A8(W8A8Slab),
 }
@@ -53,13 +55,21 @@ pub(super) struct Unpacked {
     codes: Vec<u8>,
     zeros: Vec<u8>,
     scales: Vec<f32>,
+    /// The rows in a slab of a 16-bit matrix.
+    dense_slab_rows: usize,
+}
+
+impl Unpacked {
+    pub(super) fn new(modules: &Modules, dtype: DType) -> Result<Self> {
+        Ok(Self { dense_slab_rows: modules.get("random_weights", dtype)?.rows(), ..Self::default() })
+    }
 }
 
 impl Stored {
     pub(crate) fn of(weight: Weight, dtype: DType) -> Self {
         let arrangement = match weight.encoding() {
-            None => Arrangement::Rows(DType::F32),
-            Some(Encoding::Dense) => Arrangement::Rows(dtype),
+            None => Arrangement::Vector,
+            Some(Encoding::Dense) => Arrangement::Dense,
             Some(Encoding::Integer(packing)) => Arrangement::Slabs(Slab::new(packing, weight.columns)),
             Some(Encoding::W8A8) => Arrangement::W8A8(W8A8Slab::new(weight.columns)),
         };
@@ -69,7 +79,8 @@ impl Stored {
     /// The fewest rows that are stored apart from the rest, and their bytes.
     pub(super) fn band(self) -> (usize, usize) {
         match self.arrangement {
-            Arrangement::Rows(format) => (1, stride_of(self.weight.columns) * format.size()),
+            Arrangement::Vector => (1, stride_of(self.weight.columns) * DType::F32.size()),
+            Arrangement::Dense => (SLAB_ROWS, SLAB_ROWS * stride_of(self.weight.columns) * self.dtype.size()),
             Arrangement::Slabs(slab) => (SLAB_ROWS, slab.bytes),
             Arrangement::W8A8(slab) => (W8A8_SLAB_ROWS, slab.bytes),
         }
@@ -82,7 +93,7 @@ impl Stored {
 
     pub(crate) fn format(self) -> MatrixFormat {
         match self.arrangement {
-            Arrangement::Rows(_) => MatrixFormat::DENSE,
+            Arrangement::Vector | Arrangement::Dense => MatrixFormat::DENSE,
             Arrangement::Slabs(slab) if slab.packing.bits == 4 => MatrixFormat { suffix: "_int4", bits: 4 },
             Arrangement::Slabs(_) => MatrixFormat { suffix: "_int8", bits: 8 },
             Arrangement::W8A8(_) => MatrixFormat::W8A8,
@@ -109,13 +120,15 @@ impl Stored {
         self,
         reader: &dyn WeightReader,
         (id, rows): (WeightId, Range<usize>),
-        Unpacked { codes, zeros, scales }: &mut Unpacked,
+        Unpacked { codes, zeros, scales, dense_slab_rows }: &mut Unpacked,
         out: &mut [u8],
     ) -> Result<()> {
         let (count, columns) = (rows.len(), self.weight.columns);
         match self.arrangement {
-            Arrangement::Rows(format) => {
-                let (tight, padded) = (columns * format.size(), out.len() / count);
+            Arrangement::Vector | Arrangement::Dense => {
+                let is_matrix = matches!(self.arrangement, Arrangement::Dense);
+                let format = if is_matrix { self.dtype } else { DType::F32 };
+                let (tight, padded) = (columns * format.size(), stride_of(columns) * format.size());
                 reader.read(id, rows, format, &mut out[..count * tight])?;
                 if padded != tight {
                     for row in (0..count).rev() {
@@ -123,6 +136,8 @@ impl Stored {
                         out[row * padded + tight..(row + 1) * padded].fill(0);
                     }
                 }
+                out[count * padded..].fill(0);
+                interleave(out, padded, if is_matrix { *dense_slab_rows } else { 1 }, codes);
             }
             Arrangement::Slabs(slab) => {
                 let groups = count * slab.packing.groups(columns);
@@ -161,10 +176,10 @@ impl Stored {
                 values.resize(stride_of(columns), 0.0);
                 place.write(bytemuck::cast_slice(&values))
             }
-            (_, Arrangement::Rows(_)) => {
+            (_, Arrangement::Vector | Arrangement::Dense) => {
                 let arguments = RandomMatrixArguments { out, width: columns as u32, seed, bound, unused: 0 };
                 // SAFETY: the allocation has this many padded rows.
-                unsafe { queue.launch(&modules.get("random_matrix", dtype)?, [rows, 1, 1], &arguments) }
+                unsafe { queue.launch(&modules.get("random_weights", dtype)?, [rows, 1, 1], &arguments) }
             }
             (_, Arrangement::Slabs(slab)) => {
                 let zero = 1 << (slab.packing.bits - 1);

@@ -1,5 +1,6 @@
 //! `Attention`: tuned kernels for decode and prefill, whose work `planner` lists in each upload, or the plain one.
 
+mod merge;
 mod planner;
 mod regrouping;
 mod splitting;
@@ -10,6 +11,8 @@ use std::f32::consts::LOG2_E;
 use everyarch_backend_api::ops::Attention;
 use everyarch_backend_api::{Form, KvGroup, Op, OpKind, Result, Rows};
 
+pub(crate) use self::merge::Merge;
+use self::merge::SeparateKernels;
 use self::planner::{AttentionPlanner, Span, WorkCounts, WorkLists, cache_suffix, places, window_of};
 use self::splitting::Splitter;
 use crate::abi::{AttentionArguments, AttentionMerge, AttentionWork, stride_of};
@@ -103,8 +106,9 @@ impl Layer {
             let heads = (cache.kv_heads * by_row.group) as usize;
             return launcher.launch(&group.plain, [launcher.rows(Rows::Tokens), heads, 1], &by_row);
         };
+        let separate = group.separate.as_ref().filter(|_| planner.merge == Merge::Separate);
         let lists = [
-            (&planner.decode, work.decode, work.grids.decode),
+            (separate.map_or(&planner.decode, |kernels| &kernels.decode), work.decode, work.grids.decode),
             (&planner.prefill, work.prefill, work.grids.prefill),
         ];
         for (list, (kernel, items, blocks)) in lists.into_iter().enumerate() {
@@ -112,6 +116,11 @@ impl Layer {
             let item_count = upload.at(work.counts).plus(4 * list);
             let arguments = AttentionArguments { items, item_count, item_stride: blocks as u32, ..by_row };
             launcher.launch(kernel, [cache.kv_heads as usize, blocks, 1], &arguments)?;
+            let may_follow =
+                upload.extent.is_graph || work.grids.merges > 0 || arguments.regrouped_stride > 0;
+            if let Some(kernels) = separate.filter(|_| list == 0 && may_follow) {
+                launcher.launch(&kernels.merge, [cache.kv_heads as usize, blocks, 1], &arguments)?;
+            }
         }
         let Some((_, merge)) = group.splitter.as_ref().filter(|_| work.is_prefill_split) else {
             return Ok(());
@@ -131,6 +140,8 @@ impl Layer {
 struct Group {
     /// `None` where the plain kernel serves.
     planner: Option<AttentionPlanner>,
+    /// `None` there too, and in the batch-invariant setting.
+    separate: Option<SeparateKernels>,
     /// With the kernel that merges its parts. `None` where a prompt's sums must not depend on the step.
     splitter: Option<(Splitter, Kernel)>,
     plain: Kernel,
@@ -156,7 +167,12 @@ impl Group {
     fn new(group: &KvGroup, cx: &mut Lowering<'_>) -> Result<Self> {
         let plain = cx.kernel(&format!("attention_plain{}", cache_suffix(group.format)))?;
         // The plain kernel's block is one warp.
-        let planner = AttentionPlanner::new(cx, group, plain.threads())?;
+        let mut planner = AttentionPlanner::new(cx, group, plain.threads())?;
+        let mut separate = None;
+        if let Some(planner) = planner.as_mut().filter(|planner| !planner.invariant) {
+            planner.merge = cx.target.tuner.forced_merge.unwrap_or(Merge::Fused);
+            separate = Some(SeparateKernels::new(cx, group)?);
+        }
         let largest = Extent::largest(cx.target.limits);
         let (parts, queries, slices) = planner.as_ref().map_or((0, 0, 0), |planner| {
             let parts = planner.capacity(largest.rows, largest.sequences).merges * group.kv_heads;
@@ -181,6 +197,7 @@ impl Group {
         Ok(Self {
             planner,
             splitter,
+            separate,
             plain,
             cache: cache_of(group.kind(), cx),
             workspace,

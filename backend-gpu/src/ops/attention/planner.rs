@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use everyarch_backend_api::{Form, KvFormat, KvGroup, OpKind, Result};
 
+use super::Merge;
 use crate::Card;
 use crate::abi::{self, AttentionMerge, AttentionWork, NONE};
 use crate::device::Kernel;
@@ -96,6 +97,8 @@ pub(crate) struct AttentionPlanner {
     unit: usize,
     pub(crate) least_part_keys: usize,
     pub(crate) invariant: bool,
+    /// A separate merge has one level.
+    pub(crate) merge: Merge,
 }
 
 impl AttentionPlanner {
@@ -155,6 +158,7 @@ impl AttentionPlanner {
             unit,
             least_part_keys: LEAST_PART_KEYS,
             invariant,
+            merge: Merge::Fused,
         }
     }
 
@@ -224,7 +228,8 @@ impl AttentionPlanner {
         };
         let end = first + parts;
         // The batch-invariant setting must fold them one after another, as a single block would.
-        if self.invariant || parts <= 2 * MERGE_BATCH || parts * queries <= MOST_MERGED {
+        let has_one_level = self.invariant || self.merge == Merge::Separate;
+        if has_one_level || parts <= 2 * MERGE_BATCH || parts * queries <= MOST_MERGED {
             merge(first..end, NONE);
             return parts;
         }

@@ -38,7 +38,7 @@ fn contest(trial: &mut Trial<'_>, candidates: &[u32]) -> Result<u32> {
             [op.input, op.gates]
                 .into_iter()
                 .try_for_each(|value| trial.randomise(value, longest as usize))?;
-            ops.push(lowered);
+            ops.push((op.input, lowered));
         }
     }
     let mut staging = Staging::new(&trial.queue.stream, trial.upload.most_bytes);
@@ -49,7 +49,7 @@ fn contest(trial: &mut Trial<'_>, candidates: &[u32]) -> Result<u32> {
             adopt(trial, least_tokens);
             // SAFETY: timing waits for the stream.
             unsafe { trial.upload.send(&step, Extent::of(&step), trial.states, staging.bytes()) }?;
-            trial.time(|launcher| ops.iter().try_for_each(|op| launcher.run_alone(op)))
+            trial.time((ops[0].0, tokens as usize), &ops, |launcher, op| launcher.run_alone(op.1))
         })?;
         if faster.is_empty() {
             return Ok(tokens);

@@ -76,7 +76,7 @@ fn contest(trial: &mut Trial<'_>, ops: &[Layer], rows: usize, candidates: &[Choi
     trial.randomise(op.input, rows)?;
     trial.buffer(op.scores).write(bytemuck::cast_slice(&skewed_scores(sizes, rows)))?;
     let ranked = challengers(candidates, |choice| {
-        trial.time(|launcher| ops.iter().try_for_each(|layer| layer.launch(launcher, rows, choice, None)))
+        trial.time((op.input, rows), ops, |launcher, layer| layer.launch(launcher, rows, choice, None))
     })?;
 
     let mut result_of =

@@ -113,9 +113,10 @@ impl Contest<'_, '_> {
         if candidates.contains(&Choice::Library) && !self.is_right(Choice::Library, usual)? {
             candidates.retain(|&choice| choice != Choice::Library);
         }
-        self.trial.randomise(ops[0].op.input, rows)?;
         let ranked = challengers(&candidates, |choice| {
-            match self.trial.time(|launcher| ops.iter().try_for_each(|op| launch(launcher, op, rows, choice)))
+            match self
+                .trial
+                .time((ops[0].op.input, rows), ops, |launcher, op| launch(launcher, op, rows, choice))
             {
                 // It may also refuse to be captured.
                 Err(error) if choice == Choice::Library => {

@@ -9,11 +9,13 @@ use crate::rig::{self, FAULT};
 use crate::trace::take_launches;
 
 const SECONDS: &str = "EVERYARCH_TUNE_SECONDS";
+const MERGE: &str = "EVERYARCH_ATTENTION_MERGE";
 const PROMPT_KEY: &str = "linear float16 70x512x128 16-bit gated";
 
 #[test]
 fn the_fastest_variant_is_cached_and_serves_later_starts_untimed() {
-    on("a100", &[(FAULT, "slow:linear_tile_small,slow:linear_tile_medium")], |host| {
+    // A separate merge might win by chance, and add launches.
+    on("a100", &[(FAULT, "slow:linear_tile_small,slow:linear_tile_medium"), (MERGE, "fused")], |host| {
         let wanted = host.start(Settings::default()).logits(PROMPT);
         let untimed = take_launches().unwrap().len();
         assert!(host.cache_files().is_empty());
@@ -138,6 +140,25 @@ fn every_variant_passes_the_conformance_cases_that_it_can_serve() {
             rig::set("EVERYARCH_LINEAR", choice);
             let (kernels, (name, _)) = (host.pass(filter), choice.split_once('/').unwrap());
             assert!(kernels.len() >= 6 && kernels.iter().all(|kernel| kernel.contains(name)), "{kernels:?}");
+        }
+    });
+}
+
+#[test]
+fn a_separate_merge_wins_where_the_fused_one_is_slow() {
+    on("mi210", &[(FAULT, "slow:attention_decode_h64"), (SECONDS, "600")], |host| {
+        host.start(Settings::default());
+        let winners = host.winners();
+        assert!(winners["attention 2q2kv64 float16 96 keys"].ends_with(" separate"), "{winners:?}");
+    });
+}
+
+#[test]
+fn a_separate_merge_passes_the_conformance_cases_that_split_a_context() {
+    on("t4", &[(MERGE, "separate")], |host| {
+        let kernels = host.pass("attention/f16/long-3q1kv64,attention-int8/f16/window-66-replayed");
+        for name in ["attention_merge_h64_f16", "attention_merge_h64_int8_f16"] {
+            assert!(kernels.iter().any(|kernel| kernel == name), "{kernels:?}");
         }
     });
 }

@@ -4,6 +4,7 @@
 // The attributes `global`, `device` and `shared` are ignored. This one lets the compiler drop every kernel
 // but the one that is wanted.
 #define amdgpu_flat_work_group_size(least, most) internal_linkage
+#define amdgpu_waves_per_eu(least)
 // Each host thread runs its own workgroup, so shared memory is found through a function.
 #define shared_memory (*emulator_shared_memory())
 
