@@ -38,15 +38,20 @@ struct RowStage {
         }
     }
 
-    // `row_of` gives the matrix's row for each of the tile's.
-    template <class RowOf>
-    DEVICE RowStage(const LinearArguments& a, RowOf row_of) {
+    // `start_of` gives the first chunk of each of the tile's rows.
+    template <class StartOf>
+    DEVICE explicit RowStage(StartOf start_of) {
         UNROLL for (int i = 0; i < COPIES; ++i) {
             u32 own = i * ROWS_PER_COPY + row();
             if ((i + 1) * ROWS_PER_COPY > ROWS) own = min<u32>(own, ROWS - 1);
-            sources[i] = dense_row_start<SLAB>(row_of(own), a.steps * STEP_CHUNKS) + chunk() * SLAB;
+            sources[i] = start_of(own) + chunk() * SLAB;
         }
     }
+
+    // `row_of` gives the matrix's row for each of the tile's.
+    template <class RowOf>
+    DEVICE RowStage(const LinearArguments& a, RowOf row_of)
+        : RowStage([&](u32 row) { return dense_row_start<SLAB>(row_of(row), a.steps * STEP_CHUNKS); }) {}
 
     DEVICE void start(const Chunk* matrix, u32 step, u32 stage) {
         for_each_copy(stage, [&](int i, auto to) {
@@ -133,13 +138,14 @@ struct WeightStage {
     }
 };
 
-template <int COLUMNS, int THREADS, int ACROSS>
-struct WeightStage<DenseWeights, COLUMNS, THREADS, ACROSS>
-    : RowStage<COLUMNS, THREADS, arch::DENSE_SLAB_ROWS> {
+template <class Weights, int COLUMNS, int THREADS, int ACROSS>
+    requires(Weights::PIECES == 1)
+struct WeightStage<Weights, COLUMNS, THREADS, ACROSS> : RowStage<COLUMNS, THREADS, arch::DENSE_SLAB_ROWS> {
     using Rows = RowStage<COLUMNS, THREADS, arch::DENSE_SLAB_ROWS>;
 
     template <class RowOf>
-    DEVICE WeightStage(const LinearArguments& a, RowOf row_of) : Rows(a, row_of) {}
+    DEVICE WeightStage(const LinearArguments& a, RowOf row_of)
+        : Rows([&](u32 row) { return Weights::row_start(a, row_of(row)); }) {}
 
     DEVICE void start(const LinearArguments& a, u32 step, u32 stage) { Rows::start(a.weight, step, stage); }
 

@@ -9,10 +9,11 @@
 
 EXPORT constexpr u32 W8A8_SLAB_ROWS = 32;
 
-// Slabs of rows: their codes, row-major, and then their scales. backend-gpu/src/weights/w8a8.rs writes this.
+// Slabs of rows: their codes, laid out as a dense weight, and then their scales.
+// backend-gpu/src/weights/w8a8.rs writes this.
 struct W8A8Weights : DenseWeights {
     DEVICE static u32 row_start(const LinearArguments& a, u32 row) {
-        return row / W8A8_SLAB_ROWS * a.slab_chunks + row % W8A8_SLAB_ROWS * a.steps * STEP_CHUNKS;
+        return row / W8A8_SLAB_ROWS * a.slab_chunks + DenseWeights::row_start(a, row % W8A8_SLAB_ROWS);
     }
 
     DEVICE static float scale(const LinearArguments& a, u32 row) {
@@ -36,7 +37,8 @@ struct W8A8 : Format {
     DEVICE static float dot(const LinearArguments& a, u32 row, u32 weight_row) {
         u32 chunks = a.steps * STEP_CHUNKS, sum = 0;
         for (u32 i = arch::lane(); i < chunks; i += arch::LANES) {
-            Chunk x = a.input[u64(row) * chunks + i], w = a.weight[W8A8Weights::row_start(a, weight_row) + i];
+            Chunk x = a.input[u64(row) * chunks + i],
+                  w = W8A8Weights::load_unit(a, W8A8Weights::row_start(a, weight_row), i, 0);
             UNROLL for (int j = 0; j < 16; ++j) {
                 sum += (int(x[j / 4] << j % 4 * 8) >> 24) * (int(w[j / 4] << j % 4 * 8) >> 24);
             }

@@ -103,7 +103,7 @@ impl Stored {
     /// Those of `Linear`'s arguments that describe the weight.
     pub(crate) fn linear_arguments(self) -> LinearArguments {
         let (bytes, code_bytes, groups_per_step) = match self.arrangement {
-            Arrangement::Rows(_) => (0, 0, 0),
+            Arrangement::Vector | Arrangement::Dense => (0, 0, 0),
             Arrangement::Slabs(slab) => (slab.bytes, slab.code_bytes, slab.groups_per_step()),
             Arrangement::W8A8(slab) => (slab.bytes, slab.code_bytes, 0),
         };
@@ -147,7 +147,7 @@ impl Stored {
                 reader.read_quantised(id, rows, QuantisedRows { codes, zeros, scales })?;
                 slab.pack(&QuantisedRows { codes, zeros, scales }, self.dtype, out);
             }
-            Arrangement::W8A8(slab) => slab.read(reader, (id, rows), out)?,
+            Arrangement::W8A8(slab) => slab.read(reader, (id, rows), *dense_slab_rows, out)?,
         }
         Ok(())
     }

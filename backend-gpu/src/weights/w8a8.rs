@@ -5,6 +5,7 @@ use std::ops::Range;
 use everyarch_backend_api::{Result, WeightId, WeightReader, w8a8};
 use rayon::prelude::*;
 
+use super::packing::interleave;
 use crate::abi;
 
 /// Rows that are stored together.
@@ -29,6 +30,7 @@ impl W8A8Slab {
         self,
         reader: &dyn WeightReader,
         (id, rows): (WeightId, Range<usize>),
+        dense_slab_rows: usize,
         out: &mut [u8],
     ) -> Result<()> {
         out.par_chunks_mut(self.bytes).enumerate().try_for_each(|(index, slab)| {
@@ -41,6 +43,7 @@ impl W8A8Slab {
                 let blocks: &mut [[i8; w8a8::BLOCK]] = bytemuck::cast_slice_mut(codes);
                 *scale = w8a8::round_row(row, |block, codes| blocks[block] = codes).to_le_bytes();
             }
+            interleave(codes, w8a8::padded(self.columns), dense_slab_rows, &mut vec![]);
             Ok(())
         })
     }
