@@ -1,5 +1,7 @@
 //! What the shipped machine code of a kernel does, from its disassembly and its manifest.
 
+mod main_loop;
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::process::Command;
@@ -8,6 +10,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use everyarch_emulator_device::{Arch, Card};
 use serde::Deserialize;
 
+use self::main_loop::MainLoop;
 use crate::rig::in_repository;
 
 /// How the names of the sources with tuned kernels start.
@@ -19,6 +22,15 @@ struct Dialect {
     /// What comes before and after a kernel's name, at the start of a line.
     label: [&'static str; 2],
     matrix: &'static str,
+    /// The multiply-adds of each 16-bit matrix instruction.
+    products: &'static [(&'static str, f64)],
+    /// Marks an instruction, and one that takes a matrix instruction's turn to be issued.
+    instruction: &'static str,
+    issued: &'static str,
+    /// Marks an access to any memory.
+    memory: [&'static str; 2],
+    /// Which of the lines a line branches to.
+    target: fn(&[&str], &str) -> Option<usize>,
     /// A load of 16 bytes from global memory has both.
     wide_load: [&'static str; 2],
     /// Marks a load of bytes that are read once.
@@ -37,6 +49,11 @@ const NVIDIA: Dialect = Dialect {
     disassembler: &["nvdisasm", "--print-code"],
     label: [".text.", ":"],
     matrix: "HMMA",
+    products: &[("HMMA.16816", 2048.0), ("HMMA.1688", 1024.0)],
+    instruction: ";",
+    issued: ";",
+    memory: [" LD", " ST"],
+    target: main_loop::labelled_target,
     wide_load: ["LDG", ".128"],
     streaming: ".NA",
     waits: &["HMMA", "BAR.SYNC", "STS.128"],
@@ -50,6 +67,12 @@ const AMD: Dialect = Dialect {
     disassembler: &["llvm-objdump-19", "--disassemble", "--no-leading-addr"],
     label: ["<", ">:"],
     matrix: "v_mfma",
+    products: &[("v_mfma_f32_16x16x16", 4096.0)],
+    instruction: "// ",
+    // Scalar and memory instructions of other waves issue in the same cycle.
+    issued: "\tv_",
+    memory: ["global_", "ds_"],
+    target: main_loop::relative_target,
     wide_load: ["global_load", "dwordx4"],
     streaming: " slc",
     waits: &["v_mfma", "vmcnt(0)", "ds_write"],
@@ -69,6 +92,8 @@ struct ManifestKernel {
     threads: u32,
     shared_bytes: u32,
     registers: u32,
+    rows: u32,
+    columns: u32,
 }
 
 /// One kernel on one card.
@@ -79,6 +104,11 @@ pub(crate) struct Code {
     /// Bytes of weights, keys or values that a warp asks for before it waits for any.
     pub(crate) run_bytes: u32,
     pub(crate) spill_instructions: usize,
+    pub(crate) instructions: usize,
+    pub(crate) main_loop: Option<MainLoop>,
+    /// Of its tile.
+    pub(crate) rows: u32,
+    pub(crate) columns: u32,
 }
 
 impl Dialect {
@@ -113,6 +143,10 @@ impl Dialect {
             resident_blocks: limits.into_iter().fold(u32::MAX, u32::min),
             run_bytes: runs.max().unwrap_or(0) * 16 * self.lanes,
             spill_instructions: lines.iter().filter(|line| has(line, self.spills)).count(),
+            instructions: lines.iter().filter(|line| line.contains(self.instruction)).count(),
+            main_loop: MainLoop::find(self, lines, is_product),
+            rows: launch.rows,
+            columns: launch.columns,
         }
     }
 

@@ -2,6 +2,7 @@
 //! step costs the host. It runs itself again under `ci/emulate`.
 
 mod host;
+mod issue;
 mod machine_code;
 mod moe;
 mod rig;
@@ -15,7 +16,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 
-const USAGE: &str = "usage: everyarch-audit traffic [CARD...] | host | useful-work";
+const USAGE: &str = "usage: everyarch-audit traffic [CARD...] | issue [CARD...] | useful-work | host";
 
 fn run(arguments: &[&str]) -> Result<()> {
     match (arguments, rig::is_emulated()) {
@@ -32,6 +33,7 @@ fn run(arguments: &[&str]) -> Result<()> {
             Ok(())
         }
         (["traffic", card], true) => traffic::audit(card),
+        (["issue", cards @ ..], _) => issue::audit(if cards.is_empty() { &traffic::CARDS } else { cards }),
         (["host"], false) => {
             let scratch = tempfile::tempdir()?;
             let switch = scratch.path().join("idle");

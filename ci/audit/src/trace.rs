@@ -14,6 +14,7 @@ pub(crate) struct Reads {
     pub(crate) fetched: f64,
     pub(crate) used: f64,
     pub(crate) wide: f64,
+    pub(crate) lines: f64,
 }
 
 #[derive(Debug, Deserialize)]

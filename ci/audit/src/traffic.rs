@@ -44,12 +44,20 @@ const OTHER_HEADS: [(&str, HeadShape); 4] = [
     ("gemma-4-e2b-full", (8, 1, 512, None, 32_768)),
 ];
 /// Assumed for every card, in seconds.
-const LATENCY: f64 = 500e-9;
+pub(crate) const LATENCY: f64 = 500e-9;
 /// A context repeats this many blocks, so that filling it is quick. No burst of loads spans as many.
 const BLOCKS: usize = 4;
 
 const MOST_READ: f64 = 1.05;
 const LEAST_SECTOR_USE: f64 = 0.98;
+
+/// What four adjacent lanes of gfx90a can ask for in one request.
+const LINE_BYTES: f64 = 64.0;
+
+/// In bytes a second.
+pub(crate) fn bandwidth(card: &Card) -> f64 {
+    2e3 * f64::from(card.memory_clock_khz) * f64::from(card.bus_bits / 8)
+}
 
 /// Weights of zero. What a kernel reads does not depend on them.
 struct Blank;
@@ -89,7 +97,8 @@ struct Finding {
     /// Bytes of the 32-byte sectors that were touched, over those that it must read. A sector counts once for all that
     /// a warp asks for between two matrix instructions.
     read: f64,
-    /// The share of those bytes that were asked for.
+    /// The share of those bytes that were asked for. On gfx90a, where only adjacent lanes are sure to be
+    /// coalesced, it is at most the share of the lines that those asked for.
     sector_use: f64,
     /// The share of the elements that came in 16-byte loads. Scales come in narrower ones.
     wide: f64,
@@ -169,12 +178,14 @@ impl Auditor {
         let (card, code) = (self.card, &self.code[&launch.kernel]);
         let blocks = launch.busy_blocks.min(card.multiprocessors * code.resident_blocks);
         let (warps, requests) = (f64::from(blocks * code.warps_per_block), bursts / allocations as f64);
-        let bandwidth = 2e3 * f64::from(card.memory_clock_khz) * f64::from(card.bus_bits / 8);
         let cover =
-            warps.min(requests) * (fetched / bursts).min(code.run_bytes.into()) / (bandwidth * LATENCY);
+            warps.min(requests) * (fetched / bursts).min(code.run_bytes.into()) / (bandwidth(card) * LATENCY);
+        // A head's rows need not be whole lines, so only weights are held to this.
+        let lines = if launch.kernel.starts_with("attention") { 0.0 } else { total(|reads| reads.lines) };
+        let coalesced = total(|reads| reads.wide) / (LINE_BYTES * lines);
         Finding {
             read: fetched / payload.all,
-            sector_use: total(|reads| reads.used) / fetched,
+            sector_use: (total(|reads| reads.used) / fetched).min(coalesced),
             wide: (total(|reads| reads.wide) / payload.elements).min(1.0),
             blocks_per_multiprocessor: f64::from(launch.busy_blocks) / f64::from(card.multiprocessors),
             cover,

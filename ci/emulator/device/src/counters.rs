@@ -68,7 +68,7 @@ pub(crate) fn trace_call(describe: impl FnOnce() -> Value) {
 }
 
 fn trace_launch(kernel: &str, counters: &Counters) {
-    let describe = |&Reads { size, bursts, fetched, used, wide }| json!({ "size": size, "bursts": bursts, "fetched": fetched, "used": used, "wide": wide });
+    let describe = |&Reads { size, bursts, fetched, used, wide, lines }| json!({ "size": size, "bursts": bursts, "fetched": fetched, "used": used, "wide": wide, "lines": lines });
     let line = json!({
         "kernel": kernel,
         "busy_blocks": counters.busy_blocks,

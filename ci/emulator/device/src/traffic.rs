@@ -20,6 +20,8 @@ pub struct Reads {
     pub used: u64,
     /// Those that it asked for with 16-byte loads.
     pub wide: u64,
+    /// The requests that [`Burst::add_line`] counted.
+    pub lines: u64,
 }
 
 /// A warp's global reads since its last matrix instruction. They are in flight together, so a sector that
@@ -28,6 +30,7 @@ pub struct Reads {
 pub struct Burst {
     /// A sector's number, with a bit for each byte that was asked for, and for each that a wide load did.
     sectors: Vec<(u64, u32, u32)>,
+    lines: Vec<u64>,
 }
 
 impl Burst {
@@ -45,6 +48,11 @@ impl Burst {
         }
     }
 
+    /// Adds a request for the line of an address that has been read, where a card's lanes do not all share one.
+    pub fn add_line(&mut self, address: u64) {
+        self.lines.push(address);
+    }
+
     /// Counts its reads, and starts the next.
     pub fn end(&mut self, memory: &AddressSpace, counters: &mut Counters) {
         self.sectors.sort_unstable_by_key(|sector| sector.0);
@@ -60,9 +68,12 @@ impl Burst {
             (inside, rest) =
                 rest.split_at(rest.partition_point(|sector| sector.0 * SECTOR < allocation.address() + size));
             let reads = counters.reads.entry(allocation.address()).or_default();
-            *reads += Reads { size, bursts: 1, ..count(inside) };
+            let addresses = allocation.address()..allocation.address() + size;
+            let lines = self.lines.iter().filter(|line| addresses.contains(line)).count() as u64;
+            *reads += Reads { size, bursts: 1, lines, ..count(inside) };
         }
         self.sectors.clear();
+        self.lines.clear();
     }
 }
 
@@ -84,6 +95,7 @@ impl std::ops::AddAssign for Reads {
         self.fetched += other.fetched;
         self.used += other.used;
         self.wide += other.wide;
+        self.lines += other.lines;
     }
 }
 

@@ -289,7 +289,7 @@ extern "C" fn access(
         (Access::Read | Access::Write, true) => {
             group.traffic.borrow_mut().touch_shared(thread, offset as u32, size, site)
         }
-        (Access::Read, false) => group.traffic.borrow_mut().read_global(thread, address, size),
+        (Access::Read, false) => group.traffic.borrow_mut().read_global(thread, address, size, site),
         _ => {}
     }
     let refusal = if is_shared {
