@@ -118,8 +118,8 @@ DEVICE void store_chunk(TilePlace to, Chunk chunk) {
 // were.
 DEVICE void load_words(u32 tile, int bits, u32 (&words)[LANE_ROWS][2]) {
     u32 row = lane() % 16;
-    HalfChunk both = *shared<HalfChunk>(tile + row * sizeof(Chunk) + (quad() % 2 * 8 ^ swap_of(row)));
-    UNROLL for (int c = 0; c < 2; ++c) words[0][c] = both[c] >> quad() / 2 * bits;
+    u64 both = *shared<u64>(tile + row * sizeof(Chunk) + (quad() % 2 * 8 ^ swap_of(row)));
+    UNROLL for (int c = 0; c < 2; ++c) words[0][c] = u32(both >> 32 * c) >> quad() / 2 * bits;
 }
 
 // Each load takes 16 rows that start at `tile`, and two chunks of each from `chunk` on.

@@ -108,7 +108,9 @@ struct WeightStage {
 
     DEVICE void start(const LinearArguments& a, u32 step, u32 stage) {
         for_each_copy(stage, [&](int i, auto codes_to, auto affine_to) {
-            const Chunk* from = a.weight + (sources[i] + step * (UNITS * SLAB_ROWS));
+            // A whole pointer saves two instructions a step, for a register that the huge tile lacks.
+            const Chunk* from = THREADS <= COLUMNS ? a.weight + sources[i] + u64(step) * (UNITS * SLAB_ROWS)
+                                                   : a.weight + (sources[i] + step * (UNITS * SLAB_ROWS));
             codes[i].start(codes_to, [&](int unit) { return from + unit * SLAB_ROWS; });
             affines[i].start(affine_to, [&](int) { return Weights::affine_of(a, sources[i], step); });
         });
