@@ -25,8 +25,10 @@ struct PlainLinear {
             UNROLL for (int p = 0; p < Weights::PIECES; ++p) {
                 Chunk x = a.input[u64(row) * chunks + i * Weights::PIECES + p], w = Weights::piece(unit, p);
                 UNROLL for (int j = 0; j < 4; ++j) {
-                    sum = fma(Format::widen(x[j]), Format::widen(w[j]), sum);
-                    sum = fma(Format::widen(x[j] >> 16), Format::widen(w[j] >> 16), sum);
+                    // Clang 19 crashes on the emulator's build of this if it sees where the pair came from.
+                    u32 pair = arch::in_lane(w[j]);
+                    sum = fma(Format::widen(x[j]), Format::widen(pair), sum);
+                    sum = fma(Format::widen(x[j] >> 16), Format::widen(pair >> 16), sum);
                 }
             }
         }
