@@ -43,6 +43,8 @@ using TileLarge = TileShape<128, 128, 2, 2, 2>;
 using TileHuge = TileShape<256, 128, 4, 2, 2>;
 // The most rows whose operands fit a warp's registers beside packed weights.
 constexpr int MOST_WARP_ROWS = 64;
+// Of the 48-row tile at 4 bits.
+constexpr int SHORT_INT4_COLUMNS = 128;
 
 template <int HEAD>
 struct Attention {

@@ -54,9 +54,11 @@ struct PlainLinear {
     DEVICE static void run(const Arguments& a) { make(a, arch::block_x(), arch::block_x(), 0, {}); }
 };
 
-// The flexible tiles, in the large tile's shared memory. With the fixed ones they give every height from 32
-// to 128 that is a multiple of 16.
-using ShortTile = TileShape<64, tiles::TileLarge::COLUMNS, 1, 4, tiles::TileLarge::STAGES * 4 / 3>;
+// Two more tiles in the large one's shared memory, of which the medium is flexible. With the architecture's
+// own they give every height from 48 to 128 that is a multiple of 16.
+template <class Format, class Weights>
+using ShortTile = TileShape<48, Weights::PIECES == 4 ? tiles::SHORT_INT4_COLUMNS : tiles::TileLarge::COLUMNS,
+                            1, 4, tiles::TileLarge::STAGES * 4 / 3>;
 using MediumTile = TileShape<128, tiles::TileLarge::COLUMNS, 1, 4, tiles::TileLarge::STAGES>;
 
 #define LINEAR_KERNELS(suffix, ...)                                                          \
@@ -64,7 +66,7 @@ using MediumTile = TileShape<128, tiles::TileLarge::COLUMNS, 1, 4, tiles::TileLa
     KERNEL(linear_stream_wide_##suffix, StreamingLinear<__VA_ARGS__, tiles::StreamWide>)     \
     KERNEL(linear_stream_tall_##suffix, StreamingLinear<__VA_ARGS__, tiles::StreamTall>)     \
     KERNEL(linear_tile_small_##suffix, TileOf<__VA_ARGS__, tiles::TileSmall>)                \
-    KERNEL(linear_tile_short_##suffix, TiledLinear<__VA_ARGS__, ShortTile>)                  \
+    KERNEL(linear_tile_short_##suffix, TiledLinear<__VA_ARGS__, ShortTile<__VA_ARGS__>>)     \
     KERNEL(linear_tile_medium_##suffix, TiledLinear<__VA_ARGS__, MediumTile, 112>)           \
     KERNEL(linear_tile_large_##suffix, TileOf<__VA_ARGS__, tiles::TileLarge>)                \
     KERNEL(linear_tile_huge_##suffix, TileOf<__VA_ARGS__, tiles::TileHuge>)                  \

@@ -80,8 +80,9 @@ struct WeightStage {
     u32 sources[COPIES];
     arch::Copies<UNITS> codes[COPIES];
     arch::Copies<1, Affine> affines[COPIES];
-    // Of the step that is being multiplied. A wide warp has no registers to keep them for its second half.
-    static constexpr bool KEEPS = ACROSS <= 2;
+    // Of the step that is being multiplied. A wide warp, or one of the huge tile, has no registers to keep
+    // them for its second half.
+    static constexpr bool KEEPS = ACROSS * arch::LANE_ROWS <= 4 && THREADS <= 4 * arch::LANES;
     typename Weights::Group groups[ACROSS][arch::LANE_ROWS];
     u32 words[ACROSS][arch::LANE_ROWS][2];
 

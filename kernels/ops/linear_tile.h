@@ -10,8 +10,9 @@
 
 #include "linear_stages.h"
 
-// Where warps stand side by side, each has every row of the tile, and all save alike by skipping some. Such a
-// tile is flexible: its height is `tile_rows`, a multiple of 16 that is up to this far below its full HEIGHT.
+// A tile with a HEIGHT below its shape's is flexible: its height is `tile_rows`, a multiple of 16 that is up
+// to this far below that. Its warps stand side by side, so each has every row, and all save alike by skipping
+// some.
 EXPORT constexpr u32 FLEXIBLE_ROWS = 32;
 
 template <class Format, class Weights, class Shape, int HEIGHT = Shape::ROWS>
@@ -103,7 +104,8 @@ struct TiledLinear {
     }
 
     DEVICE static void run(const Arguments& a) {
-        constexpr bool IS_FLEXIBLE = Shape::DOWN == 1;
+        constexpr bool IS_FLEXIBLE = HEIGHT < Shape::ROWS;
+        static_assert(!IS_FLEXIBLE || Shape::DOWN == 1);
         // The bound tells the compiler which rows need no branch.
         u32 height = IS_FLEXIBLE ? max(a.tile_rows, HEIGHT - FLEXIBLE_ROWS) : HEIGHT;
         TilePart<WARPS> part(a, arch::block_x());

@@ -105,8 +105,8 @@ pub(crate) enum Variant {
     Wide,
     Tall,
     Small,
-    /// This and the next are flexible: each step sets the height of their tiles.
     Short,
+    /// Flexible: each step sets the height of its tiles.
     Medium,
     Large,
     /// No rule picks it: it runs only where it has won.
@@ -209,7 +209,7 @@ impl LinearPlan {
     /// How many tiles cover the `rows` of one launch, and their height.
     pub(super) fn row_tiles(&self, rows: usize) -> (usize, usize) {
         let (tiles, full) = (rows.div_ceil(self.kernel.rows()), self.kernel.rows());
-        let is_flexible = matches!(self.variant, Some(Variant::Short | Variant::Medium));
+        let is_flexible = self.variant == Some(Variant::Medium);
         let least = if is_flexible { full - FLEXIBLE_ROWS as usize } else { full };
         (tiles, rows.div_ceil(tiles).next_multiple_of(16).clamp(least, full))
     }
@@ -449,7 +449,7 @@ impl LinearPlanner {
                 product.steps() >= 2 * LEAST_PART_STEPS && 2 * tiles * MAX_SPLITS <= self.multiprocessors
             }
         };
-        if !self.invariant && product.rows.next_multiple_of(16) < height(Variant::Small) {
+        if !self.invariant && product.rows <= height(Variant::Short) {
             Variant::Short
         } else if is_narrow || product.rows <= height(Variant::Small) {
             Variant::Small
