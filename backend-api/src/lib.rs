@@ -6,6 +6,7 @@
 
 mod activation;
 mod backend;
+pub mod blocks;
 mod builder;
 mod cache;
 pub mod conformance;

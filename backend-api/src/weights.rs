@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::blocks::{BlockFormat, BlockRows};
 use crate::{DType, Error, ErrorKind, Result};
 
 /// An index into [`Program::weights`](crate::Program::weights).
@@ -32,8 +33,10 @@ pub enum WeightKind {
 pub enum Encoding {
     /// In the program's [`DType`].
     Dense,
-    /// As integers, in groups with a scale and a zero. Only matmuls read them.
+    /// As integers, in groups with a scale and a zero.
     Integer(Packing),
+    /// As small floats or integers, in blocks with one or two levels of scales.
+    Blocks(BlockFormat),
     /// As signed bytes with a scale for each row, to which a product [rounds](crate::w8a8) its input too. Only
     /// `Linear` reads them. A backend [reads](WeightReader::read) the values, and rounds them as it loads.
     W8A8,
@@ -43,6 +46,7 @@ impl Encoding {
     pub(crate) fn is_valid(self) -> bool {
         match self {
             Self::Dense | Self::W8A8 => true,
+            Self::Blocks(format) => format.is_valid(),
             Self::Integer(Packing { bits, group }) => {
                 matches!(bits, 4 | 8) && group > 0 && group.is_multiple_of(GROUP_ALIGNMENT)
             }
@@ -116,6 +120,7 @@ impl Weight {
                 let groups = self.rows * packing.groups(self.columns);
                 ((count + groups) * packing.bits).div_ceil(8) + groups * dtype.size()
             }
+            Encoding::Blocks(format) => (self.rows * format.row_bits(self.columns)).div_ceil(8),
             Encoding::W8A8 => count + self.rows * DType::F32.size(),
         }
     }
@@ -132,6 +137,12 @@ pub trait WeightReader: Sync {
     fn read_quantised(&self, weight: WeightId, rows: Range<usize>, out: QuantisedRows<'_>) -> Result<()> {
         let _ = (rows, out);
         Err(Error::new(ErrorKind::Weights, format!("weight {} has no quantised form", weight.0)))
+    }
+
+    /// Fills `out`, whose parts have exactly the right sizes, with `rows` of a matrix in [blocks](Encoding::Blocks).
+    fn read_blocks(&self, weight: WeightId, rows: Range<usize>, out: BlockRows<'_>) -> Result<()> {
+        let _ = (rows, out);
+        Err(Error::new(ErrorKind::Weights, format!("weight {} has no form in blocks", weight.0)))
     }
 }
 
