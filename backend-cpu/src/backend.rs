@@ -15,7 +15,7 @@ use crate::format::{Bf16, F16, F32, Format};
 use crate::links::{Exchange, Link};
 use crate::simd::{Lanes, Portable, Simd};
 use crate::threads::Threads;
-use crate::weights::integer::{Multiplier, in_floats};
+use crate::weights::quantised::{Multiplier, in_floats};
 use crate::{BACKEND, CAPABILITIES, Level, Options, host, peaks, self_test};
 
 /// f16 and f32 programs run on `S`, and bf16 programs on `B` in the layout `F`.
@@ -54,19 +54,20 @@ fn at_level(options: Options) -> Option<Box<dyn Backend>> {
     use crate::{
         format::PairedBf16,
         simd::{Amx, Avx2, Avx512, Avx512Bf16, Vnni, Zen},
-        weights::integer::{in_integers, on_amx},
+        weights::quantised::{in_integers, on_amx},
     };
 
     #[cfg(target_arch = "x86_64")]
     fn alone<S: Simd>(options: Options, s: S) -> Box<dyn Backend> {
-        boxed::<Bf16, _, _>(options, s, s, both(in_integers::<false>(s)))
+        boxed::<Bf16, _, _>(options, s, s, both(in_integers::<false>(s, s)))
     }
     match options.level {
         #[cfg(target_arch = "x86_64")]
         Level::Amx => {
             // SAFETY: whoever set the option vouched for the instructions.
             let amx = if options.trapped_amx { unsafe { Amx::assume() } } else { Amx::detect()? };
-            let (bf16, integers) = (Avx512Bf16::detect()?.with(amx), in_integers::<false>(Vnni::detect()?));
+            let (bf16, integers) =
+                (Avx512Bf16::detect()?.with(amx), in_integers::<false>(Vnni::detect()?, Avx512::detect()?));
             let narrow = [Arc::clone(&integers), on_amx(bf16, integers)];
             Some(boxed::<PairedBf16<true>, _, _>(options, Avx512::detect()?, bf16, narrow))
         }
@@ -77,13 +78,13 @@ fn at_level(options: Options) -> Option<Box<dyn Backend>> {
                 options,
                 Avx512::detect()?,
                 s,
-                both(in_integers::<true>(s)),
+                both(in_integers::<true>(s, Avx512::detect()?)),
             ))
         }
         #[cfg(target_arch = "x86_64")]
         Level::Avx512Vnni => {
             let s = Avx512::detect()?;
-            Some(boxed::<Bf16, _, _>(options, s, s, both(in_integers::<false>(Vnni::detect()?))))
+            Some(boxed::<Bf16, _, _>(options, s, s, both(in_integers::<false>(Vnni::detect()?, s))))
         }
         #[cfg(target_arch = "x86_64")]
         Level::Avx512 => Some(alone(options, Avx512::detect()?)),
@@ -191,12 +192,11 @@ impl<S: Simd, B: Simd, F: Format> Cpu<S, B, F> {
     fn measure(&self, dtype: DType, encoding: Encoding) -> Result<Peaks> {
         let Self { f16, bf16, f32, .. } = self;
         let burst = || match (dtype, encoding) {
-            (DType::F32, Encoding::W8A8) => f32.multiplier.burst_w8a8(),
-            (_, Encoding::W8A8) => f16.multiplier.burst_w8a8(),
-            (DType::F16, Encoding::Integer(_)) => f16.multiplier.burst(),
-            (DType::BF16, Encoding::Integer(_)) => bf16.multiplier.burst(),
             (DType::BF16, Encoding::Dense) => peaks::dense_burst::<B, F::Left>(bf16.simd),
-            (DType::F16 | DType::F32, _) => peaks::dense_burst::<S, Lanes>(f32.simd),
+            (_, Encoding::Dense) => peaks::dense_burst::<S, Lanes>(f32.simd),
+            (DType::F16, _) => f16.multiplier.burst(encoding),
+            (DType::BF16, _) => bf16.multiplier.burst(encoding),
+            (DType::F32, _) => f32.multiplier.burst(encoding),
         };
         let all = peaks::measure(bf16.simd, Threads::shared(self.threads, 1), &burst)?;
         let share = |rate: f64| rate / self.ranks as f64;

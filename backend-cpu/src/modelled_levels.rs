@@ -13,7 +13,7 @@ use everyarch_backend_api::conformance::{Scale, failures};
 use crate::backend::boxed;
 use crate::format::PairedBf16;
 use crate::simd::Portable;
-use crate::weights::integer::in_floats;
+use crate::weights::quantised::in_floats;
 use crate::{Level, Options};
 
 fn with_pairs() -> Box<dyn Backend> {
@@ -42,7 +42,7 @@ fn pairs_of_bf16_conform_in_every_variant() {
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
 fn amx_conforms_in_every_variant_and_cuts_change_no_bit() {
     use crate::simd::Amx;
-    use crate::weights::integer::on_amx;
+    use crate::weights::quantised::on_amx;
 
     // Where the processor has the instructions, this asks to use them, and the model is never called.
     let is_modelled = Amx::detect().is_none();

@@ -27,7 +27,7 @@ use crate::ops::{Launch, States, Target};
 use crate::simd::{Lanes, Simd};
 use crate::threads::{ThreadPool, Threads};
 use crate::weights::PackedWeights;
-use crate::weights::integer::Multiplier;
+use crate::weights::quantised::Multiplier;
 
 pub(crate) fn footprint(program: &Program, limits: &Limits, form: Form, threads: usize) -> Footprint {
     // Tiles take no memory of their own.

@@ -6,7 +6,7 @@ use everyarch_backend_api::{LAST_SAMPLED, Result};
 use super::{Launch, Lower, Needs, Target};
 use crate::executor::Device;
 use crate::format::Format;
-use crate::simd::{LANES, Simd};
+use crate::simd::Simd;
 use crate::threads::for_each_row;
 use crate::weights::MatrixId;
 
@@ -24,12 +24,12 @@ impl Lower for Embed {
         Launch { step, .. }: Launch<'_>,
     ) -> Result<()> {
         let Device { simd, threads, weights, values, last_tokens, .. } = device;
-        let (s, table) = (*simd, weights.dense(MatrixId { weight: self.table, gated: false }));
+        let (s, table) = (*simd, MatrixId { weight: self.table, gated: false });
         for_each_row(
             s,
             threads,
             &mut values.get_mut(self.out),
-            table.grid.columns,
+            values.width(self.out),
             #[inline(always)]
             |row, out, _| {
                 let token = match step.tokens[row] {
@@ -39,9 +39,7 @@ impl Lower for Embed {
                     }
                     token => token,
                 };
-                for (out, values) in out.chunks_mut(LANES).zip(table.row_vectors(token as usize)) {
-                    s.store_front(s.mul(s.load(&values), s.splat(self.scale)), out);
-                }
+                weights.look_up(s, table, token as usize, self.scale, out);
             },
         )
     }

@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 
 use super::avx512::instructions;
-use super::{LANES, Lanes, Simd};
+use super::{E4M3_IN_F16, LANES, Lanes, Simd};
 use crate::Level;
 
 #[derive(Clone, Copy)]
@@ -25,6 +25,13 @@ type Pair = [__m256; 2];
 #[inline(always)]
 fn bits(vector: Pair) -> [__m256i; 2] {
     cast(vector)
+}
+
+#[target_feature(enable = "avx2")]
+#[inline]
+pub(super) fn e4m3_in_f16(codes: &[u8; LANES]) -> __m256i {
+    let moved = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(cast(*codes)));
+    _mm256_and_si256(moved, _mm256_set1_epi16(E4M3_IN_F16.cast_signed()))
 }
 
 /// Applies an instruction to the low halves of its operands, and then to the high.
@@ -90,6 +97,14 @@ impl Simd for Avx2 {
             let halves = both!(_mm256_cvtepi8_epi32, [_mm_cvtsi64_si128(low), _mm_cvtsi64_si128(high)]);
             both!(_mm256_cvtepi32_ps, halves)
         }
+        fn load_e4m3(codes: &[u8; LANES]) -> Pair {
+            let halves: [__m128i; 2] = cast(e4m3_in_f16(codes));
+            both!(_mm256_cvtph_ps, halves)
+        }
+        fn widen_u8(values: &[u8; LANES]) -> Pair {
+            let [low, high]: [i64; 2] = cast(*values);
+            cast(both!(_mm256_cvtepu8_epi32, [_mm_cvtsi64_si128(low), _mm_cvtsi64_si128(high)]))
+        }
         fn field(words: Pair, shift: u32, mask: u32, set: u32) -> Pair {
             let shifted = both!(_mm256_srl_epi32, bits(words), [_mm_cvtsi32_si128(shift as i32); 2]);
             let kept = both!(_mm256_and_si256, shifted, [_mm256_set1_epi32(mask as i32); 2]);
@@ -102,6 +117,14 @@ impl Simd for Avx2 {
             cast(both!(_mm256_sra_epi32, bits(integers), [_mm_cvtsi32_si128(shift as i32); 2]))
         }
         fn add_i16(a: Pair, b: Pair) -> Pair { cast(both!(_mm256_add_epi16, bits(a), bits(b))) }
+        fn funnel_i16(low: Pair, high: Pair, shift: u32) -> Pair {
+            let low = both!(_mm256_srl_epi16, bits(low), [_mm_cvtsi32_si128(shift as i32); 2]);
+            let high = both!(_mm256_sll_epi16, bits(high), [_mm_cvtsi32_si128(16 - shift as i32); 2]);
+            cast(both!(_mm256_or_si256, low, high))
+        }
+        fn look_up(table: Pair, indices: Pair) -> Pair {
+            cast(both!(_mm256_shuffle_epi8, [bits(table)[0]; 2], bits(indices)))
+        }
         fn dot_i16(a: Pair, b: Pair, c: Pair) -> Pair {
             let products = both!(_mm256_madd_epi16, bits(a), bits(b));
             cast(both!(_mm256_add_epi32, products, bits(c)))

@@ -5,6 +5,7 @@ use std::mem::transmute;
 
 use bytemuck::cast;
 
+use super::avx2::e4m3_in_f16;
 use super::{Amx, LANES, Lanes, Portable, Simd, dot_i8_in_pairs};
 use crate::Level;
 
@@ -164,6 +165,8 @@ impl<const VNNI: bool, const BF16: bool, const AMD: bool> Simd for Extended<VNNI
             _mm512_castsi512_ps(_mm512_shuffle_epi8(_mm512_broadcast_i64x4(cast(*bits)), control))
         }
         fn load_i8(values: &[i8; LANES]) -> __m512 { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(cast(*values))) }
+        fn load_e4m3(codes: &[u8; LANES]) -> __m512 { _mm512_cvtph_ps(e4m3_in_f16(codes)) }
+        fn widen_u8(values: &[u8; LANES]) -> __m512 { _mm512_castsi512_ps(_mm512_cvtepu8_epi32(cast(*values))) }
         fn field(words: __m512, shift: u32, mask: u32, set: u32) -> __m512 {
             let shifted = _mm512_srl_epi32(_mm512_castps_si512(words), _mm_cvtsi32_si128(shift as i32));
             let kept = _mm512_and_si512(shifted, _mm512_set1_epi32(mask as i32));
@@ -180,6 +183,12 @@ impl<const VNNI: bool, const BF16: bool, const AMD: bool> Simd for Extended<VNNI
             _mm512_castsi512_ps(_mm512_sra_epi32(_mm512_castps_si512(integers), _mm_cvtsi32_si128(shift as i32)))
         }
         fn add_i16(a: __m512, b: __m512) -> __m512 { on_bits!(_mm512_add_epi16, a, b) }
+        fn funnel_i16(low: __m512, high: __m512, shift: u32) -> __m512 {
+            let low = _mm512_srl_epi16(_mm512_castps_si512(low), _mm_cvtsi32_si128(shift as i32));
+            let high = _mm512_sll_epi16(_mm512_castps_si512(high), _mm_cvtsi32_si128(16 - shift as i32));
+            _mm512_castsi512_ps(_mm512_or_si512(low, high))
+        }
+        fn look_up(table: __m512, indices: __m512) -> __m512 { on_bits!(_mm512_shuffle_epi8, table, indices) }
         fn dot_i16(a: __m512, b: __m512, c: __m512) -> __m512 {
             if VNNI {
                 vpdpwssd(a, b, c)

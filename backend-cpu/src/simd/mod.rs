@@ -45,6 +45,11 @@ pub(crate) type Lanes = [f32; LANES];
 /// stays within 128-bit halves widens a whole register.
 pub(crate) const BF16_PLACES: [usize; LANES] = [0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 12, 13, 14, 15];
 
+/// An 8-bit float widens to its value over this, because its bits are put in those of an f16.
+pub(crate) const E4M3_DIVISOR: f32 = 256.0;
+/// Those bits, which are all that matter of the byte when it has been extended by its sign and moved up by 7.
+const E4M3_IN_F16: u16 = 0xbf80;
+
 /// An instruction set. A value of the type proves that the processor has it.
 pub(crate) trait Simd: Copy + Send + Sync + 'static {
     const LEVEL: Level;
@@ -74,6 +79,10 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Reads lanes that are stored at [`BF16_PLACES`].
     fn load_bf16(self, bits: &[u16; LANES]) -> Self::Vector;
     fn load_i8(self, values: &[i8; LANES]) -> Self::Vector;
+    /// See [`E4M3_DIVISOR`]. A subnormal code takes no longer than any other.
+    fn load_e4m3(self, codes: &[u8; LANES]) -> Self::Vector;
+    /// Gives each lane the bits of an integer.
+    fn widen_u8(self, values: &[u8; LANES]) -> Self::Vector;
     fn round_to_f16(self, vector: Self::Vector) -> [u16; LANES];
 
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -108,6 +117,10 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn max_i32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn shift_down_i32(self, integers: Self::Vector, shift: u32) -> Self::Vector;
     fn add_i16(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// For each i16, the 16 bits from `shift` on of `low` followed by `high`. The shift is from 1 to 15.
+    fn funnel_i16(self, low: Self::Vector, high: Self::Vector, shift: u32) -> Self::Vector;
+    /// For each byte of `indices`, which is below 16, that byte of a `table` that repeats every 16.
+    fn look_up(self, table: Self::Vector, indices: Self::Vector) -> Self::Vector;
     /// The i32 in `c`, plus the two products of the i16 in `a` and `b`.
     fn dot_i16(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     fn i32_to_f32(self, integers: Self::Vector) -> Self::Vector;
@@ -312,6 +325,7 @@ mod tests {
     use std::array::from_fn;
 
     use everyarch_backend_api::Activation;
+    use everyarch_backend_api::blocks::e4m3;
     use half::f16;
 
     use super::*;
@@ -346,6 +360,24 @@ mod tests {
     }
 
     #[test]
+    fn every_byte_widens_exactly() {
+        fn check<S: Simd>(s: S) {
+            for first in (0..=u8::MAX).step_by(LANES) {
+                let bytes = from_fn(|lane| first + lane as u8);
+                let floats = s.lanes(s.load_e4m3(&bytes)).map(|value| value * E4M3_DIVISOR);
+                assert_eq!(floats, bytes.map(e4m3), "{}", S::LEVEL);
+                assert_eq!(
+                    s.lanes(s.widen_u8(&bytes)).map(f32::to_bits),
+                    bytes.map(u32::from),
+                    "{}",
+                    S::LEVEL
+                );
+            }
+        }
+        on_every_level!(check);
+    }
+
+    #[test]
     fn integers_wrap_around_as_scalar_ones_do() {
         fn check<S: Simd>(s: S) {
             let words = |seed: i32| -> [i32; LANES] { from_fn(|i| seed.wrapping_pow(3 + i as u32)) };
@@ -365,6 +397,14 @@ mod tests {
             assert_eq!(got(s.mul_i32(x, y)), from_fn(|i| a[i].wrapping_mul(b[i])), "{}", S::LEVEL);
             assert_eq!(got(s.max_i32(x, y)), from_fn(|i| a[i].max(b[i])), "{}", S::LEVEL);
             assert_eq!(got(s.shift_down_i32(x, 4)), a.map(|word| word >> 4), "{}", S::LEVEL);
+            let joined = |i: usize, half: usize| cast::<_, u32>([halves(a[i])[half], halves(b[i])[half]]);
+            let funnel = |i: usize| cast([0, 1].map(|half| (joined(i, half) >> 11) as u16));
+            assert_eq!(got(s.funnel_i16(x, y, 11)), from_fn(funnel), "{}", S::LEVEL);
+            let table: [u8; 16] = from_fn(|i| 255 - 13 * i as u8);
+            let entries =
+                |word: i32| cast(cast::<_, [u8; 4]>(word).map(|byte| table[usize::from(byte & 15)]));
+            let found = s.look_up(s.load(&cast([table; 4])), s.field(x, 0, 0x0f0f_0f0f, 0));
+            assert_eq!(got(found), a.map(entries), "{}", S::LEVEL);
             let swaps = [s.swap::<1>(x), s.swap::<2>(x), s.swap::<4>(x), s.swap::<8>(x)];
             assert_eq!(swaps.map(got), [1, 2, 4, 8].map(|bit| from_fn(|i| a[i ^ bit])), "{}", S::LEVEL);
             assert_eq!(got(s.rotate_up(x, 15)), a.map(|word| word.rotate_left(15)), "{}", S::LEVEL);

@@ -4,7 +4,7 @@
 use bytemuck::cast;
 use half::f16;
 
-use super::{BF16_PLACES, LANES, Lanes, Simd};
+use super::{BF16_PLACES, E4M3_IN_F16, LANES, Lanes, Simd};
 use crate::Level;
 
 #[derive(Clone, Copy)]
@@ -88,6 +88,16 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn load_e4m3(self, codes: &[u8; LANES]) -> Lanes {
+        each(|i| widen_f16((i16::from(codes[i].cast_signed()) << 7).cast_unsigned() & E4M3_IN_F16))
+    }
+
+    #[inline(always)]
+    fn widen_u8(self, values: &[u8; LANES]) -> Lanes {
+        each(|i| f32::from_bits(values[i].into()))
+    }
+
+    #[inline(always)]
     fn field(self, words: Lanes, shift: u32, mask: u32, set: u32) -> Lanes {
         each(|i| f32::from_bits(words[i].to_bits() >> shift & mask | set))
     }
@@ -124,6 +134,24 @@ impl Simd for Portable {
             *a = a.wrapping_add(b);
         }
         cast(a)
+    }
+
+    #[inline(always)]
+    fn funnel_i16(self, low: Lanes, high: Lanes, shift: u32) -> Lanes {
+        let [mut low, high]: [[u16; 2 * LANES]; 2] = cast([low, high]);
+        for (low, high) in low.iter_mut().zip(high) {
+            *low = *low >> shift | high << (16 - shift);
+        }
+        cast(low)
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: Lanes, indices: Lanes) -> Lanes {
+        let [table, mut bytes]: [[u8; 4 * LANES]; 2] = cast([table, indices]);
+        for byte in &mut bytes {
+            *byte = table[usize::from(*byte & 15)];
+        }
+        cast(bytes)
     }
 
     #[inline(always)]

@@ -3,8 +3,8 @@
 //! Each [`Encoding`] has a module that packs and unpacks it, and only this file tells them apart.
 
 mod dense;
-pub(crate) mod integer;
 mod panels;
+pub(crate) mod quantised;
 mod w8a8;
 
 use std::marker::PhantomData;
@@ -15,8 +15,8 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use everyarch_backend_api::{Bytes, DType, Encoding, Program, Result, WeightId, WeightKind, Weights};
 
 pub(crate) use self::dense::DenseMatrix;
-use self::integer::{IntegerLayout, IntegerMatrix, Multiplier};
 pub(crate) use self::panels::PanelGrid;
+use self::quantised::{Multiplier, QuantisedLayout, QuantisedMatrix};
 use self::w8a8::W8A8Matrix;
 use crate::format::{Format, Left};
 use crate::matmul::handover::TileKind;
@@ -34,13 +34,13 @@ pub(crate) struct MatrixId {
 
 /// Vectors of scratch memory on each thread, for a product with rows of so many `columns`.
 pub(crate) fn product_scratch(columns: usize) -> usize {
-    matmul::scratch(columns).saturating_add(integer::SCRATCH.max(matmul::AMX_SLAB_COLUMNS))
+    matmul::scratch(columns).saturating_add(quantised::SCRATCH.max(matmul::AMX_SLAB_COLUMNS))
 }
 
 /// Vectors of the workspace for each row of such a product's input.
 pub(crate) fn workspace_row(encoding: Encoding, columns: usize) -> usize {
     match encoding {
-        Encoding::Dense | Encoding::Integer(_) => columns.div_ceil(LANES),
+        Encoding::Dense | Encoding::Integer(_) | Encoding::Blocks(_) => columns.div_ceil(LANES),
         Encoding::W8A8 => everyarch_backend_api::w8a8::padded(columns) / LANES,
     }
 }
@@ -50,23 +50,19 @@ pub(crate) fn takes_tiles(encoding: Encoding, tiles: TileKind) -> bool {
     match encoding {
         Encoding::Dense => true,
         // Only AMX multiplies them in bf16.
-        Encoding::Integer(_) => tiles == TileKind::Amx,
+        Encoding::Integer(_) | Encoding::Blocks(_) => tiles == TileKind::Amx,
         Encoding::W8A8 => false,
     }
 }
 
 /// What the name of a product's kernel says of its matrix.
 pub(crate) fn kernel_variant(encoding: Encoding) -> String {
-    match encoding {
-        Encoding::Dense => String::new(),
-        Encoding::Integer(packing) => format!("_int{}", packing.bits),
-        Encoding::W8A8 => "_w8a8".into(),
-    }
+    encoding.name().map_or_else(String::new, |name| format!("_{name}"))
 }
 
 enum Encoded {
     Dense,
-    Integer(IntegerLayout),
+    Quantised(Box<QuantisedLayout>),
     W8A8,
 }
 
@@ -88,9 +84,9 @@ impl Placement {
                 let square_len = LANES * LANES * dtype.size() / size_of::<Lanes>();
                 (Encoded::Dense, grid.squares_per_panel().saturating_mul(square_len))
             }
-            Encoding::Integer(packing) => {
-                let layout = IntegerLayout::new(weight, grid, packing, dtype);
-                (Encoded::Integer(layout), layout.panel_len())
+            Encoding::Integer(_) | Encoding::Blocks(_) => {
+                let layout = QuantisedLayout::new(program, weight, grid);
+                (Encoded::Quantised(Box::new(layout)), layout.panel_len())
             }
             Encoding::W8A8 => (Encoded::W8A8, w8a8::panel_len(&grid)),
         };
@@ -166,9 +162,7 @@ impl<F: Format> PackedWeights<F> {
                         let (scratch, out) = (cast_slice_mut(scratch), cast_slice_mut(out));
                         dense::load_panel::<S, F>(s, source, (*weight, grid), panel, scratch, out)
                     }
-                    Encoded::Integer(layout) => {
-                        integer::load_panel(s, source, layout, panel, cast_slice_mut(out))
-                    }
+                    Encoded::Quantised(layout) => quantised::load_panel(s, source, layout, panel, out),
                     Encoded::W8A8 => w8a8::load_panel(s, source, (*weight, grid), panel, out),
                 };
                 _ = outcome.map_err(|error| failure.set(error));
@@ -199,9 +193,21 @@ impl<F: Format> PackedWeights<F> {
     }
 
     /// A matrix that is known to be dense.
-    pub(crate) fn dense(&self, id: MatrixId) -> DenseMatrix<'_, F> {
+    fn dense(&self, id: MatrixId) -> DenseMatrix<'_, F> {
         let (placement, vectors) = self.find(id);
         DenseMatrix { grid: placement.grid, squares: cast_slice(vectors) }
+    }
+
+    /// Writes one row of a table, times `scale`.
+    #[inline(always)]
+    pub(crate) fn look_up<S: Simd>(&self, s: S, table: MatrixId, row: usize, scale: f32, out: &mut [f32]) {
+        let (placement, vectors) = self.find(table);
+        if let Encoded::Quantised(layout) = &placement.encoded {
+            return QuantisedMatrix { layout, vectors }.copy_row(row, scale, out);
+        }
+        for (out, values) in out.chunks_mut(LANES).zip(self.dense(table).row_vectors(row)) {
+            s.store_front(s.mul(s.load(&values), s.splat(scale)), out);
+        }
     }
 
     /// Tells waiting threads which matrix to prefetch.
@@ -213,7 +219,7 @@ impl<F: Format> PackedWeights<F> {
     /// Runs a product with the kernel for its matrix's encoding.
     pub(crate) fn multiply<S: Simd>(
         &self,
-        (s, integers): (S, &dyn Multiplier),
+        (s, multiplier): (S, &dyn Multiplier),
         at: Workplace<'_>,
         op: Matmul<'_, MatrixId>,
         out: &mut [f32],
@@ -228,11 +234,11 @@ impl<F: Format> PackedWeights<F> {
                 }
                 op.run(s, at, out)
             }
-            Encoded::Integer(layout) => {
-                integers.multiply(at, op.map(|_| IntegerMatrix { layout, vectors }), out)
+            Encoded::Quantised(layout) => {
+                multiplier.multiply(at, op.map(|_| QuantisedMatrix { layout, vectors }), out)
             }
             Encoded::W8A8 => {
-                integers.multiply_w8a8(at, op.map(|_| W8A8Matrix { grid: placement.grid, vectors }), out)
+                multiplier.multiply_w8a8(at, op.map(|_| W8A8Matrix { grid: placement.grid, vectors }), out)
             }
         }
     }

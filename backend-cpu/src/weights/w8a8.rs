@@ -14,7 +14,7 @@ use everyarch_backend_api::w8a8::{self, BLOCK};
 use everyarch_backend_api::{Form, Result, WeightId, Weights};
 
 use super::PanelGrid;
-use super::integer::prefetch_pair;
+use super::quantised::prefetch_pair;
 use crate::host::Reading;
 use crate::matmul::grouped::InputRows;
 use crate::matmul::{BAND_ROWS, Matmul, Panels, Tiled, Workplace, parts};

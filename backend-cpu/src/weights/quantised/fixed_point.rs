@@ -6,15 +6,15 @@
 //! A segment's sum fits 32 bits, and is exact. Any way to compute it therefore gives the same bits, even
 //! one that wraps around on its way.
 
-use std::sync::atomic::{Ordering, compiler_fence};
+use bytemuck::{Pod, Zeroable, cast, cast_mut, cast_ref};
 
-use bytemuck::{Pod, Zeroable, cast, cast_mut, cast_slice};
-
-use super::product::{Products, ScaledTile, prefetch_pair};
-use super::{IntegerLayout, MAX_SEGMENT_COLUMNS, ZERO_MASK};
+use super::codes::{BOTH_HALVES, Decoder, STEPS};
+use super::product::{Products, prefetch_words};
+use super::scales::Scaling;
+use super::tile::{ScaledTile, Segment};
+use super::{Offset, QuantisedLayout, SLAB_COLUMNS};
 use crate::host::Reading;
 use crate::matmul::grouped::InputRows;
-use crate::memory::carve;
 use crate::peaks::vector_burst;
 use crate::simd::{LANES, Lanes, Simd};
 
@@ -29,23 +29,23 @@ pub(super) struct Integers<const WINOGRAD: bool>;
 
 /// Two terms in each word, which is one step.
 type Terms = [u32; STEPS];
-const STEPS: usize = LANES / 2;
-/// Multiplies the low half of a word into both.
-const BOTH_HALVES: u32 = 0x0001_0001;
 /// The largest magnitude of a term, which leaves room to add a code to it.
 const LARGEST: u32 = (1 << 15) - (1 << 8);
-const _: () = assert!(LARGEST as usize * u8::MAX as usize * MAX_SEGMENT_COLUMNS <= i32::MAX as usize);
+const _: () = assert!(LARGEST as usize * u8::MAX as usize * SLAB_COLUMNS <= i32::MAX as usize);
 
 /// What is known of one segment of a row. It takes the place of one [`Terms`].
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Summary {
-    /// NaN if any term is not finite.
-    unit: f32,
-    minus_sum: i32,
+    /// NaN if any term is not finite. The second is for [raised](Decoder::RAISE) codes.
+    units: [f32; 2],
+    /// Less the sum of the terms, times any centre: what a sum of packed codes starts from. The second is raised.
+    starts: [i32; 2],
+    /// Less the sum of the values, which meets a minimum.
+    minus_total: f32,
     /// Less the sum of `x₀x₁`, where `x₁` is 8 terms after `x₀`.
     minus_cross: i32,
-    unused: [u32; 5],
+    unused: [u32; 2],
 }
 
 /// The unit for terms whose largest magnitude has these bits, and its inverse.
@@ -54,7 +54,8 @@ fn unit_for(largest: u32) -> (f32, f32) {
     const FRACTION: u32 = f32::MANTISSA_DIGITS - 1;
     // A magnitude that would pass `LARGEST` carries into the next exponent.
     let carry = ((1 << 15) - LARGEST) << (FRACTION - 14);
-    let exponent = ((largest + carry) >> FRACTION).clamp(15, 255) - 14;
+    // The least unit is still normal for raised codes.
+    let exponent = ((largest + carry) >> FRACTION).clamp(20, 255) - 14;
     let unit =
         if f32::from_bits(largest).is_finite() { f32::from_bits(exponent << FRACTION) } else { f32::NAN };
     (unit, f32::from_bits((254 - exponent) << FRACTION))
@@ -63,17 +64,6 @@ fn unit_for(largest: u32) -> (f32, f32) {
 #[inline(always)]
 fn splat_bits<S: Simd>(s: S, bits: impl Pod) -> S::Vector {
     s.splat(cast(bits))
-}
-
-/// The codes of one step of each word, `raised` by some bits.
-#[inline(always)]
-fn codes<S: Simd, const BITS: usize>(s: S, words: S::Vector, step: usize, raised: usize) -> S::Vector {
-    s.field(
-        words,
-        (step * BITS - raised) as u32,
-        (u32::MAX >> (32 - BITS) << raised).wrapping_mul(BOTH_HALVES),
-        0,
-    )
 }
 
 impl<const WINOGRAD: bool> Products for Integers<WINOGRAD> {
@@ -94,8 +84,14 @@ impl<const WINOGRAD: bool> Products for Integers<WINOGRAD> {
     }
 
     #[inline(always)]
-    fn lay_out<S: Simd>(s: S, layout: &IntegerLayout, input: InputRows<'_>, tile: &mut [Terms]) {
-        let rows = input.len();
+    fn lay_out<S: Simd>(s: S, layout: &QuantisedLayout, input: InputRows<'_>, tile: &mut [Terms]) {
+        let (rows, raise) = (input.len(), layout.coding.raise());
+        let centre = match layout.offset {
+            Offset::Centre(centre) => centre.into(),
+            Offset::Zero => 1,
+            Offset::Minimum => 0,
+        };
+        let lowering = layout.coding.lowering(1);
         for row in 0..rows {
             let mut at = row;
             for values in input.get(row).chunks(layout.segment) {
@@ -122,153 +118,186 @@ impl<const WINOGRAD: bool> Products for Integers<WINOGRAD> {
                     },
                 );
                 let [sums, crosses]: [[i32; LANES]; 2] = cast([s.lanes(sums), s.lanes(crosses)]);
+                let minus_sum = -sums.into_iter().sum::<i32>();
                 *cast_mut(&mut tile[summary]) = Summary {
-                    unit,
-                    minus_sum: sums.into_iter().fold(0, i32::wrapping_add).wrapping_neg(),
+                    units: [unit, unit * lowering],
+                    starts: [minus_sum * centre, (minus_sum * centre) << raise],
+                    minus_total: minus_sum as f32 * unit,
                     minus_cross: crosses[..STEPS].iter().copied().fold(0, i32::wrapping_add).wrapping_neg(),
-                    unused: [0; 5],
+                    unused: [0; 2],
                 };
                 at += rows;
             }
         }
     }
 
-    /// The header becomes each side's scales, and then less its sums of `w₀w₁`.
+    /// A scaling's crosses become less each side's sums of `w₀w₁`.
     #[inline(always)]
-    fn unpack<S: Simd, const BITS: usize>(s: S, header: &[Lanes], words: &[Lanes], out: &mut &mut [Lanes]) {
-        let words = words.as_chunks::<BITS>().0;
-        let new_header = carve(out, 4);
-        let unpacked = carve(out, words.len() * 2 * STEPS).as_chunks_mut::<{ 2 * STEPS }>().0;
-        let (mut minus_zeros, mut crosses) = ([s.splat(0.0); 2], [[s.splat(0.0); 2]; 2]);
-        for side in 0..2 {
-            let header = s.load(&header[side]);
-            let minus_zero = s.mul_i32(s.field(header, 0, ZERO_MASK, 0), splat_bits(s, -1));
-            minus_zeros[side] = s.mul_i32(s.field(minus_zero, 0, 0xffff, 0), splat_bits(s, BOTH_HALVES));
-            new_header[side] = s.lanes(s.field(header, 0, !ZERO_MASK, 0));
-        }
-        for (words, unpacked) in words.iter().zip(unpacked) {
-            unrolled!(step in STEPS / 2, {
-                for side in 0..2 {
-                    let mut both = [s.splat(0.0); 2];
-                    for (half, terms) in both.iter_mut().enumerate() {
-                        let step = step + half * STEPS / 2;
-                        let word = s.load(&words[2 * (step / (16 / BITS)) + side]);
-                        *terms = s.add_i16(codes::<S, BITS>(s, word, step % (16 / BITS), 0), minus_zeros[side]);
-                        unpacked[2 * step + side] = s.lanes(*terms);
-                    }
-                    if WINOGRAD {
-                        crosses[side][step % 2] = s.dot_i16(both[0], both[1], crosses[side][step % 2]);
-                    }
-                }
-            });
-        }
-        for (side, [even, odd]) in crosses.into_iter().enumerate() {
-            new_header[2 + side] = s.lanes(s.mul_i32(s.add_i32(even, odd), splat_bits(s, -1)));
-        }
-    }
-
-    #[inline(always)]
-    fn accumulate<S: Simd, const ROWS: usize, const SIDES: usize, const BITS: usize>(
+    fn unpack<S: Simd, D: Decoder>(
         s: S,
-        tile: &mut ScaledTile<'_, Terms>,
+        layout: &QuantisedLayout,
+        words: &[Lanes],
+        scalings: &mut [Scaling],
+        out: &mut [Lanes],
     ) {
-        let (header, vectors) = (if BITS > 8 { 4 } else { 2 }, tile.layout.segment / LANES);
-        let mut ahead = tile.ahead;
-        let totals = tile.totals[..2 * ROWS].as_chunks_mut::<ROWS>().0;
-        let mut lefts = tile.left.as_chunks::<ROWS>().0.chunks(1 + vectors);
-        for right in tile.right.chunks(header + vectors * BITS) {
-            // `zip` would divide to learn both lengths.
-            let Some(left) = lefts.next() else { break };
-            let (header, words) = right.split_at(header);
-            let summaries: &[Summary] = cast_slice(&left[0]);
-            let segment = Segment { header, words, summaries, left: &left[1..] };
-            for first in 0..2 / SIDES {
-                let sums = match BITS {
-                    ..=8 => segment.packed_sums::<S, SIDES, BITS>(s, first, tile.reading),
-                    _ => segment.unpacked_sums::<S, SIDES, WINOGRAD>(s, first, &mut ahead),
+        let (table, vectors) = (layout.coding.entries(s), layout.segment / LANES);
+        let mut each = words.chunks_exact(D::BITS).zip(out.as_chunks_mut::<{ 2 * STEPS }>().0);
+        for scaling in scalings {
+            let (mut minus_zeros, mut crosses) = ([s.splat(0.0); 2], [[s.splat(0.0); 2]; 2]);
+            for (minus_zeros, zeros) in minus_zeros.iter_mut().zip(&scaling.offsets) {
+                *minus_zeros = match layout.offset {
+                    Offset::Centre(centre) => splat_bits(s, [-i16::from(centre); 2]),
+                    Offset::Zero => {
+                        let minus_zero = s.mul_i32(s.load(zeros), splat_bits(s, -1));
+                        s.mul_i32(s.field(minus_zero, 0, 0xffff, 0), splat_bits(s, BOTH_HALVES))
+                    }
+                    Offset::Minimum => s.splat(0.0),
                 };
-                let mut scales = [s.splat(0.0); SIDES];
-                for side in 0..SIDES {
-                    scales[side] = s.field(s.load(&header[first + side]), 0, !ZERO_MASK, 0);
-                }
-                for row in 0..ROWS {
-                    let unit = s.splat(summaries[row].unit);
-                    for side in 0..SIDES {
-                        let (sum, total) = (s.i32_to_f32(sums[side][row]), &mut totals[first + side][row]);
-                        *total = s.lanes(s.mul_add(s.mul(sum, unit), scales[side], s.load(total)));
-                    }
-                }
             }
-        }
-    }
-}
-
-/// One segment of a tile's operands.
-struct Segment<'a, const ROWS: usize> {
-    header: &'a [Lanes],
-    words: &'a [Lanes],
-    summaries: &'a [Summary],
-    left: &'a [[Terms; ROWS]],
-}
-
-#[expect(clippy::needless_range_loop, reason = "loops to a constant are unrolled into registers")]
-impl<const ROWS: usize> Segment<'_, ROWS> {
-    /// The sums of the sides from `first` on. Codes are multiplied as they are, and the zeros by the
-    /// sums of the rows.
-    #[inline(always)]
-    fn packed_sums<S: Simd, const SIDES: usize, const BITS: usize>(
-        &self,
-        s: S,
-        first: usize,
-        reading: Reading,
-    ) -> [[S::Vector; ROWS]; SIDES] {
-        if first == 0 {
-            prefetch_pair(s, reading, self.header.as_ptr());
-        }
-        // Few rows would wait for each sum before they could add to it, so odd steps have sums of their own.
-        // Those count the upper 4-bit code of a byte 16 times, which saves the shift. They must not wrap
-        // around, and are within the bound for 8-bit codes.
-        let (two_chains, odd_shift) =
-            (ROWS == 1 || 4 * ROWS <= S::PAIRED_ROWS, if BITS == 4 { 4 } else { 0 });
-        let mut chains = [[[s.splat(0.0); ROWS]; SIDES]; 2];
-        for side in 0..SIDES {
-            let zeros = s.field(s.load(&self.header[first + side]), 0, ZERO_MASK, 0);
-            for row in 0..ROWS {
-                chains[0][side][row] = s.mul_i32(zeros, splat_bits(s, self.summaries[row].minus_sum));
-            }
-        }
-        for (words, left) in self.words.as_chunks::<BITS>().0.iter().zip(self.left) {
-            for index in 0..BITS / 2 {
-                if first == 0 {
-                    // Loads and prefetches stay in the order of their addresses.
-                    compiler_fence(Ordering::Acquire);
-                    prefetch_pair(s, reading, words[2 * index..].as_ptr());
-                }
-                let mut word = [s.splat(0.0); SIDES];
-                for side in 0..SIDES {
-                    word[side] = s.load(&words[2 * index + first + side]);
-                }
-                unrolled!(step in 16 / BITS, {
-                    let chain = if two_chains { step % 2 } else { 0 };
-                    let (mut terms, sums) = (word, &mut chains[chain]);
-                    for side in 0..SIDES {
-                        terms[side] = codes::<S, BITS>(s, word[side], step, chain * odd_shift);
-                    }
-                    for row in 0..ROWS {
-                        let value = splat_bits(s, left[row][index * (16 / BITS) + step]);
-                        for side in 0..SIDES {
-                            sums[side][row] = s.dot_i16(value, terms[side], sums[side][row]);
+            for (words, unpacked) in each.by_ref().take(vectors) {
+                unrolled!(step in STEPS / 2, {
+                    for side in 0..2 {
+                        let mut both = [s.splat(0.0); 2];
+                        for (half, terms) in both.iter_mut().enumerate() {
+                            let step = step + half * STEPS / 2;
+                            *terms = s.add_i16(D::pair(s, words, table, (step, side), false), minus_zeros[side]);
+                            unpacked[2 * step + side] = s.lanes(*terms);
+                        }
+                        if WINOGRAD {
+                            crosses[side][step % 2] = s.dot_i16(both[0], both[1], crosses[side][step % 2]);
                         }
                     }
                 });
             }
+            if WINOGRAD {
+                for (side, [even, odd]) in crosses.into_iter().enumerate() {
+                    scaling.crosses[side] = s.lanes(s.mul_i32(s.add_i32(even, odd), splat_bits(s, -1)));
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn add_packed<S: Simd, D: Decoder, const ROWS: usize, const SIDES: usize>(
+        s: S,
+        tile: &mut ScaledTile<'_, Terms>,
+        reading: Reading,
+    ) {
+        let (offset, table) = (tile.layout.offset, tile.layout.coding.entries(s));
+        let segments = tile.segments::<ROWS>(Self::SUMMARY, D::BITS);
+        let totals = tile.totals[..2 * ROWS].as_chunks_mut::<ROWS>().0;
+        for segment in segments {
+            unrolled!(first in 2 / SIDES, {
+                let sums = segment.packed_sums::<S, D, SIDES>(s, first, (offset, table), reading);
+                segment.add_sums(s, sums, first, (offset, D::RAISE > 0), totals);
+            });
+        }
+    }
+
+    #[inline(always)]
+    fn add_unpacked<S: Simd, const ROWS: usize, const SIDES: usize>(
+        s: S,
+        tile: &mut ScaledTile<'_, Terms>,
+        mut ahead: (*const Lanes, usize),
+    ) {
+        let (offset, segments) = (tile.layout.offset, tile.segments::<ROWS>(Self::SUMMARY, 2 * STEPS));
+        let totals = tile.totals[..2 * ROWS].as_chunks_mut::<ROWS>().0;
+        for segment in segments {
+            for first in 0..2 / SIDES {
+                let sums = segment.unpacked_sums::<S, SIDES, WINOGRAD>(s, first, &mut ahead);
+                segment.add_sums(s, sums, first, (offset, false), totals);
+            }
+        }
+    }
+}
+
+#[expect(clippy::needless_range_loop, reason = "loops to a constant are unrolled into registers")]
+impl<const ROWS: usize> Segment<'_, Terms, ROWS> {
+    #[inline(always)]
+    fn summary(&self, row: usize) -> &Summary {
+        cast_ref(&self.summaries[0][row])
+    }
+
+    /// Scales the sums of the sides from `first` on, of which side 1's may be `raised`, and adds them to their totals.
+    #[inline(always)]
+    fn add_sums<S: Simd, const SIDES: usize>(
+        &self,
+        s: S,
+        mut sums: [[S::Vector; ROWS]; SIDES],
+        first: usize,
+        (offset, raised): (Offset, bool),
+        totals: &mut [[Lanes; ROWS]],
+    ) {
+        for (side, sums) in (first..).zip(&mut sums) {
+            let scales = s.load(&self.scaling.scales[side]);
+            for row in 0..ROWS {
+                let unit = s.splat(self.summary(row).units[if raised { side } else { 0 }]);
+                sums[row] =
+                    s.mul_add(s.mul(s.i32_to_f32(sums[row]), unit), scales, s.load(&totals[side][row]));
+            }
+        }
+        if offset == Offset::Minimum {
+            for (side, sums) in (first..).zip(&mut sums) {
+                let minima = s.load(&self.scaling.offsets[side]);
+                for row in 0..ROWS {
+                    sums[row] = s.mul_add(s.splat(self.summary(row).minus_total), minima, sums[row]);
+                }
+            }
+        }
+        for (side, sums) in (first..).zip(&sums) {
+            for row in 0..ROWS {
+                totals[side][row] = s.lanes(sums[row]);
+            }
+        }
+    }
+
+    /// The sums of the sides from `first` on. Codes are multiplied as they are, and the zeros by the
+    /// sums of the rows.
+    #[inline(always)]
+    fn packed_sums<S: Simd, D: Decoder, const SIDES: usize>(
+        &self,
+        s: S,
+        first: usize,
+        (offset, table): (Offset, S::Vector),
+        reading: Reading,
+    ) -> [[S::Vector; ROWS]; SIDES] {
+        // With VNNI, few rows would wait for each sum before they could add to it. So odd steps have sums of their own.
+        let two_chains = 4 * ROWS <= S::PAIRED_ROWS;
+        let mut chains = [[[s.splat(0.0); ROWS]; SIDES]; 2];
+        for side in 0..SIDES {
+            for row in 0..ROWS {
+                chains[0][side][row] = splat_bits(s, self.summary(row).starts[first + side]);
+            }
+        }
+        if D::IS_COMMON && offset == Offset::Zero {
+            for side in 0..SIDES {
+                for sum in &mut chains[0][side] {
+                    *sum = s.mul_i32(*sum, s.load(&self.scaling.offsets[first + side]));
+                }
+            }
+        }
+        for (words, left) in self.words.chunks_exact(D::BITS).zip(self.left) {
+            unrolled!(step in STEPS, {
+                if first == 0 {
+                    prefetch_words::<S, D>(s, reading, words, step);
+                }
+                let (mut terms, sums) = ([table; SIDES], &mut chains[if two_chains { step % 2 } else { 0 }]);
+                for side in 0..SIDES {
+                    terms[side] = D::pair(s, words, table, (step, first + side), true);
+                }
+                for row in 0..ROWS {
+                    let value = splat_bits(s, left[row].as_slice()[step]);
+                    for side in 0..SIDES {
+                        sums[side][row] = s.dot_i16(value, terms[side], sums[side][row]);
+                    }
+                }
+            });
         }
         let [mut sums, odd] = chains;
         if two_chains {
             for side in 0..SIDES {
                 for row in 0..ROWS {
-                    let odd = s.shift_down_i32(odd[side][row], odd_shift as u32);
-                    sums[side][row] = s.add_i32(sums[side][row], odd);
+                    sums[side][row] = s.add_i32(sums[side][row], odd[side][row]);
                 }
             }
         }
@@ -289,8 +318,8 @@ impl<const ROWS: usize> Segment<'_, ROWS> {
         for row in 0..ROWS {
             for side in 0..SIDES {
                 if halved(row) {
-                    let crosses = splat_bits(s, self.summaries[row].minus_cross);
-                    sums[side][row] = s.add_i32(crosses, s.load(&self.header[2 + first + side]));
+                    let crosses = splat_bits(s, self.summary(row).minus_cross);
+                    sums[side][row] = s.add_i32(crosses, s.load(&self.scaling.crosses[first + side]));
                 }
             }
         }
