@@ -20,8 +20,6 @@ pub struct Capabilities {
     pub class: DeviceClass,
     /// It can be opened for several ranks.
     pub tensor_parallel: bool,
-    /// It runs [`Encoding::Integer`](crate::Encoding::Integer) and [`W8A8`](crate::Encoding::W8A8) weights.
-    pub integer_weights: bool,
     /// It keeps a cache in [`KvFormat::Int8`](crate::KvFormat::Int8).
     pub int8_kv: bool,
     /// Its products read f16 subnormals as zero, which leaves f16 too little range for both the
@@ -39,7 +37,6 @@ impl Capabilities {
     pub const NATIVE_GPU: Self = Self {
         class: DeviceClass::NativeGpu,
         tensor_parallel: true,
-        integer_weights: true,
         int8_kv: true,
         flushes_f16: false,
         commits_on_use: false,

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use crate::blocks::{BlockBuffer, BlockFormat, BlockRows};
 use crate::ops::HeadState;
 use crate::{
     BLOCK_TOKENS, BlockId, CachePart, DType, Encoding, KvLayer, Packing, Program, QuantisedRows, Result,
@@ -39,6 +40,19 @@ pub(crate) fn dequantise(
     elements.collect()
 }
 
+/// The elements of the `rows` in blocks that `read` gives.
+pub(crate) fn unpack(
+    format: BlockFormat,
+    rows: usize,
+    columns: usize,
+    read: impl FnOnce(BlockRows<'_>),
+) -> Vec<f32> {
+    let mut buffer = BlockBuffer::default();
+    let mut all = buffer.rows(format, rows, columns);
+    read(all.slice(format, columns, 0..rows));
+    all.elements(format, columns).collect()
+}
+
 /// A token's place in the cache: its layer, its block, and its position in the block.
 type Place = (KvLayer, BlockId, usize);
 
@@ -64,6 +78,11 @@ impl Machine {
                 WeightKind::Matrix(Encoding::Integer(packing)) => {
                     dequantise(packing, weight.rows, weight.columns, |out| {
                         outcome = reader.read_quantised(id, 0..weight.rows, out);
+                    })
+                }
+                WeightKind::Matrix(Encoding::Blocks(format)) => {
+                    unpack(format, weight.rows, weight.columns, |out| {
+                        outcome = reader.read_blocks(id, 0..weight.rows, out);
                     })
                 }
                 WeightKind::Matrix(Encoding::Dense | Encoding::W8A8)

@@ -43,6 +43,16 @@ pub enum Encoding {
 }
 
 impl Encoding {
+    /// Its name in labels and logs, such as `int4`, `fp8` or `q4_k`, unless it is dense.
+    pub fn name(self) -> Option<String> {
+        match self {
+            Self::Dense => None,
+            Self::Integer(packing) => Some(format!("int{}", packing.bits)),
+            Self::Blocks(format) => Some(format.name()),
+            Self::W8A8 => Some("w8a8".into()),
+        }
+    }
+
     pub(crate) fn is_valid(self) -> bool {
         match self {
             Self::Dense | Self::W8A8 => true,
@@ -142,7 +152,7 @@ pub trait WeightReader: Sync {
     /// Fills `out`, whose parts have exactly the right sizes, with `rows` of a matrix in [blocks](Encoding::Blocks).
     fn read_blocks(&self, weight: WeightId, rows: Range<usize>, out: BlockRows<'_>) -> Result<()> {
         let _ = (rows, out);
-        Err(Error::new(ErrorKind::Weights, format!("weight {} has no form in blocks", weight.0)))
+        Err(not_in_blocks(weight))
     }
 }
 
@@ -153,6 +163,32 @@ pub enum Weights<'a> {
     Stored(&'a dyn WeightReader),
     /// Made on the device, the same on every run: gains of one, biases of zero, and matrices
     /// uniform around zero with a standard deviation of `1 / sqrt(columns)`. A quantised matrix has
-    /// uniform codes, any zeros at `2^(bits - 1)`, and the one scale that gives about that deviation.
+    /// uniform codes, any zeros at `2^(bits - 1)`, and the one scale that gives about that deviation. One in
+    /// blocks comes from [`Self::read_blocks`].
     Random,
+}
+
+impl Weights<'_> {
+    /// Fills `out`, whose parts have exactly the right sizes, with stored or random `rows` of a matrix in
+    /// [blocks](Encoding::Blocks).
+    pub fn read_blocks(
+        self,
+        id: WeightId,
+        weight: Weight,
+        rows: Range<usize>,
+        out: BlockRows<'_>,
+    ) -> Result<()> {
+        match (self, weight.encoding()) {
+            (Self::Stored(reader), _) => reader.read_blocks(id, rows, out),
+            (Self::Random, Some(Encoding::Blocks(format))) => {
+                out.randomise(format, weight.columns, id, rows.start);
+                Ok(())
+            }
+            (Self::Random, _) => Err(not_in_blocks(id)),
+        }
+    }
+}
+
+fn not_in_blocks(weight: WeightId) -> Error {
+    Error::new(ErrorKind::Weights, format!("weight {} has no form in blocks", weight.0))
 }

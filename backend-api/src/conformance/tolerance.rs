@@ -9,6 +9,9 @@ pub(super) const ARITHMETIC: f32 = 1.0 / 8192.0;
 
 /// Last places that rounding in between may cost two products in a row.
 pub(super) const TWO_PRODUCTS: f32 = 2.0;
+/// The same for a product whose weights are differences from a minimum, where both terms are rounded and each is
+/// twice as large as the weight.
+pub(super) const MINIMA: f32 = 2.0 * TWO_PRODUCTS;
 /// The same for attention, which may round queries, keys, probabilities and its result.
 pub(super) const ATTENTION: f32 = 4.0;
 /// The same for the delta rule, whose chunks may round queries, keys, two triangular matrices, the changes and a

@@ -6,8 +6,8 @@ use super::tolerance::{Tolerance, share, typical};
 use super::{Outcome, cases};
 use crate::reference::Machine;
 use crate::{
-    Backend, Capabilities, DType, Encoding, Error, ErrorKind, Form, KernelUse, KvFormat, Limits, Masks,
-    Probe, Program, Rows, Runner, Sampled, Settings, Shard, Step, StepResult, Value, Weights,
+    Backend, Capabilities, DType, Error, ErrorKind, Form, KernelUse, KvFormat, Limits, Masks, Probe, Program,
+    Rows, Runner, Sampled, Settings, Shard, Step, StepResult, Value, Weights,
 };
 
 impl Outcome {
@@ -52,12 +52,7 @@ pub(super) struct Trial<'a> {
 
 /// Whether a backend that states these capabilities must run the program.
 fn is_within(capabilities: Capabilities, program: &Program) -> bool {
-    let has = |encoding| match encoding {
-        Encoding::Dense => true,
-        Encoding::Integer(_) | Encoding::W8A8 => capabilities.integer_weights,
-    };
-    program.weights().filter_map(|(_, weight)| weight.encoding()).all(has)
-        && program.kv_groups().iter().all(|group| group.format != KvFormat::Int8 || capabilities.int8_kv)
+    program.kv_groups().iter().all(|group| group.format != KvFormat::Int8 || capabilities.int8_kv)
 }
 
 struct Loaded {

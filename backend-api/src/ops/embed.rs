@@ -4,14 +4,14 @@ use super::{Access, Check, Definition, moving, require};
 use crate::reference::Machine;
 use crate::{
     Cost, Encoding, Precision, Program, ProgramBuilder, Residual, Rows, Shape, Step, Value, WeightId,
-    WeightKind, Work,
+    Weight, Work,
 };
 
 /// `out[row] = table[token] * scale`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Embed {
-    /// A dense matrix, which may have more than 2^32 bytes. It may also be the weight of a `Linear` that is
-    /// not gated.
+    /// A matrix in any encoding but W8A8, which may have more than 2^32 bytes. It may also be the weight of a
+    /// `Linear` that is not gated.
     pub table: WeightId,
     /// Applied in f32.
     pub scale: f32,
@@ -30,11 +30,11 @@ impl Definition for Embed {
 
     fn check(&self, program: &Program) -> Check {
         let table = program.weight(self.table);
-        require(table.kind == WeightKind::Matrix(Encoding::Dense), || format!("cannot embed from {table:?}"))
+        require(table.encoding().is_some_and(|encoding| encoding != Encoding::W8A8), || format!("cannot embed from {table:?}"))
     }
 
     fn cost(&self, program: &Program, work: &Work) -> Cost {
-        let row = program.weight(self.table).columns * program.dtype().size();
+        let row = Weight { rows: 1, ..program.weight(self.table) }.stored_bytes(program.dtype());
         let mut cost = moving(&self.operands(), program, work);
         cost.value_bytes += work.tokens as f64 * row as f64;
         cost

@@ -81,11 +81,7 @@ impl Linear {
 
 /// What a label says of an encoding.
 pub(super) fn suffix(encoding: Encoding) -> String {
-    match encoding {
-        Encoding::Dense => String::new(),
-        Encoding::Integer(packing) => format!(" int{}", packing.bits),
-        Encoding::W8A8 => " w8a8".into(),
-    }
+    encoding.name().map_or(String::new(), |name| format!(" {name}"))
 }
 
 impl Definition for Linear {

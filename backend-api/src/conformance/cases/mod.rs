@@ -1,6 +1,7 @@
 //! The cases: a module for each op, and then whole programs.
 
 mod collectives;
+mod formats;
 mod model;
 mod runner;
 

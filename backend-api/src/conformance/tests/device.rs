@@ -6,14 +6,16 @@ use std::sync::{Arc, Barrier, Mutex};
 use std::time::Duration;
 
 use super::bug::Bug;
+use crate::blocks::{BlockRows, Codes, Factors};
 use crate::conformance::data::Random;
 use crate::conformance::sampler::{Sampler, masks_as_biases, without_held};
 use crate::ops::Access;
 use crate::reference::Machine;
 use crate::{
     Backend, BufferId, Buffers, Bytes, Capabilities, DType, DeviceInfo, Encoding, Error, ErrorKind, Executor,
-    Footprint, Form, KernelUse, Limits, Masks, Memory, Op, OpKind, Peaks, Precision, Program, QuantisedRows,
-    Result, Sampled, Settings, Shard, Step, WeightId, WeightKind, WeightReader, Weights, Work, join_ranks,
+    Footprint, Form, KernelUse, KvFormat, Limits, Masks, Memory, Op, OpKind, Peaks, Precision, Program,
+    QuantisedRows, Result, Sampled, Settings, Shard, Step, WeightId, WeightKind, WeightReader, Weights, Work,
+    join_ranks,
 };
 
 pub(super) struct Device {
@@ -114,6 +116,30 @@ impl WeightReader for Unpacking<'_> {
         }
         Ok(())
     }
+
+    fn read_blocks(&self, id: WeightId, rows: Range<usize>, mut out: BlockRows<'_>) -> Result<()> {
+        let (weight, count) = (self.1.weight(id), rows.len());
+        let Some(Encoding::Blocks(format)) = weight.encoding() else {
+            unreachable!("{weight:?} has no blocks")
+        };
+        self.0.read_blocks(id, rows, out.slice(format, weight.columns, 0..count))?;
+        let flush =
+            |bytes: &mut [u8]| bytes.iter_mut().filter(|byte| **byte & 0x78 == 0).for_each(|byte| *byte = 0);
+        match self.2 {
+            Some(Bug::FlushesSubnormalCodes) if format.codes == Codes::E4m3 => flush(out.codes),
+            Some(Bug::FlushesSubnormalCodes) if format.factors == Some(Factors::E4m3) => flush(out.factors),
+            Some(Bug::KeepsScalesInF16) => {
+                out.scales.iter_mut().for_each(|scale| *scale = DType::F16.round(*scale))
+            }
+            Some(Bug::DropsTheFactorsSign) => out.factors.iter_mut().for_each(|factor| *factor &= 0x7f),
+            Some(Bug::LastGroupTakesTheFirstsScale) => {
+                let blocks = format.blocks(weight.columns);
+                out.minimum_scales.chunks_mut(blocks).for_each(|row| row[blocks - 1] = row[0]);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
 }
 
 struct RandomWeights<'a>(&'a Program);
@@ -125,7 +151,9 @@ impl WeightReader for RandomWeights<'_> {
             WeightKind::Matrix(Encoding::Dense | Encoding::W8A8) => {
                 self.0.dtype().round(random.value() / (weight.columns as f32).sqrt())
             }
-            WeightKind::Matrix(Encoding::Integer(_)) => unreachable!("codes are read apart"),
+            WeightKind::Matrix(Encoding::Integer(_) | Encoding::Blocks(_)) => {
+                unreachable!("codes are read apart")
+            }
             WeightKind::Gain => 1.0,
             WeightKind::Bias => 0.0,
         };
@@ -143,6 +171,10 @@ impl WeightReader for RandomWeights<'_> {
         out.zeros.fill(zero);
         out.scales.fill((3.0 / weight.columns as f32).sqrt() / f32::from(zero));
         Ok(())
+    }
+
+    fn read_blocks(&self, id: WeightId, rows: Range<usize>, out: BlockRows<'_>) -> Result<()> {
+        Weights::Random.read_blocks(id, self.0.weight(id), rows, out)
     }
 }
 
@@ -164,10 +196,9 @@ impl Backend for Device {
     }
 
     fn footprint(&self, program: &Program, _: &Limits, _: Settings) -> Result<Footprint> {
-        let is_quantised =
-            program.weights().any(|(_, weight)| matches!(weight.encoding(), Some(Encoding::Integer(_))));
-        if is_quantised && self.bug == Some(Bug::RefusesQuantisedWeights) {
-            return Err(Error::new(ErrorKind::Unsupported, "no quantised weights"));
+        let has_int8 = program.kv_groups().iter().any(|group| group.format == KvFormat::Int8);
+        if has_int8 && self.bug == Some(Bug::RefusesAnInt8Cache) {
+            return Err(Error::new(ErrorKind::Unsupported, "no int8 cache"));
         }
         Ok(Footprint { weights: Bytes(0), scratch: Bytes(1000), block: Bytes(0) })
     }

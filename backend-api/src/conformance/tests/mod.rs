@@ -8,6 +8,7 @@ mod reference;
 use self::bug::Bug;
 use self::device::Device;
 use super::{Outcome, Scale, SelfTests, cases, cases_for, failures};
+use crate::blocks::BlockFormat;
 use crate::{
     Bytes, DType, Encoding, ErrorKind, KvFormat, KvGroup, Packing, Precision, Program, ProgramBuilder, Rope,
     Rows, Settings,
@@ -91,6 +92,13 @@ fn each_planted_bug_is_a_mismatch_in_the_cases_about_it() {
         (Bug::ZerosAreOneTooLarge, "int4/f16/g128-full,int4/bf16/g128-full"),
         (Bug::ZerosAreOneTooLarge, "int8/f16/g128-full,int8/bf16/g128-full"),
         (Bug::LastGroupTakesTheFirstsScale, "g96-bias-1x"),
+        (Bug::LastGroupTakesTheFirstsScale, "linear-q4_k"),
+        (Bug::LastGroupTakesTheFirstsScale, "experts-q5_1"),
+        (Bug::FlushesSubnormalCodes, "/subnormal-b128-full"),
+        (Bug::FlushesSubnormalCodes, "/subnormal-g16-row-full"),
+        (Bug::FlushesSubnormalCodes, "embed-fp8"),
+        (Bug::DropsTheFactorsSign, "embed-q6_k"),
+        (Bug::DropsTheFactorsSign, "/q4_k-tied"),
         (Bug::GathersColumnZeroForNone, "columns/"),
         (Bug::GathersColumnZeroForNone, "act-order"),
         (Bug::IgnoresHeadNorms, "norms-and-window"),
@@ -140,6 +148,13 @@ fn an_activation_that_overflows_f16_fails_alone_and_in_a_model() {
 }
 
 #[test]
+fn a_tiny_scale_must_keep_its_digits() {
+    let device = Device::new(&[DType::F16], Some(Bug::KeepsScalesInF16));
+    assert_eq!(failures(&device, Scale::Tiny, Some("fp8/f16/inexact-b128-full-40x")), NONE);
+    assert_eq!(failures(&device, Scale::Tiny, Some("fp8/f16/tiny-b128-full-40x")).len(), 1);
+}
+
+#[test]
 fn an_int8_cache_must_hold_the_nearest_multiples() {
     let device = Device::new(&[DType::F16], Some(Bug::KeepsAnInt8CacheExactly));
     assert_eq!(failures(&device, Scale::Tiny, Some("int8/f16/mixed-6q")).len(), 1);
@@ -164,11 +179,10 @@ fn each_planted_bug_of_ranks_is_a_mismatch_in_the_cases_about_it() {
     }
 }
 
-fn layer(packing: Option<Packing>, window: Option<usize>, format: KvFormat) -> Program {
+fn layer(encoding: Encoding, window: Option<usize>, format: KvFormat) -> Program {
     let p = ProgramBuilder::new(DType::F16);
     let cache = p.kv_group(KvGroup { window, format, ..KvGroup::new(1, 1, 1, Rope::new(vec![0.1; 64])) });
-    let weight =
-        packing.map_or_else(|| p.matrix(384, 64), |packing| p.encoded(384, 64, Encoding::Integer(packing)));
+    let weight = p.encoded(384, 64, encoding);
     let qkv = p.linear(p.input(Rows::Tokens, 64, Precision::Model), weight);
     _ = p.attention(p.rope_and_cache(qkv, cache.layer(0)));
     p.finish().unwrap()
@@ -183,7 +197,7 @@ fn faulty_ops(program: &Program, bug: Option<Bug>) -> Vec<&'static str> {
 
 #[test]
 fn the_self_test_names_the_op_at_fault() {
-    let faulty = |bug| faulty_ops(&layer(None, None, KvFormat::Model), bug);
+    let faulty = |bug| faulty_ops(&layer(Encoding::Dense, None, KvFormat::Model), bug);
     assert_eq!(faulty(None), NONE);
     assert_eq!(faulty(Some(Bug::LastColumnOfLargeTilesIsNan)), ["Linear"]);
     assert_eq!(faulty(Some(Bug::AttendsOneKeyShort)), ["Attention"]);
@@ -195,7 +209,7 @@ fn the_self_test_refuses_a_device_that_is_wrong_in_both_forms() {
     for (bug, words) in
         [(Bug::DropsBias, "Linear kernel disagrees with the CPU"), (Bug::LosesTheDevice, "cannot run")]
     {
-        let (device, program) = (Device::new(ALL, Some(bug)), layer(None, None, KvFormat::Model));
+        let (device, program) = (Device::new(ALL, Some(bug)), layer(Encoding::Dense, None, KvFormat::Model));
         let error = SelfTests::default().faults(&device, &program, false).unwrap_err().message;
         assert!(error.contains(words) && error.contains("plain form fails too"), "{error}");
     }
@@ -206,30 +220,36 @@ fn the_self_test_tries_what_the_program_uses_and_no_more() {
     for (bug, program, op) in [
         (
             Bug::ZerosAreOneTooLarge,
-            layer(Some(Packing { bits: 4, group: 32 }), None, KvFormat::Model),
+            layer(Encoding::Integer(Packing { bits: 4, group: 32 }), None, KvFormat::Model),
             "Linear",
         ),
         (
             Bug::ZerosAreOneTooLarge,
-            layer(Some(Packing { bits: 8, group: 64 }), None, KvFormat::Model),
+            layer(Encoding::Integer(Packing { bits: 8, group: 64 }), None, KvFormat::Model),
             "Linear",
         ),
-        (Bug::WindowIsOneLong, layer(None, Some(4096), KvFormat::Model), "Attention"),
-        (Bug::KeepsAnInt8CacheExactly, layer(None, None, KvFormat::Int8), "Attention"),
+        (
+            Bug::DropsTheFactorsSign,
+            layer(Encoding::Blocks(BlockFormat::Q6_K), None, KvFormat::Model),
+            "Linear",
+        ),
+        (Bug::WindowIsOneLong, layer(Encoding::Dense, Some(4096), KvFormat::Model), "Attention"),
+        (Bug::KeepsAnInt8CacheExactly, layer(Encoding::Dense, None, KvFormat::Int8), "Attention"),
     ] {
         assert_eq!(faulty_ops(&program, None), NONE);
         assert_eq!(faulty_ops(&program, Some(bug)), [op], "{bug:?}");
-        assert_eq!(faulty_ops(&layer(None, None, KvFormat::Model), Some(bug)), NONE, "{bug:?}");
+        assert_eq!(faulty_ops(&layer(Encoding::Dense, None, KvFormat::Model), Some(bug)), NONE, "{bug:?}");
     }
 }
 
 #[test]
 fn a_backend_may_refuse_only_what_it_says_that_it_lacks() {
-    let case = cases(&[DType::F16], Scale::Tiny).into_iter().find(|case| case.matches("int4")).unwrap();
-    let mut device = Device::new(ALL, Some(Bug::RefusesQuantisedWeights));
-    assert_eq!(case.run(&device, Settings::default()).to_string(), "error: no quantised weights");
-    device.info.capabilities.integer_weights = false;
-    assert_eq!(case.run(&device, Settings::default()).to_string(), "skipped: no quantised weights");
+    let cases = cases(&[DType::F16], Scale::Tiny);
+    let case = cases.iter().find(|case| case.matches("int8-padded")).unwrap();
+    let mut device = Device::new(ALL, Some(Bug::RefusesAnInt8Cache));
+    assert_eq!(case.run(&device, Settings::default()).to_string(), "error: no int8 cache");
+    device.info.capabilities.int8_kv = false;
+    assert_eq!(case.run(&device, Settings::default()).to_string(), "skipped: no int8 cache");
 }
 
 #[test]
@@ -247,7 +267,7 @@ fn a_case_that_is_skipped_for_lack_of_memory_is_no_success() {
     let lines = failures(&device, Scale::Tiny, Some("embed/f16/1-"));
     assert!(matches!(&lines[..], [line] if line.contains("skipped: it needs")), "{lines:?}");
 
-    let program = layer(None, None, KvFormat::Model);
+    let program = layer(Encoding::Dense, None, KvFormat::Model);
     let error = SelfTests::default().faults(&device, &program, false).unwrap_err();
     assert_eq!(error.kind, ErrorKind::OutOfMemory);
     assert!(error.message.contains("the Linear kernel cannot be tested"), "{error}");

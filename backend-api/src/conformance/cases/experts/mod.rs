@@ -4,7 +4,8 @@
 mod layer;
 
 use self::layer::{Layer, Scores, random_weights};
-use super::{Cases, List, Mode};
+use super::{Cases, List, Mode, formats};
+use crate::blocks::BlockFormat;
 use crate::conformance::Scale::{self, Card, Full, Tiny};
 use crate::ops::Experts;
 use crate::{Activation, Encoding, Form, Packing, Program, Rows};
@@ -15,20 +16,29 @@ const fn integer(bits: usize, group: usize) -> Encoding {
     Encoding::Integer(Packing { bits, group })
 }
 
-/// `layer`'s topic names the fewest bits among its weights.
+/// The encoding with the fewest bits among `layer`'s weights.
+fn narrowest(layer: &Layer) -> Encoding {
+    let bits = |encoding: &Encoding| match encoding {
+        Encoding::Dense | Encoding::W8A8 => 16,
+        Encoding::Integer(packing) => packing.bits,
+        Encoding::Blocks(format) => format.codes.bits(),
+    };
+    layer.encodings().min_by_key(bits).unwrap_or(DENSE)
+}
+
 fn topic(layer: &Layer) -> String {
-    let bits = layer.encodings().filter_map(|encoding| match encoding {
-        Encoding::Dense | Encoding::W8A8 => None,
-        Encoding::Integer(packing) => Some(packing.bits),
-    });
-    bits.min().map_or("experts".into(), |bits| format!("experts-int{bits}"))
+    narrowest(layer).name().map_or("experts".into(), |name| format!("experts-{name}"))
 }
 
 /// One load, and a step of each number of `rows`, so that each finds what the one before left.
 fn add_case(list: &mut List, scale: Scale, mode: Mode, name: &str, layer: Layer, rows: &[usize]) {
     let Layer { chosen, count, width, hidden, .. } = layer;
     let steps: Vec<_> = rows.iter().map(usize::to_string).collect();
-    let name = format!("{name}-{chosen}of{count}-{width}x{hidden}-rows-{}", steps.join("-"));
+    let variant = match narrowest(&layer) {
+        blocks @ Encoding::Blocks(_) => formats::variant(blocks),
+        _ => String::new(),
+    };
+    let name = format!("{variant}{name}-{chosen}of{count}-{width}x{hidden}-rows-{}", steps.join("-"));
     let rows = rows.to_vec();
     list.add(scale, &topic(&layer), mode, &name, move |trial| {
         layer.check(trial, &rows, mode == Mode::Invariant)
@@ -41,6 +51,7 @@ impl Cases for Experts {
             add_kernels(list, encoding);
             add_larger(list, encoding);
         }
+        formats::all().for_each(|format| add_blocks(list, format));
         add_routing(list);
         add_brief_router(list);
         add_mixed_encodings(list);
@@ -59,21 +70,21 @@ impl Cases for Experts {
                 [mlps.gate_up, mlps.down].into_iter().filter_map(|id| program.weight(id).encoding())
             {
                 let encoding = match encoding {
-                    Encoding::Dense | Encoding::W8A8 => encoding,
+                    Encoding::Dense | Encoding::Blocks(_) | Encoding::W8A8 => encoding,
                     Encoding::Integer(packing) => integer(packing.bits, 32),
                 };
                 if !encodings.contains(&encoding) {
                     encodings.push(encoding);
-                    add_self_test(list, encoding);
+                    add_self_test(list, Tiny, encoding);
                 }
             }
         }
     }
 }
 
-fn add_self_test(list: &mut List, encoding: Encoding) {
+fn add_self_test(list: &mut List, scale: Scale, encoding: Encoding) {
     let layer = Layer::new(2, 4, 40, 72).encoded(encoding);
-    add_case(list, Tiny, Mode::AsGiven, "brief", layer.clamped().shared(24, encoding), &[1, 5, 11, 70, 258]);
+    add_case(list, scale, Mode::AsGiven, "brief", layer.clamped().shared(24, encoding), &[1, 5, 11, 70, 258]);
 }
 
 fn add_brief_router(list: &mut List) {
@@ -90,7 +101,7 @@ fn add_brief_router(list: &mut List) {
 fn add_kernels(list: &mut List, encoding: Encoding) {
     use Mode::{AsGiven, Invariant, Plain};
     let layer = |chosen, count, width, hidden| Layer::new(chosen, count, width, hidden).encoded(encoding);
-    add_self_test(list, encoding);
+    add_self_test(list, Tiny, encoding);
     add_case(list, Tiny, AsGiven, "least", layer(1, 1, 1, 1), &[1, 2]);
     add_case(list, Tiny, AsGiven, "aligned", layer(2, 8, 64, 128), &[17, 1, 4]);
     add_case(list, Tiny, AsGiven, "odd", layer(3, 5, 19, 45).with_factors(), &[1, 33, 3]);
@@ -105,6 +116,21 @@ fn add_kernels(list: &mut List, encoding: Encoding) {
     add_case(list, Full, Plain, "wide", wide, &[3]);
     let random = Layer { activation: Activation::Identity, ..layer(1, 4, 64, 72) };
     list.add(Tiny, &topic(&random), AsGiven, "random-weights", move |trial| random_weights(trial, random));
+}
+
+fn add_blocks(list: &mut List, format: BlockFormat) {
+    use Mode::{AsGiven, Invariant, Plain};
+    let encoding = Encoding::Blocks(format);
+    let scale = if format == BlockFormat::MXFP4 { Tiny } else { formats::scale_of(format) };
+    let layer = |chosen, count, width, hidden| Layer::new(chosen, count, width, hidden).encoded(encoding);
+    add_self_test(list, scale, encoding);
+    add_case(list, Tiny, AsGiven, "long-inputs", layer(1, 2, 9, 299), &[1, 20]);
+    add_case(list, scale, AsGiven, "long-products", layer(1, 2, 299, 12), &[1, 20]);
+    let everything = layer(2, 5, 19, 45).clamped().with_factors().shared(35, encoding);
+    add_case(list, scale, Plain, "everything", everything, &[1, 18]);
+    add_case(list, Full, Invariant, "everything", everything, &[70]);
+    add_case(list, Full, AsGiven, "wide", Layer { size: 250.0, ..layer(2, 3, 40, 72) }, &[2, 20]);
+    add_case(list, Full, AsGiven, "aligned", layer(2, 4, 256, 512), &[1, 8, 70]);
 }
 
 fn add_routing(list: &mut List) {
@@ -134,12 +160,17 @@ fn add_routing(list: &mut List) {
 
 fn add_mixed_encodings(list: &mut List) {
     let layer = Layer::new(2, 4, 72, 104);
+    let [fp8, nvfp4, q4_k, q6_k] = formats::COMMON.map(Encoding::Blocks);
+    let q8_0 = Encoding::Blocks(BlockFormat::Q8_0);
     for (name, layer) in [
         ("dense-shared", layer.encoded(integer(4, 64)).shared(40, DENSE)),
         ("dense-shared", layer.encoded(integer(8, 96)).shared(136, DENSE)),
         ("packed-shared", layer.shared(40, integer(8, 32))),
         ("dense-down", Layer { gate_up: integer(4, 128), ..layer }),
         ("int8-down", Layer { gate_up: integer(4, 96), down: integer(8, 32), ..layer }),
+        ("q6_k-down", Layer { gate_up: q4_k, down: q6_k, ..layer }.shared(40, q8_0)),
+        ("fp8-shared", layer.encoded(nvfp4).shared(40, fp8)),
+        ("dense-shared", layer.encoded(fp8).shared(40, DENSE)),
     ] {
         add_case(list, Tiny, Mode::AsGiven, name, layer, &[1, 19]);
         add_case(list, Full, Mode::Invariant, name, layer, &[140]);
@@ -167,7 +198,9 @@ fn add_models(list: &mut List) {
     for (name, layer) in [
         ("qwen3.6-35b", qwen.shared(512, DENSE)),
         ("qwen3.6-35b", qwen.encoded(integer(4, 128)).shared(512, DENSE)),
+        ("qwen3.6-35b", qwen.encoded(Encoding::Blocks(formats::FP8)).shared(512, DENSE)),
         ("gpt-oss-20b", gpt_oss),
+        ("gpt-oss-20b", gpt_oss.encoded(Encoding::Blocks(BlockFormat::MXFP4))),
         ("gpt-oss-120b", Layer { count: 128, ..gpt_oss.encoded(integer(4, 32)) }),
         ("gemma-4-26b", Layer::new(8, 128, 704, 2816).with_factors()),
         ("mixtral", mixtral),

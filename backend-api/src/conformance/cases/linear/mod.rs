@@ -1,17 +1,18 @@
 //! `Linear`. Kernels or their tiles change every 16 rows up to 128, and split inputs of 512 and more.
 
+mod blocks;
 mod quantised;
 mod w8a8;
 
-use super::{Cases, List, Mode, stride};
+use super::{Cases, List, Mode, formats, stride};
 use crate::conformance::Scale::{self, Card, Full, Tiny};
-use crate::conformance::data::{Format, Random, Synthetic};
+use crate::conformance::data::{Format, Numbers, Random, Synthetic};
 use crate::conformance::schedule::{limits_for, one_sequence};
-use crate::conformance::tolerance::{TWO_PRODUCTS, Tolerance};
+use crate::conformance::tolerance::{MINIMA, TWO_PRODUCTS, Tolerance};
 use crate::conformance::trial::{Check, Elements, Trial, same_bits, values};
 use crate::ops::{Epilogue, Linear};
 use crate::{
-    Activation, Encoding, Form, Op, Packing, Precision, Program, ProgramBuilder, Rows, Value, Weights,
+    Activation, Encoding, Form, Op, Precision, Program, ProgramBuilder, Rows, Value, Weights,
 };
 
 /// Multiplications that the reference spends on one case.
@@ -69,29 +70,17 @@ type Shape = [usize; 3];
 
 /// How the weight is kept.
 #[derive(Clone, Copy)]
-enum Storage {
-    Dense,
-    /// With scales that leave a backend nothing to round.
-    Exact(Packing),
-    /// With scales that it may round, and then their products.
-    Inexact(Packing),
-    W8A8,
-}
+struct Storage(Encoding, Numbers);
 
 fn add_product(list: &mut List, scale: Scale, mode: Mode, kind: Kind, shape: Shape) {
-    add_stored(list, scale, mode, Storage::Dense, kind, shape);
+    add_stored(list, scale, mode, Storage(Encoding::Dense, Numbers::Exact), kind, shape);
 }
 
 fn add_stored(list: &mut List, scale: Scale, mode: Mode, storage: Storage, kind: Kind, shape: Shape) {
     let [rows, outputs, inputs] = shape;
-    let (topic, prefix) = match storage {
-        Storage::Dense => ("linear".into(), String::new()),
-        Storage::W8A8 => (w8a8::TOPIC.into(), String::new()),
-        Storage::Exact(Packing { bits, group }) => (format!("linear-int{bits}"), format!("g{group}-")),
-        Storage::Inexact(Packing { bits, group }) => {
-            (format!("linear-int{bits}"), format!("inexact-g{group}-"))
-        }
-    };
+    let Storage(encoding, numbers) = storage;
+    let topic = encoding.name().map_or("linear".into(), |name| format!("linear-{name}"));
+    let prefix = numbers.prefix().to_owned() + &formats::variant(encoding);
     list.add(scale, &topic, mode, &format!("{prefix}{}-{rows}x{outputs}x{inputs}", kind.0), move |trial| {
         let product = Product::load(trial, storage, kind, shape)?;
         let all = product.check(trial)?;
@@ -104,6 +93,7 @@ impl Cases for Linear {
         add_dense(list);
         add_activations(list);
         quantised::add(list);
+        blocks::add(list);
         w8a8::add(list);
     }
 
@@ -114,6 +104,7 @@ impl Cases for Linear {
     fn add_self_test(&self, list: &mut List, program: &Program, _: bool) {
         match program.weight(self.weight).encoding() {
             Some(Encoding::Integer(packing)) => quantised::add_self_test(list, packing.bits),
+            Some(Encoding::Blocks(format)) => blocks::add_self_test(list, format),
             Some(Encoding::W8A8) => w8a8::add_self_test(list),
             Some(Encoding::Dense) | None => add_self_test(list),
         }
@@ -245,7 +236,7 @@ struct Product {
 impl Product {
     fn load(
         trial: &mut Trial<'_>,
-        storage: Storage,
+        Storage(encoding, numbers): Storage,
         Kind(_, from, finish, to): Kind,
         shape: Shape,
     ) -> Check<Self> {
@@ -253,27 +244,21 @@ impl Product {
         let p = ProgramBuilder::new(trial.dtype);
         let weight_rows = if finish.0.gated { 2 * outputs } else { outputs };
         let epilogue = Epilogue { bias: finish.1.then(|| p.bias(weight_rows)), ..finish.0 };
-        let weight = match storage {
-            Storage::Dense => p.matrix(weight_rows, inputs),
-            Storage::W8A8 => p.encoded(weight_rows, inputs, Encoding::W8A8),
-            Storage::Exact(packing) | Storage::Inexact(packing) => {
-                p.encoded(weight_rows, inputs, Encoding::Integer(packing))
-            }
-        };
+        let weight = p.encoded(weight_rows, inputs, encoding);
         let input = p.input(Rows::Tokens, inputs, from);
         let out = p.linear_with(input, weight, epilogue, to);
         let program = p.finish()?;
-        let (weights, tolerance) = match storage {
-            Storage::Inexact(_) => (
-                Synthetic::new(&program).with_inexact_scales(),
-                Tolerance::chained(trial.dtype, TWO_PRODUCTS),
-            ),
-            _ => (Synthetic::new(&program), Tolerance::stored(trial.dtype, to)),
+        let weights = Synthetic::new(&program).with(numbers);
+        let tolerance = match encoding {
+            _ if numbers.are_exact() => Tolerance::stored(trial.dtype, to),
+            Encoding::Blocks(format) if format.has_minima() => Tolerance::chained(trial.dtype, MINIMA),
+            _ => Tolerance::chained(trial.dtype, TWO_PRODUCTS),
         };
         trial.load(&program, Weights::Stored(&weights), &limits_for(rows))?;
 
         let beyond_f16 = from == Precision::Wide && finish == Finish::NONE;
-        let size = if beyond_f16 { 5e5 } else { 1.0 };
+        // Tiny weights take large inputs, so that the tolerance's floor hides nothing.
+        let size = if beyond_f16 { 5e5 } else if numbers == Numbers::Tiny { 256.0 } else { 1.0 };
         let values = Random::new(rows, inputs).values(rows * inputs, size, Format::new(trial.dtype, from));
         let stride = stride(rows * outputs * inputs, BUDGET).min((rows - 1) | 1);
         let wanted = Linear { input, weight, epilogue, out }.diagonals(

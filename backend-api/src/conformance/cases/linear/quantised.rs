@@ -4,6 +4,7 @@
 use super::{BIAS, CAPPED, DOWN, FULL, GATED, GEGLU, Kind, MODEL, RARE, Shape, Storage, add_stored};
 use crate::conformance::Scale::{self, Card, Full, Tiny};
 use crate::conformance::cases::{List, Mode};
+use crate::conformance::data::Numbers;
 use crate::conformance::schedule::{limits_for, one_sequence};
 use crate::conformance::tolerance::typical;
 use crate::conformance::trial::{Check, Trial, require, same_bits};
@@ -11,7 +12,8 @@ use crate::{Encoding, Packing, Precision, ProgramBuilder, Rows, Weights};
 
 fn add_each(list: &mut List, scale: Scale, mode: Mode, bits: usize, cases: &[(usize, Kind, Shape)]) {
     for &(group, kind, shape) in cases {
-        add_stored(list, scale, mode, Storage::Exact(Packing { bits, group }), kind, shape);
+        let storage = Storage(Encoding::Integer(Packing { bits, group }), Numbers::Exact);
+        add_stored(list, scale, mode, storage, kind, shape);
     }
 }
 
@@ -57,7 +59,7 @@ fn add_tiny(list: &mut List, bits: usize) {
     add_each(list, Tiny, Mode::Plain, bits, &plain);
     add_each(list, Tiny, Mode::Invariant, bits, &[(96, GATED, [131, 11, 530])]);
     for rows in [2, 40] {
-        let storage = Storage::Inexact(Packing { bits, group: 64 });
+        let storage = Storage(Encoding::Integer(Packing { bits, group: 64 }), Numbers::Inexact);
         add_stored(list, Tiny, Mode::AsGiven, storage, FULL, [rows, 50, 300]);
     }
     let topic = format!("linear-int{bits}");
@@ -93,13 +95,13 @@ fn add_larger(list: &mut List, bits: usize) {
     add_each(list, Card, Mode::Invariant, bits, &[(128, DOWN, [300, 4096, 11_008])]);
 }
 
-/// Reads a random matrix through its product with the identity.
-fn random_weights(trial: &mut Trial<'_>, bits: usize) -> Check {
+/// Reads a random matrix through its product with the identity, and scales it to what should be a deviation of one.
+pub(super) fn random_matrix(trial: &mut Trial<'_>, encoding: Encoding) -> Check<Vec<f32>> {
     const OUTPUTS: usize = 70;
     const INPUTS: usize = 104;
     let p = ProgramBuilder::new(trial.dtype);
     let input = p.input(Rows::Tokens, INPUTS, Precision::Model);
-    let weight = p.encoded(OUTPUTS, INPUTS, Encoding::Integer(Packing { bits, group: 32 }));
+    let weight = p.encoded(OUTPUTS, INPUTS, encoding);
     let out = p.full_linear(input, weight);
     let program = p.finish()?;
     let identity: Vec<_> = (0..INPUTS * INPUTS).map(|index| f32::from(index % (INPUTS + 1) == 0)).collect();
@@ -111,8 +113,11 @@ fn random_weights(trial: &mut Trial<'_>, bits: usize) -> Check {
         matrices.push(trial.read(out, INPUTS)?);
     }
     same_bits("random weights, made twice", OUTPUTS, &matrices[0], &matrices[1])?;
+    Ok(matrices[0].iter().map(|value| value * (INPUTS as f32).sqrt()).collect())
+}
 
-    let mut scaled: Vec<_> = matrices[0].iter().map(|value| value * (INPUTS as f32).sqrt()).collect();
+fn random_weights(trial: &mut Trial<'_>, bits: usize) -> Check {
+    let mut scaled = random_matrix(trial, Encoding::Integer(Packing { bits, group: 32 }))?;
     let deviation = typical(scaled.iter().copied());
     scaled.sort_by(f32::total_cmp);
     scaled.dedup();

@@ -4,18 +4,18 @@
 use super::{BIAS, CAPPED, DOWN, FULL, GATED, GEGLU, Kind, MODEL, RARE, Shape, Storage, add_stored};
 use crate::conformance::Scale::{self, Card, Full, Tiny};
 use crate::conformance::cases::{List, Mode};
-use crate::conformance::data::{Format, Random, Synthetic};
+use crate::conformance::data::{Numbers, Format, Random, Synthetic};
 use crate::conformance::schedule::{limits_for, one_sequence};
 use crate::conformance::tolerance::{Tolerance, typical};
 use crate::conformance::trial::{Check, Trial, require, same_bits};
 use crate::ops::{Epilogue, Linear};
 use crate::{Encoding, Precision, Program, ProgramBuilder, Rows, Weights};
 
-pub(super) const TOPIC: &str = "linear-w8a8";
+const TOPIC: &str = "linear-w8a8";
 
 fn add_each(list: &mut List, scale: Scale, mode: Mode, cases: &[(Kind, Shape)]) {
     for &(kind, shape) in cases {
-        add_stored(list, scale, mode, Storage::W8A8, kind, shape);
+        add_stored(list, scale, mode, Storage(Encoding::W8A8, Numbers::Exact), kind, shape);
     }
 }
 

@@ -1,7 +1,8 @@
 //! Models with one kind of layer.
 
 use super::Model;
-use crate::conformance::cases::rope;
+use crate::blocks::BlockFormat;
+use crate::conformance::cases::{formats, rope};
 use crate::conformance::data::{Random, Synthetic};
 use crate::conformance::trial::Check;
 use crate::ops::{Epilogue, HeadNorms, Heads};
@@ -25,6 +26,8 @@ pub(super) struct Llama {
     modern: bool,
     /// Of the layers' matrices. In groups of integers, the last of each MLP takes its inputs in another order.
     encoding: Encoding,
+    /// Of the token table and the head.
+    table: Encoding,
     cache: KvFormat,
 }
 
@@ -40,6 +43,7 @@ pub(super) const SMALL: Llama = Llama {
     huge: false,
     modern: false,
     encoding: Encoding::Dense,
+    table: Encoding::Dense,
     cache: KvFormat::Model,
 };
 pub(super) const SHALLOW: Llama = Llama { layers: 1, tied: false, ..SMALL };
@@ -50,6 +54,18 @@ pub(super) const WIDE_INT4: Llama = Llama { layers: 1, head_size: 256, ..INT4 };
 pub(super) const INT8: Llama =
     Llama { encoding: Encoding::Integer(Packing { bits: 8, group: 64 }), cache: KvFormat::Int8, ..MODERN };
 pub(super) const W8A8: Llama = Llama { encoding: Encoding::W8A8, ..SHALLOW };
+/// As a GGUF file of Q4_K_M has it.
+pub(super) const K_QUANTS: Llama = Llama {
+    encoding: Encoding::Blocks(BlockFormat::Q4_K),
+    table: Encoding::Blocks(BlockFormat::Q6_K),
+    layers: 1,
+    ..SMALL
+};
+pub(super) const FP8: Llama = Llama {
+    encoding: Encoding::Blocks(formats::FP8),
+    table: Encoding::Integer(Packing { bits: 8, group: 32 }),
+    ..K_QUANTS
+};
 pub(super) const MEDIUM: Llama =
     Llama { hidden: 256, inner: 1088, heads: 4, head_size: 128, vocabulary: 1003, ..SMALL };
 pub(super) const LARGE: Llama =
@@ -66,7 +82,7 @@ impl Model for Llama {
         let rope = Rope { magnitude: if self.modern { 1.1 } else { 1.0 }, ..rope(head_size) };
         let group = KvGroup::new(self.layers, heads, kv_heads, rope);
         let cache = p.kv_group(KvGroup { window: self.modern.then_some(20), format: self.cache, ..group });
-        let table = p.matrix(vocabulary, hidden.div_ceil(rank.count));
+        let table = p.encoded(vocabulary, hidden.div_ceil(rank.count), self.table);
         let norm = |x| p.rms_norm(x, p.gain(hidden), 1e-5);
         let matrix = |rows, columns| p.encoded(rows, columns, self.encoding);
         let qkv_width = (heads + 2 * kv_heads) * head_size;
@@ -95,7 +111,8 @@ impl Model for Llama {
             mlps.push((gate_up, down));
         }
         let is_tied = self.tied && rank.count == 1;
-        let head = if is_tied { table } else { p.matrix(vocabulary.div_ceil(rank.count), hidden) };
+        let head =
+            if is_tied { table } else { p.encoded(vocabulary.div_ceil(rank.count), hidden, self.table) };
         p.sample(p.all_gather(p.full_linear(norm(p.gather_residual(x)), head), vocabulary));
         let program = p.finish()?;
         let mut weights = Synthetic::new(&program);

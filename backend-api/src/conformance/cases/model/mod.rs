@@ -8,7 +8,9 @@ mod traffic;
 
 use self::gemma::Gemma;
 use self::hybrid::{HYBRID, SMALL_STATES};
-use self::llama::{BEYOND_F16, INT4, INT8, LARGE, MEDIUM, MODERN, SHALLOW, SMALL, W8A8, WIDE_INT4};
+use self::llama::{
+    BEYOND_F16, FP8, INT4, INT8, K_QUANTS, LARGE, MEDIUM, MODERN, SHALLOW, SMALL, W8A8, WIDE_INT4,
+};
 use self::traffic::Traffic;
 use super::{List, Mode};
 use crate::conformance::Scale::{self, Card, Full, Tiny};
@@ -46,6 +48,8 @@ pub(super) fn add(list: &mut List) {
     add_case(list, Tiny, AsGiven, "int4-act-order", INT4, Traffic::mixed());
     add_case(list, Tiny, AsGiven, "int8-padded-batches", INT8, Traffic::padded());
     add_case(list, Tiny, AsGiven, "w8a8-padded-batches", W8A8, Traffic::padded());
+    add_case(list, Tiny, AsGiven, "q4_k-tied-q6_k", K_QUANTS, Traffic::mixed());
+    add_case(list, Tiny, AsGiven, "fp8-tied-int8-padded-batches", FP8, Traffic::padded());
     add_case(list, Tiny, AsGiven, "two-caches", GEMMA, Traffic { twice: true, ..Traffic::mixed() });
     add_case(list, Tiny, AsGiven, "hybrid-padded-batches", HYBRID, Traffic::padded());
 
@@ -57,6 +61,8 @@ pub(super) fn add(list: &mut List) {
     add_case(list, Full, Invariant, "int4-twins-140", INT4, Traffic::twins(140));
     add_case(list, Full, Invariant, "int8-twins-140", INT8, Traffic::twins(140));
     add_case(list, Full, Invariant, "w8a8-twins-140", W8A8, Traffic::twins(140));
+    add_case(list, Full, Invariant, "q4_k-twins-140", K_QUANTS, Traffic::twins(140));
+    add_case(list, Full, Plain, "fp8", FP8, Traffic::mixed());
     add_case(list, Full, AsGiven, "wide-heads-act-order", WIDE_INT4, Traffic::replayed(70));
     add_case(list, Full, AsGiven, "int8-shared-blocks", INT8, Traffic::shared());
     add_case(list, Full, Plain, "int8", INT8, Traffic::mixed());
@@ -88,6 +94,7 @@ pub(super) fn add(list: &mut List) {
 pub(super) fn add_sharded(list: &mut List) {
     use Mode::{AsGiven, Eager, Invariant, NoCustomSums};
     add_case(list, Tiny, AsGiven, "sharded-int4", INT4, Traffic::mixed());
+    add_case(list, Tiny, AsGiven, "sharded-q4_k", K_QUANTS, Traffic::mixed());
     add_case(list, Tiny, AsGiven, "sharded-w8a8", W8A8, Traffic::mixed());
     add_case(list, Tiny, AsGiven, "sharded-padded-batches", SHALLOW, Traffic::padded());
     add_case(list, Tiny, Eager, "sharded-profiled", MODERN, Traffic { profiled: true, ..Traffic::mixed() });
@@ -99,6 +106,7 @@ pub(super) fn add_sharded(list: &mut List) {
     add_case(list, Full, AsGiven, "sharded-hybrid", HYBRID, Traffic::mixed());
     add_case(list, Full, AsGiven, "sharded-replayed-to-200", INT8, Traffic::replayed(200));
     add_case(list, Full, NoCustomSums, "sharded-padded-batches", SMALL, Traffic::padded());
+    add_case(list, Full, AsGiven, "sharded-fp8", FP8, Traffic::mixed());
     add_case(list, Full, AsGiven, "sharded-medium", MEDIUM, Traffic::mixed());
 
     add_case(list, Card, AsGiven, "sharded-large", LARGE, Traffic::mixed());

@@ -3,6 +3,10 @@
 //! Each is a code for every element, a byte-sized factor for every group of 16 or 32 columns, and a scale for
 //! every block of groups. A reader hands over those numbers as the file has them, so nothing is rounded on the way.
 
+pub(crate) mod random;
+#[cfg(test)]
+mod tests;
+
 use crate::GROUP_ALIGNMENT;
 
 /// The columns in a block of GGUF's K-quants, and so the most that share a scale when factors are integers.
@@ -99,7 +103,8 @@ impl Factors {
 ///
 /// An element is `code * factor * scale - minimum factor * minimum scale`, without the parts that the format
 /// lacks. A backend may round `factor * scale`, the minimum and the element, each to the program's
-/// [`DType`](crate::DType) or finer. The last group and block of a row may be short.
+/// [`DType`](crate::DType) or finer. Only an element that is too small for that type may underflow: real scales are far
+/// below f16's normal range, and must keep their digits. The last group and block of a row may be short.
 ///
 /// | codes | factors | block | scales |
 /// |---|---|---|---|
@@ -149,6 +154,24 @@ impl BlockFormat {
     pub const IQ4_NL: Self = Self::new(Codes::NonLinear, None, 32);
     /// GGUF's IQ4_XS.
     pub const IQ4_XS: Self = Self::new(Codes::NonLinear, Some(Factors::Integer32), SUPER_BLOCK);
+
+    /// The formats above.
+    pub const NAMED: [Self; 14] = [
+        Self::NVFP4,
+        Self::MXFP4,
+        Self::Q4_0,
+        Self::Q4_1,
+        Self::Q5_0,
+        Self::Q5_1,
+        Self::Q8_0,
+        Self::Q2_K,
+        Self::Q3_K,
+        Self::Q4_K,
+        Self::Q5_K,
+        Self::Q6_K,
+        Self::IQ4_NL,
+        Self::IQ4_XS,
+    ];
 
     const fn new(codes: Codes, factors: Option<Factors>, block: usize) -> Self {
         Self { codes, factors, block }

@@ -1,9 +1,13 @@
 //! Inputs and weights that are the same on every run, and that their format holds exactly.
 
+mod blocks;
+
 use std::ops::Range;
 
+use self::blocks::BlockSource;
 use super::tolerance::underflow;
-use crate::reference::dequantise;
+use crate::blocks::{BlockFormat, BlockRows};
+use crate::reference::{dequantise, unpack};
 use crate::sampling::noise;
 use crate::{
     DType, Encoding, Packing, Precision, Program, QuantisedRows, Result, Weight, WeightId, WeightKind,
@@ -79,27 +83,59 @@ impl Format {
     }
 }
 
+/// The numbers in a quantised weight. Only weights in blocks have the last three kinds.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Numbers {
+    /// No backend has to round an element.
+    Exact,
+    /// Scales and factors have all their digits.
+    Inexact,
+    /// So too, and scales are far below f16's normal range, though elements are not.
+    Tiny,
+    /// Exact, and elements reach tens of thousands.
+    Large,
+    /// Exact, and half of the e4m3 codes or factors are subnormal.
+    Subnormal,
+}
+
+impl Numbers {
+    pub(super) fn are_exact(self) -> bool {
+        !matches!(self, Self::Inexact | Self::Tiny)
+    }
+
+    /// The start of a case's detail.
+    pub(super) fn prefix(self) -> &'static str {
+        match self {
+            Self::Exact => "",
+            Self::Inexact => "inexact-",
+            Self::Tiny => "tiny-",
+            Self::Large => "large-",
+            Self::Subnormal => "subnormal-",
+        }
+    }
+}
+
 /// A program's weights, made a row at a time so that real shapes need no memory on the host.
 /// Products keep their input's size, and no gain is one and no bias zero.
 pub(super) struct Synthetic {
+    dtype: DType,
     format: Format,
     weights: Vec<(Weight, f32)>,
     /// Each rank has weights of its own.
     seed: usize,
-    /// Whether no backend has to round a quantised element.
-    exact_scales: bool,
+    numbers: Numbers,
 }
 
 impl Synthetic {
     pub(super) fn new(program: &Program) -> Self {
         let weights = program.weights().map(|(_, weight)| (weight, 1.0)).collect();
         let format = Format::new(program.dtype(), Precision::Model);
-        Self { format, weights, seed: 1000 * (1 + program.rank().index), exact_scales: true }
+        let seed = 1000 * (1 + program.rank().index);
+        Self { dtype: program.dtype(), format, weights, seed, numbers: Numbers::Exact }
     }
 
-    /// Gives quantised weights scales with all of f32's digits.
-    pub(super) fn with_inexact_scales(self) -> Self {
-        Self { exact_scales: false, ..self }
+    pub(super) fn with(self, numbers: Numbers) -> Self {
+        Self { numbers, ..self }
     }
 
     /// Multiplies a matrix by `factor`.
@@ -117,8 +153,21 @@ impl Synthetic {
             WeightKind::Matrix(Encoding::Integer(packing)) => dequantise(packing, 1, columns, |out| {
                 self.fill_row(id, row, packing, out);
             }),
+            WeightKind::Matrix(Encoding::Blocks(format)) => unpack(format, 1, columns, |out| {
+                self.fill_blocks(id, row..row + 1, format, out);
+            }),
             WeightKind::Gain => (0..columns).map(|_| 1.0 + 0.3 * random.value()).collect(),
             WeightKind::Bias => random.values(columns, 0.5, Format::FULL),
+        }
+    }
+
+    fn fill_blocks(&self, id: WeightId, rows: Range<usize>, format: BlockFormat, mut out: BlockRows<'_>) {
+        let (Weight { columns, .. }, factor) = self.weights[id.index()];
+        let size = if self.numbers == Numbers::Large { 1000.0 } else { factor / (columns as f32).sqrt() };
+        let source = BlockSource::new(format, columns, self.dtype, self.numbers, size);
+        for (index, row) in rows.enumerate() {
+            let mut random = Random::new(self.seed + id.index(), row);
+            source.fill(&mut random, &mut out.slice(format, columns, index..index + 1));
         }
     }
 
@@ -133,7 +182,7 @@ impl Synthetic {
         let usual = factor * (6.0 / columns as f32).sqrt() / (1 << bits) as f32;
         for scale in out.scales {
             let size = usual * (1.0 + 0.4 * random.value());
-            let size = if self.exact_scales { self.format.exact_scale(size, bits) } else { size };
+            let size = if self.numbers.are_exact() { self.format.exact_scale(size, bits) } else { size };
             *scale = match random.below(32) {
                 0 => 0.0,
                 1 | 2 => -size,
@@ -167,6 +216,28 @@ impl WeightReader for Synthetic {
         for ((row, codes), (zeros, scales)) in rows.zip(out.codes.chunks_mut(columns)).zip(affines) {
             self.fill_row(weight, row, packing, QuantisedRows { codes, zeros, scales });
         }
+        Ok(())
+    }
+
+    fn read_blocks(&self, weight: WeightId, rows: Range<usize>, out: BlockRows<'_>) -> Result<()> {
+        let Weight { kind: WeightKind::Matrix(Encoding::Blocks(format)), columns, .. } =
+            self.weights[weight.index()].0
+        else {
+            panic!("the backend asked for the blocks of a weight that has none");
+        };
+        let (groups, blocks) = (format.groups(columns), format.blocks(columns));
+        let minima = usize::from(format.has_minima());
+        let sizes = [
+            out.codes.len(),
+            out.factors.len(),
+            out.scales.len(),
+            out.minimum_factors.len(),
+            out.minimum_scales.len(),
+        ];
+        let wanted =
+            [columns, groups, blocks, minima * groups, minima * blocks].map(|count| rows.len() * count);
+        assert_eq!(sizes, wanted, "the backend gave buffers of the wrong sizes");
+        self.fill_blocks(weight, rows, format, out);
         Ok(())
     }
 }
