@@ -24,12 +24,13 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     var sums: array<vec4f, 2u * VALUE_PACKS>;
     for (var position = first_key(row.position); position <= row.position; position++) {
         let head = head_place(origin, position, id.y / args.sharing);
+        let scales = cache_scales(head, position);
         var score = 0.0;
         for (var p = 0u; p < KEY_PACKS; p++) {
             let key = unpack(cache_load(key_place(head, position, p)));
             score += dot(query[2u * p], key.low) + dot(query[2u * p + 1u], key.high);
         }
-        score = capped(vec4f(score)).x;
+        score = capped(vec4f(score * scales.x)).x;
         let now = max(largest, score);
         let shrink = exp(largest - now);
         let weight = exp(score - now);
@@ -37,8 +38,8 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
         total = total * shrink + weight;
         for (var p = 0u; p < VALUE_PACKS; p++) {
             let value = unpack(cache_load(value_place(head, position, p)));
-            sums[2u * p] = sums[2u * p] * shrink + value.low * weight;
-            sums[2u * p + 1u] = sums[2u * p + 1u] * shrink + value.high * weight;
+            sums[2u * p] = sums[2u * p] * shrink + value.low * (weight * scales.y);
+            sums[2u * p + 1u] = sums[2u * p + 1u] * shrink + value.high * (weight * scales.y);
         }
     }
     for (var i = 0u; i < args.value_size; i++) {

@@ -25,7 +25,7 @@ const LANES = THREADS / (VALUE_SLICE * QUADS);
 
 // One slice: of the queries as [quad][element], and at the end of the sums as [lane][quad][element].
 var<workgroup> stage: array<vec4f, 8u * THREADS>;
-// Each position's weight, as [quad][position].
+// Each position's weight, times its value's scale, as [quad][position].
 var<workgroup> weights: array<vec4f, QUADS * THREADS>;
 // The largest score and the total weight of each quad.
 var<workgroup> summary: array<array<vec4f, 2>, QUADS>;
@@ -119,6 +119,7 @@ fn main(thread: Thread, @builtin(workgroup_id) group: vec3u) {
         for (var q = 0u; q < QUADS; q++) {
             scores[q] = vec4f();
         }
+        var scales = vec2f(1.0);
         for (var s = 0u; s < SLICES; s++) {
             if SLICES > 1u {
                 workgroupBarrier();
@@ -129,6 +130,7 @@ fn main(thread: Thread, @builtin(workgroup_id) group: vec3u) {
             }
             if earliest <= position && position < end {
                 let head = head_place(origin, position, group.y);
+                scales = cache_scales(head, position);
                 for (var p = 0u; p < min(KEY_SLICE, KEY_PACKS - s * KEY_SLICE); p++) {
                     let key = unpack(cache_load(key_place(head, position, s * KEY_SLICE + p)));
                     for (var q = 0u; q < QUADS; q++) {
@@ -141,7 +143,7 @@ fn main(thread: Thread, @builtin(workgroup_id) group: vec3u) {
 
         var shrink = vec4f(1.0);
         for (var q = 0u; q < QUADS; q++) {
-            let score = capped(scores[q]);
+            let score = capped(scores[q] * scales.x);
             let is_past = vec4u(position) <= min(positions[q], vec4u(end - 1u));
             let seen = is_past & (positions[q] - position < vec4u(args.window));
             // The barriers in here also end the last round's reads of `weights`.
@@ -150,7 +152,7 @@ fn main(thread: Thread, @builtin(workgroup_id) group: vec3u) {
             let weight = select(vec4f(), exp(score - now), seen);
             largest[q] = now;
             totals[q] = fma(totals[q], factor, weight);
-            weights[q * THREADS + thread.index] = weight;
+            weights[q * THREADS + thread.index] = weight * scales.y;
             shrink = select(shrink, factor, q == quad);
         }
         workgroupBarrier();

@@ -3,7 +3,8 @@
 // Grid: (tiles of one row, weight rows / 256).
 
 @compute @workgroup_size(1, 64)
-fn main(@builtin(global_invocation_id) id: vec3u) {
+fn main(@builtin(local_invocation_index) index: u32, @builtin(global_invocation_id) id: vec3u) {
+    prepare_weights(index);
     let job = job_of(id.x);
     let column = id.y * 4u;
     if column >= job.columns {
@@ -13,10 +14,8 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     var sums = vec4f();
     for (var k = 0u; k < args.packs; k++) {
         let x = input[start + k];
-        for (var j = 0u; j < 4u; j++) {
-            let w = unpack(weight[(job.first_weight + column + j) * args.packs + k]);
-            sums[j] += dot(x.low, w.low) + dot(x.high, w.high);
-        }
+        let w = unpack_chunk(load_chunk(job.first_weight + column, k / CHUNK_PACKS), k % CHUNK_PACKS);
+        sums += w.low * x.low + w.high * x.high;
     }
     finish(job, 0u, column, sums);
 }

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use everyarch_backend_api::{DType, Form, Settings};
+use everyarch_backend_api::{Form, Settings};
 
 use crate::kernel::{Kernel, THREADS, shader};
 use crate::memory_plan::COLUMN_GROUP;
@@ -24,9 +24,8 @@ pub(crate) struct Variant {
 }
 
 /// `names` are an op's for the plain, streaming and tiled kernels. `complete` adds what `include/matmul.wgsl` asks
-/// of it.
+/// of it. A kernel still lacks the [reader](crate::weights::Format::reader) of its weight.
 pub(crate) fn variants(
-    dtype: DType,
     settings: Settings,
     [plain, stream, tiled]: [&'static str; 3],
     complete: impl Fn(Kernel) -> Kernel,
@@ -34,7 +33,6 @@ pub(crate) fn variants(
     let variant = |kernel: Kernel, serves, tile: [usize; 2]| Variant {
         kernel: complete(kernel)
             .of_form(settings.form)
-            .format(dtype)
             .constant("ROWS", tile[0])
             .include(shader!("include/activation"))
             .include(shader!("include/matmul")),

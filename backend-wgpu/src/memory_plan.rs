@@ -9,8 +9,9 @@ use crate::gpu::Gpu;
 use crate::kernel::PACK;
 use crate::ops::{self, Needs, SampleResult, most_tiles_in_row};
 use crate::pool::PoolPlan;
-use crate::refusals::{self, rows_that_fit, too_large};
+use crate::refusals::{rows_that_fit, tensor_parallelism, too_large};
 use crate::tensor::Split;
+use crate::weights::Format;
 
 /// The most workgroups in one dimension of a launch.
 pub(crate) const MAX_GROUPS: usize = 65_535;
@@ -51,7 +52,9 @@ fn row_bytes(width: usize) -> usize {
 impl MemoryPlan {
     /// No part of a tensor gets more than `part_limit` bytes.
     pub(crate) fn new(gpu: &Gpu, part_limit: usize, program: &Program, limits: &Limits) -> Result<Self> {
-        refusals::check(program)?;
+        if program.rank().count > 1 {
+            return Err(tensor_parallelism());
+        }
         let fitting = |what, bytes| rows_that_fit(what, bytes, part_limit);
         let needs: Vec<_> = program.ops().iter().map(|op| ops::needs(op, program, limits)).collect();
 
@@ -59,7 +62,7 @@ impl MemoryPlan {
         for stored in stored_weights(program, &needs) {
             let weight = program.weight(stored.id);
             let split = if weight.encoding().is_some() {
-                let row_bytes = weight.columns.next_multiple_of(PACK) * program.dtype().size();
+                let row_bytes = Format::of(program, stored.id).row_bytes(weight.columns);
                 let matrix_groups = (weight.rows / weight.matrices).div_ceil(COLUMN_GROUP);
                 let mut groups = fitting("a slice of a weight", COLUMN_GROUP * row_bytes)?;
                 // A launch numbers the rows of one matrix only.

@@ -7,8 +7,8 @@
 use std::collections::BTreeMap;
 
 use everyarch_backend_api::{
-    BLOCK_TOKENS, Bytes, CacheKind, CachePart, KvGroup, KvLayer, PagePlace, PoolLayout, Program, Result,
-    StateGroup, StateLayer,
+    BLOCK_TOKENS, Bytes, CacheKind, CachePart, DType, KvFormat, KvGroup, KvLayer, PagePlace, PoolLayout,
+    Program, Result, StateGroup, StateLayer,
 };
 use wgpu::Buffer;
 
@@ -20,10 +20,21 @@ use crate::tensor::{Split, Tensor};
 
 /// The most buffers that a kernel binds besides a region's, the block table included.
 const OTHER_BINDINGS: usize = 6;
+/// What a cache in the model's format has in place of the scales of `formats/int8.wgsl`.
+const UNSCALED: &str = "fn cache_scales(head: Place, position: u32) -> vec2f { return vec2f(1.0); }\n";
 
 /// Packs in a key head, and in a value head.
 pub(crate) fn head_packs(group: &KvGroup) -> [usize; 2] {
     [group.key_size, group.value_size].map(|size| size.div_ceil(PACK))
+}
+
+/// Packs that a token takes in one KV head, as `include/cache.wgsl` lays them out.
+fn token_packs(group: &KvGroup) -> usize {
+    head_packs(group).iter().sum::<usize>() + usize::from(group.format == KvFormat::Int8)
+}
+
+fn pack_bytes(group: &KvGroup, dtype: DType) -> usize {
+    PACK * if group.format == KvFormat::Int8 { 1 } else { dtype.size() }
 }
 
 /// One head's page, as `include/state.wgsl` lays it out. Keys and values that follow it stay aligned.
@@ -45,8 +56,7 @@ impl PoolPlan {
         let layout = PoolLayout::new(
             program,
             |group| {
-                let packs: usize = head_packs(group).iter().sum();
-                [BLOCK_TOKENS * group.kv_heads * packs * PACK * program.dtype().size(), 0]
+                [BLOCK_TOKENS * group.kv_heads * token_packs(group) * pack_bytes(group, program.dtype()), 0]
             },
             state_bytes,
         );
@@ -97,12 +107,14 @@ impl Pool {
         [entry_blocks, part.part, part_rows, row_bytes / pack_bytes, place.offset / pack_bytes]
     }
 
-    pub(crate) fn layer<'a>(&'a self, program: &Program, feed: &'a Feed, kv: KvLayer) -> LayerCache<'a> {
+    pub(crate) fn layer<'a>(&'a self, program: &'a Program, feed: &'a Feed, kv: KvLayer) -> LayerCache<'a> {
         let ([place, _], part) = (self.layout.place(kv), program.cache_part(kv));
+        let (group, dtype) = (program.kv_group(kv), program.dtype());
         LayerCache {
             buffers: self.buffers(feed, part, place.region),
-            args: self.page(program, part, place, PACK * program.dtype().size()),
-            head_packs: head_packs(program.kv_group(kv)),
+            args: self.page(program, part, place, pack_bytes(group, dtype)),
+            group,
+            dtype,
         }
     }
 
@@ -161,11 +173,12 @@ pub(crate) struct LayerCache<'a> {
     pub(crate) buffers: Vec<&'a Buffer>,
     /// `Page` in `include/types.wgsl`.
     pub(crate) args: [usize; 5],
-    head_packs: [usize; 2],
+    group: &'a KvGroup,
+    dtype: DType,
 }
 
 impl LayerCache<'_> {
-    /// Gives `cache_load` to a kernel that has `bindings` of its own.
+    /// Gives `cache_load`, `cache_scales` and the format of a `Pack` to a kernel that has `bindings` of its own.
     pub(crate) fn reader(&self, kernel: Kernel, bindings: usize) -> Kernel {
         self.access(kernel, bindings, false)
     }
@@ -176,9 +189,15 @@ impl LayerCache<'_> {
     }
 
     fn access(&self, kernel: Kernel, bindings: usize, writes: bool) -> Kernel {
+        let kernel = match self.group.format {
+            KvFormat::Model => kernel.format(self.dtype).include(UNSCALED),
+            KvFormat::Int8 => kernel.include(shader!("formats/int8")),
+        };
+        let [key_packs, value_packs] = head_packs(self.group);
         with_region(kernel, bindings, &self.buffers, "Pack", writes)
-            .constant("KEY_PACKS", self.head_packs[0])
-            .constant("VALUE_PACKS", self.head_packs[1])
+            .constant("KEY_PACKS", key_packs)
+            .constant("VALUE_PACKS", value_packs)
+            .constant("TOKEN_PACKS", token_packs(self.group))
             .include(shader!("include/cache"))
     }
 }

@@ -17,6 +17,7 @@ struct Args {
     parameter: f32,
     has_limit: u32,
     limit: f32,
+    slab: Slab,
 }
 
 var<immediate> args: Args;

@@ -13,6 +13,7 @@ struct Args {
     activation: u32,
     parameter: f32,
     is_gated: u32,
+    slab: Slab,
 }
 
 var<immediate> args: Args;

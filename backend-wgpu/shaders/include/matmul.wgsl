@@ -1,5 +1,5 @@
-// What the matmul kernels ask of the op that they serve. Its include declares `args`, with the
-// `packs` in a row of the input and of the weight, and three functions:
+// What the matmul kernels ask of the op that they serve. Its include declares `args`, as
+// include/weights.wgsl asks, and three functions:
 //
 //   job_of(tile) -> Job                a tile of up to ROWS rows, by its place in the grid
 //   input_row(job, row) -> u32         where one of the job's rows is in `input`
@@ -21,7 +21,6 @@ struct Job {
 }
 
 @group(0) @binding(0) var<storage> input: array<Eight>;
-@group(0) @binding(1) var<storage> weight: array<Pack>;
 
 // The first pack of a row. Past the job's edge it repeats the last, whose sums are never stored.
 fn input_start(job: Job, row: u32) -> u32 {

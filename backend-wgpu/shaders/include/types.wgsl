@@ -1,7 +1,7 @@
 // What every kernel may name. The records mirror the structs of src/feed.rs, src/pool.rs and
 // src/ops/attention/tiles.rs.
 //
-// Activations are row-major f32. Every row, of activations or weights, is padded with zeros to a
+// Activations are row-major f32. Every row, of activations or dense weights, is padded with zeros to a
 // multiple of eight elements, and no kernel may leave anything else in the padding.
 
 struct Eight {
@@ -46,6 +46,14 @@ const LOWEST = -3.4028234e38f;
 
 fn ceil_div(a: u32, b: u32) -> u32 {
     return (a + b - 1u) / b;
+}
+
+fn bytes_of(word: u32) -> vec4u {
+    return (vec4u(word) >> vec4u(0u, 8u, 16u, 24u)) & vec4u(255u);
+}
+
+fn signed_bytes_of(word: u32) -> vec4f {
+    return vec4f(bitcast<vec4i>(vec4u(word) << vec4u(24u, 16u, 8u, 0u)) >> vec4u(24u));
 }
 
 // By bits, because a compiler may assume that no float is NaN.

@@ -53,7 +53,7 @@ fn lower_mlps(
 ) -> Result<()> {
     let [routes, products, _] = &to.storage.workspaces;
     let names = ["experts_plain", "experts_stream", "experts_tiled"];
-    let mut variants = variants(to.program.dtype(), to.settings, names, |kernel| {
+    let mut variants = variants(to.settings, names, |kernel| {
         kernel.include(shader!("include/routes")).include(shader!("include/experts"))
     });
     variants.retain(|variant| pairs.may_use(variant));
@@ -70,16 +70,16 @@ fn lower_mlps(
     let matmuls = [(mlps.gate_up, input, products, pairs.chosen), (mlps.down, products, out, 1)];
     for (index, (id, input, out, sharing)) in matmuls.into_iter().enumerate() {
         let (weight, gated, bias) = (to.program.weight(id), index == 0, mlps.biases.map(|ids| ids[index]));
-        let matrix_rows = weight.rows / weight.matrices;
+        let (matrix_rows, format) = (weight.rows / weight.matrices, to.format(id));
         let epilogue = [sharing, pairs.is_routed.into(), bias.is_some().into(), gated.into()];
         for part in to.parts(id, gated) {
             let shape = [weight.columns.div_ceil(PACK), part.rows.start, part.rows.end, matrix_rows];
-            let (buffers, args) =
-                ([input, &part.buffer, to.vector(bias), out, routes], [shape, epilogue, form].concat());
+            let buffers = [input, &part.buffer, to.vector(bias), out, routes];
+            let args = [&shape[..], &epilogue, &form, &format.args()].concat();
             for variant in &variants {
                 let depth = matrix_rows.min(part.rows.len()).div_ceil(variant.tile[1]);
                 let (pairs, served) = (pairs.clone(), variant.clone());
-                to.launch(&variant.kernel, &buffers, &args, move |extent| {
+                to.launch(&format.reader(variant.kernel.clone()), &buffers, &args, move |extent| {
                     let [pairs, tiles] = pairs.tiles(pairs.band.used(extent), &served);
                     ([pairs], [tiles, depth, 1])
                 })?;

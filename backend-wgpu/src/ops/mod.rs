@@ -16,6 +16,7 @@ use crate::memory_plan::{Stored, WORKSPACES};
 use crate::pool::LayerCache;
 use crate::storage::Storage;
 use crate::tensor::Part;
+use crate::weights::Format;
 
 macro_rules! declare {
     ($($module:ident: $name:ident,)*) => {
@@ -141,6 +142,10 @@ impl<'a> Lowering<'a> {
     /// A weight, as it is given or [gated](Stored::gated).
     fn parts(&self, id: WeightId, gated: bool) -> &'a [Part] {
         &self.storage.weights[&Stored { id, gated }].parts
+    }
+
+    fn format(&self, id: WeightId) -> Format {
+        Format::of(self.program, id)
     }
 
     /// A gain or a bias, or a stand-in that the launch must not read.

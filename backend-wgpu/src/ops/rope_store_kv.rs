@@ -2,7 +2,7 @@
 //! that they would add is one fewer for the pool. They write to a workspace, since `qkv` may have other readers.
 
 use everyarch_backend_api::ops::{Heads, RopeStoreKv};
-use everyarch_backend_api::{KvGroup, Limits, Program, Result};
+use everyarch_backend_api::{KvFormat, KvGroup, Limits, Program, Result};
 
 use super::{Lower, Lowering, Needs};
 use crate::feed::Section;
@@ -47,6 +47,15 @@ impl Lower for RopeStoreKv {
             self.norms.map_or(given, |_| row_args(group, rotated(self), rotated(self).width(group)));
         let [rows, turns] =
             [Section::Rows, Section::Turns(self.kv.group.index())].map(|section| to.fed(section));
+        let groups = |heads: usize| (heads * head_packs(group)[0]).div_ceil(THREADS);
+        let (kernel, depth) = match group.format {
+            KvFormat::Model => (kernel!("rope_store_kv"), groups(all_heads)),
+            KvFormat::Int8 => (
+                kernel!("rope_store_int8").include(shader!("include/peak")),
+                stored_heads(group, self.heads) + groups(group.heads),
+            ),
+        };
+        let kernel = kernel.include(shader!("include/heads")).include(shader!("include/rope"));
         for (band, [mut qkv, queries]) in to.bands([self.qkv, self.queries]) {
             if let Some(norms) = self.norms {
                 let kernel = kernel!("head_norms").reductions().include(shader!("include/heads"));
@@ -57,12 +66,9 @@ impl Lower for RopeStoreKv {
                 qkv = normed;
             }
             let own = [rows, turns, qkv, queries];
-            let kernel =
-                kernel!("rope_store_kv").format(to.program.dtype()).include(shader!("include/heads"));
             let args = [&[band.rows.start, group.rope.frequencies.len()][..], &turning, &cache.args].concat();
-            let (buffers, depth) =
-                ([&own[..], &cache.buffers].concat(), (all_heads * head_packs(group)[0]).div_ceil(THREADS));
-            to.launch_rows(&cache.writer(kernel, own.len()), &buffers, &args, &band, depth)?;
+            let buffers = [&own[..], &cache.buffers].concat();
+            to.launch_rows(&cache.writer(kernel.clone(), own.len()), &buffers, &args, &band, depth)?;
         }
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! What the backend says about its adapter, and what it does at the edges of one.
 
+use everyarch_backend_api::blocks::BlockFormat;
 use everyarch_backend_api::{
     Backend, BlockId, Bytes, DType, Encoding, ErrorKind, KvFormat, KvGroup, Limits, Masks, Packing,
     Precision, Probe, ProgramBuilder, Rank, Rope, Rows, Runner, Settings, Shard, SlotId, Step, StepResult,
@@ -101,42 +102,56 @@ fn an_embedding_table_of_more_than_4_gib_is_taken_at_its_own_size() {
 }
 
 #[test]
-fn the_cache_stays_16_bit() {
-    let p = ProgramBuilder::new(DType::BF16);
-    let cache = p.kv_group(KvGroup::new(4, 1, 1, Rope::new(vec![0.1; 32])));
-    _ = p.rope_and_cache(p.input(Rows::Tokens, 3 * 64, Precision::Model), cache.layer(0));
-    let (program, limits) = (p.finish().unwrap(), Limits { blocks: 16_384, ..limits(16) });
+fn the_cache_takes_16_or_8_bits_an_element() {
     let backend = open(|_| {});
-    // Keys and values, of 16 tokens, of 64 elements, of 2 bytes, in 4 layers.
-    let block = Bytes(2 * 16 * 64 * 2 * 4);
-    assert_eq!(backend.footprint(&program, &limits, Settings::default()).unwrap().block, block);
+    // A key and a value of 64 elements, and in int8 their two scales.
+    for (format, token_bytes) in [(KvFormat::Model, 2 * 64 * 2), (KvFormat::Int8, 2 * (64 + 4))] {
+        let p = ProgramBuilder::new(DType::BF16);
+        let mut group = KvGroup::new(4, 1, 1, Rope::new(vec![0.1; 32]));
+        group.format = format;
+        _ = p.rope_and_cache(p.input(Rows::Tokens, 3 * 64, Precision::Model), p.kv_group(group).layer(0));
+        let (program, limits) = (p.finish().unwrap(), Limits { blocks: 16_384, ..limits(16) });
+        // 16 tokens, in 4 layers.
+        let block = Bytes(16 * token_bytes * 4);
+        assert_eq!(backend.footprint(&program, &limits, Settings::default()).unwrap().block, block);
+    }
 }
 
 #[test]
-fn what_only_native_backends_run_is_refused_by_name_with_the_fix() {
+fn weights_stay_packed() {
     let backend = open(|_| {});
-    let refuses = |p: ProgramBuilder, name: &str, fix: &str| {
-        let (program, settings) = (p.finish().unwrap(), Settings::default());
-        let planned = backend.footprint(&program, &limits(16), settings).err();
-        let shards = [Shard { program: &program, weights: Weights::Random }];
-        for error in [planned, backend.load(&shards, &limits(16), settings).err()] {
-            let error = error.unwrap();
-            assert!(error.kind == ErrorKind::Unsupported && error.message.contains(name), "{error}");
-            assert!(error.help.is_some_and(|help| help.contains(fix)), "{name}");
-        }
-    };
-    let input = |p: &ProgramBuilder| p.input(Rows::Tokens, 3 * 64, Precision::Model);
+    for (encoding, bits) in [
+        (Encoding::Integer(Packing { bits: 4, group: 128 }), 4.1875),
+        (Encoding::Integer(Packing { bits: 8, group: 32 }), 8.75),
+        (Encoding::W8A8, 8.0 + 32.0 / 4096.0),
+        (Encoding::Blocks(BlockFormat::fp8(128)), 8.25),
+        (Encoding::Blocks(BlockFormat::NVFP4), 4.5 + 32.0 / 4096.0),
+        (Encoding::Blocks(BlockFormat::MXFP4), 4.25 + 32.0 / 4096.0),
+        (Encoding::Blocks(BlockFormat::Q2_K), 3.125),
+        (Encoding::Blocks(BlockFormat::Q4_K), 4.625),
+        (Encoding::Blocks(BlockFormat::Q5_0), 5.5),
+        (Encoding::Blocks(BlockFormat::Q6_K), 6.5625),
+    ] {
+        let p = ProgramBuilder::new(DType::BF16);
+        _ = p.linear(p.input(Rows::Tokens, 4096, Precision::Model), p.encoded(64, 4096, encoding));
+        let footprint = backend.footprint(&p.finish().unwrap(), &limits(16), Settings::default()).unwrap();
+        assert_eq!(8.0 * footprint.weights.0 as f64 / (64.0 * 4096.0), bits, "{encoding:?}");
+    }
+}
 
-    let p = ProgramBuilder::new(DType::F16);
-    _ = p.linear(input(&p), p.encoded(8, 3 * 64, Encoding::Integer(Packing { bits: 4, group: 32 })));
-    refuses(p, "quantised weights", "16-bit checkpoint");
-    let p = ProgramBuilder::new(DType::F16);
-    let mut group = KvGroup::new(1, 1, 1, Rope::new(vec![0.1; 32]));
-    group.format = KvFormat::Int8;
-    let cache = p.kv_group(group);
-    _ = p.rope_and_cache(input(&p), cache.layer(0));
-    refuses(p, "int8 KV cache", "drop --kv-cache-dtype");
+#[test]
+fn tensor_parallelism_is_refused_with_the_fix() {
     let p = ProgramBuilder::for_rank(DType::F16, Rank { index: 0, count: 2 });
     _ = p.all_reduce(p.input(Rows::Tokens, 8, Precision::Full));
-    refuses(p, "tensor parallelism", "drop -tp");
+    let (backend, program, settings) = (open(|_| {}), p.finish().unwrap(), Settings::default());
+    let planned = backend.footprint(&program, &limits(16), settings).err();
+    let shards = [Shard { program: &program, weights: Weights::Random }];
+    for error in [planned, backend.load(&shards, &limits(16), settings).err()] {
+        let error = error.unwrap();
+        assert!(
+            error.kind == ErrorKind::Unsupported && error.message.contains("tensor parallelism"),
+            "{error}"
+        );
+        assert!(error.help.is_some_and(|help| help.contains("drop -tp")));
+    }
 }

@@ -17,7 +17,7 @@ impl Lower for Attention {
     }
 
     fn lower(&self, to: &mut Lowering<'_>) -> Result<()> {
-        let (group, cache, dtype) = (to.program.kv_group(self.kv), to.cache(self.kv), to.program.dtype());
+        let (group, cache) = (to.program.kv_group(self.kv), to.cache(self.kv));
         let (kv_heads, sinks) = (group.kv_heads, to.vector(self.sinks));
         let layer = [
             group.heads / kv_heads,
@@ -37,7 +37,7 @@ impl Lower for Attention {
         for (band, [queries, out]) in to.bands([self.queries, self.out]) {
             if form == Form::Plain {
                 let own = [sinks, out, to.fed(Section::Rows), queries];
-                let kernel = cache.reader(complete(kernel!("attention_plain")).format(dtype), own.len());
+                let kernel = cache.reader(complete(kernel!("attention_plain")), own.len());
                 let depth = group.heads.div_ceil(THREADS);
                 to.launch(&kernel, &[&own[..], &cache.buffers].concat(), &args, move |extent| {
                     ([band.rows.start, 0, 1], [band.used(extent), depth, 1])
@@ -47,7 +47,6 @@ impl Lower for Attention {
             for tiling in Tiling::covering(group, band.rows, to.settings.batch_invariant) {
                 let own = [sinks, out, tiles, partials, queries];
                 let kernel = complete(kernel!("attention_tiled"))
-                    .format(dtype)
                     .reductions()
                     .constant("QUADS", tiling.quads)
                     .constant("SLICES", tiles::slices(group, tiling.quads));
