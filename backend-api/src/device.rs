@@ -20,8 +20,6 @@ pub struct Capabilities {
     pub class: DeviceClass,
     /// It can be opened for several ranks.
     pub tensor_parallel: bool,
-    /// It keeps a cache in [`KvFormat::Int8`](crate::KvFormat::Int8).
-    pub int8_kv: bool,
     /// Its products read f16 subnormals as zero, which leaves f16 too little range for both the
     /// largest and the smallest activations of real models.
     pub flushes_f16: bool,
@@ -37,7 +35,6 @@ impl Capabilities {
     pub const NATIVE_GPU: Self = Self {
         class: DeviceClass::NativeGpu,
         tensor_parallel: true,
-        int8_kv: true,
         flushes_f16: false,
         commits_on_use: false,
         step_tokens: 2048,

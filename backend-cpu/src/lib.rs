@@ -39,7 +39,6 @@ const BACKEND: &str = "cpu";
 const CAPABILITIES: Capabilities = Capabilities {
     class: DeviceClass::Cpu,
     tensor_parallel: true,
-    int8_kv: true,
     flushes_f16: false,
     commits_on_use: true,
     step_tokens: 512,

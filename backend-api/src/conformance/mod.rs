@@ -50,7 +50,7 @@ pub enum Outcome {
     Failed(Error),
     /// The device lacks the memory for the case, so what it covers could serve unchecked.
     Skipped(String),
-    /// The device lacks the case's format, or a capability that the case needs. It refuses such a model too.
+    /// The device lacks the case's format. It refuses such a model too.
     Unsupported(String),
 }
 

@@ -6,8 +6,8 @@ use super::tolerance::{Tolerance, share, typical};
 use super::{Outcome, cases};
 use crate::reference::Machine;
 use crate::{
-    Backend, Capabilities, DType, Error, ErrorKind, Form, KernelUse, KvFormat, Limits, Masks, Probe, Program,
-    Rows, Runner, Sampled, Settings, Shard, Step, StepResult, Value, Weights,
+    Backend, DType, Error, Form, KernelUse, Limits, Masks, Probe, Program, Rows, Runner, Sampled, Settings,
+    Shard, Step, StepResult, Value, Weights,
 };
 
 impl Outcome {
@@ -48,11 +48,6 @@ pub(super) struct Trial<'a> {
     worst: f32,
     kernels: Vec<KernelUse>,
     collectives: Option<String>,
-}
-
-/// Whether a backend that states these capabilities must run the program.
-fn is_within(capabilities: Capabilities, program: &Program) -> bool {
-    program.kv_groups().iter().all(|group| group.format != KvFormat::Int8 || capabilities.int8_kv)
 }
 
 struct Loaded {
@@ -100,14 +95,9 @@ impl<'a> Trial<'a> {
 
     fn load_shards(&mut self, shards: &[Shard<'_>], limits: &Limits) -> Check {
         self.unload()?;
-        let (free, capabilities) = (self.backend.memory()?.free, self.backend.info().capabilities);
+        let free = self.backend.memory()?.free;
         for Shard { program, .. } in shards {
-            let footprint = match self.backend.footprint(program, limits, self.settings) {
-                Err(error) if error.kind == ErrorKind::Unsupported && !is_within(capabilities, program) => {
-                    return Err(Outcome::Unsupported(error.message));
-                }
-                footprint => footprint?,
-            };
+            let footprint = self.backend.footprint(program, limits, self.settings)?;
             let needed = footprint.weights + footprint.scratch + footprint.block * limits.blocks;
             if needed > free {
                 return Err(Outcome::Skipped(format!("it needs {needed}, and the device has {free} free")));

@@ -98,8 +98,9 @@ impl Diagnosis {
                 .map(|group| (group.layers * group.kv_heads * head(group)) as f64)
                 .sum()
         };
-        // A CPU keeps its scales in f32.
-        let int8_gain = kv_bytes(info.dtype.size(), 0) / kv_bytes(1, if is_cpu { 4 } else { 2 });
+        // The CPU and wgpu keep their scales in f32.
+        let scale_bytes = if capabilities.class == DeviceClass::NativeGpu { 2 } else { 4 };
+        let int8_gain = kv_bytes(info.dtype.size(), 0) / kv_bytes(1, scale_bytes);
         Self {
             options: info.options.clone(),
             pool: info.max_total_tokens,
@@ -107,8 +108,8 @@ impl Diagnosis {
             pool_sequences: info.kv_pool.requests(1),
             step_tokens: info.max_batched_tokens,
             state_tokens: info.kv_pool.state_tokens(),
-            int8_gain: (capabilities.int8_kv && info.kv_format == KvFormat::Model).then_some(int8_gain),
-            can_quantise: capabilities.integer_weights && info.quantization.is_none(),
+            int8_gain: (info.kv_format == KvFormat::Model).then_some(int8_gain),
+            can_quantise: info.quantization.is_none(),
             // A GPU works on one step while the next is planned. The CPU does one after the other.
             most_host: if is_cpu { 0.5 } else { 0.8 },
             collectives: info.collectives.clone(),

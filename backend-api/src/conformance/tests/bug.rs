@@ -52,7 +52,6 @@ pub(super) enum Bug {
     WindowIsOneLong,
     KeepsAnInt8CacheExactly,
     CacheTurnsNanToZero,
-    RefusesAnInt8Cache,
     LeavesOutARank,
     GathersBackwards,
     GathersRoundedValues,

@@ -13,9 +13,8 @@ use crate::ops::Access;
 use crate::reference::Machine;
 use crate::{
     Backend, BufferId, Buffers, Bytes, Capabilities, DType, DeviceInfo, Encoding, Error, ErrorKind, Executor,
-    Footprint, Form, KernelUse, KvFormat, Limits, Masks, Memory, Op, OpKind, Peaks, Precision, Program,
-    QuantisedRows, Result, Sampled, Settings, Shard, Step, WeightId, WeightKind, WeightReader, Weights, Work,
-    join_ranks,
+    Footprint, Form, KernelUse, Limits, Masks, Memory, Op, OpKind, Peaks, Precision, Program, QuantisedRows,
+    Result, Sampled, Settings, Shard, Step, WeightId, WeightKind, WeightReader, Weights, Work, join_ranks,
 };
 
 pub(super) struct Device {
@@ -195,11 +194,7 @@ impl Backend for Device {
         Err(Error::new(ErrorKind::Unsupported, "the reference has no rates"))
     }
 
-    fn footprint(&self, program: &Program, _: &Limits, _: Settings) -> Result<Footprint> {
-        let has_int8 = program.kv_groups().iter().any(|group| group.format == KvFormat::Int8);
-        if has_int8 && self.bug == Some(Bug::RefusesAnInt8Cache) {
-            return Err(Error::new(ErrorKind::Unsupported, "no int8 cache"));
-        }
+    fn footprint(&self, _: &Program, _: &Limits, _: Settings) -> Result<Footprint> {
         Ok(Footprint { weights: Bytes(0), scratch: Bytes(1000), block: Bytes(0) })
     }
 

@@ -243,16 +243,6 @@ fn the_self_test_tries_what_the_program_uses_and_no_more() {
 }
 
 #[test]
-fn a_backend_may_refuse_only_what_it_says_that_it_lacks() {
-    let cases = cases(&[DType::F16], Scale::Tiny);
-    let case = cases.iter().find(|case| case.matches("int8-padded")).unwrap();
-    let mut device = Device::new(ALL, Some(Bug::RefusesAnInt8Cache));
-    assert_eq!(case.run(&device, Settings::default()).to_string(), "error: no int8 cache");
-    device.info.capabilities.int8_kv = false;
-    assert_eq!(case.run(&device, Settings::default()).to_string(), "skipped: no int8 cache");
-}
-
-#[test]
 fn a_missing_format_is_skipped_and_a_lost_device_is_an_error() {
     let case = &cases(&[DType::BF16], Scale::Tiny)[0];
     let outcome = |dtypes, bug| case.run(&Device::new(dtypes, bug), Settings::default()).to_string();
