@@ -6,6 +6,8 @@ use std::thread;
 use everyarch_backend_api::{Bytes, Memory};
 use sysinfo::{CGroupLimits, Cpu, CpuRefreshKind, ProcessRefreshKind, ProcessesToUpdate, System};
 
+use crate::Level;
+
 /// The cores that this process may use, under both its affinity mask and its control group's quota.
 pub(crate) fn cores() -> usize {
     thread::available_parallelism().map_or(1, NonZeroUsize::get)
@@ -22,10 +24,13 @@ pub(crate) fn is_amd() -> bool {
 }
 
 /// How a core gets the most from memory.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Reading {
     /// In one run. Two cores of Zen 4 read 50 GB/s like this, and 40 in four streams each.
     OneStream,
+    /// At two places far apart. A core of Zen 3 reads 28 GB/s like this, and 21 in one run. Only quantised weights
+    /// are read so, and the others in one run.
+    TwoStreams,
     /// At several places at once. Two cores of Skylake read 18 GB/s like this, and 15 in one run each.
     ManyStreams,
 }
@@ -35,7 +40,11 @@ pub(crate) enum Reading {
 pub(crate) const PAGE_STREAMS: usize = 8;
 
 pub(crate) fn reading() -> Reading {
-    if is_amd() { Reading::OneStream } else { Reading::ManyStreams }
+    match is_amd() {
+        true if Level::Avx512.is_available() => Reading::OneStream,
+        true => Reading::TwoStreams,
+        false => Reading::ManyStreams,
+    }
 }
 
 pub(crate) fn processor_name() -> String {

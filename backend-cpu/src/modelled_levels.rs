@@ -13,12 +13,17 @@ use everyarch_backend_api::conformance::{Scale, failures};
 use crate::backend::boxed;
 use crate::format::PairedBf16;
 use crate::simd::Portable;
-use crate::weights::quantised::in_floats;
+use crate::weights::quantised::{in_floats, in_integers};
 use crate::{Level, Options};
 
 fn with_pairs() -> Box<dyn Backend> {
     let (options, floats) = (Options::default().level(Level::Avx512Bf16).threads(2), in_floats(Portable));
-    boxed::<PairedBf16<false>, _, _>(options, Portable, Portable, [floats.clone(), floats])
+    boxed::<PairedBf16<false>, _, _>(
+        options,
+        Portable,
+        Portable,
+        [floats, in_integers::<true>(Portable, Portable)],
+    )
 }
 
 fn check(backend: &dyn Backend, scale: Scale) {

@@ -379,12 +379,12 @@ impl<F: Format> Matmul<'_, DenseMatrix<'_, F>> {
     fn ahead(&self, right: &[Square<F>], next: *const u8, rows: usize, tile: usize, tiles: usize) -> Ahead {
         match self.reading {
             // A slab further on would be a second stream.
-            Reading::OneStream if tiles == 1 => {
+            Reading::OneStream | Reading::TwoStreams if tiles == 1 => {
                 let widens = F::Left::STEP * size_of::<F::Element>() < size_of::<f32>();
                 let lead = if rows <= LOW_ROWS && !widens { NEAR_BYTES } else { FAR_BYTES };
                 Ahead::in_line::<F>(right.as_ptr().cast::<u8>().wrapping_add(lead), 1)
             }
-            Reading::OneStream => {
+            Reading::OneStream | Reading::TwoStreams => {
                 Ahead::in_line::<F>(next.wrapping_add(tile * size_of_val(right) / tiles), tiles)
             }
             Reading::ManyStreams => {

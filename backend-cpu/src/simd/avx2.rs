@@ -1,6 +1,8 @@
 //! AVX2: a vector is two of 16 registers.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
+use std::mem::MaybeUninit;
 
 use bytemuck::cast;
 
@@ -29,9 +31,37 @@ fn bits(vector: Pair) -> [__m256i; 2] {
 
 #[target_feature(enable = "avx2")]
 #[inline]
-pub(super) fn e4m3_in_f16(codes: &[u8; LANES]) -> __m256i {
-    let moved = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(cast(*codes)));
+pub(super) fn e4m3_in_f16(codes: &[[u8; 2]; LANES], side: usize) -> __m256i {
+    let moved = match side {
+        0 => _mm256_maddubs_epi16(_mm256_set1_epi16(128), cast(*codes)),
+        _ => _mm256_srai_epi16::<1>(cast(*codes)),
+    };
     _mm256_and_si256(moved, _mm256_set1_epi16(E4M3_IN_F16.cast_signed()))
+}
+
+/// Widens the upper half from memory, which on Zen 3 is a third of the work of extracting and then widening it.
+#[target_feature(enable = "avx2,f16c")]
+#[inline]
+fn widen_f16(halves: __m256i) -> Pair {
+    let (mut room, upper) = (MaybeUninit::<__m256i>::uninit(), _mm256_undefined_ps());
+    let mut widened = [_mm256_cvtph_ps(_mm256_castsi256_si128(halves)), upper];
+    // SAFETY: the function's features have the instructions, which touch only these registers and `room`.
+    unsafe {
+        asm!(
+            "vmovdqu [{room}], {halves}", "vcvtph2ps {upper}, [{room} + 16]",
+            room = in(reg) room.as_mut_ptr(), halves = in(ymm_reg) halves, upper = lateout(ymm_reg) widened[1],
+            options(nostack, preserves_flags),
+        );
+    }
+    widened
+}
+
+#[target_feature(enable = "avx2")]
+#[inline]
+fn settle(mut sum: __m256) -> __m256 {
+    // SAFETY: it has no instruction.
+    unsafe { asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
 }
 
 /// Applies an instruction to the low halves of its operands, and then to the high.
@@ -97,10 +127,8 @@ impl Simd for Avx2 {
             let halves = both!(_mm256_cvtepi8_epi32, [_mm_cvtsi64_si128(low), _mm_cvtsi64_si128(high)]);
             both!(_mm256_cvtepi32_ps, halves)
         }
-        fn load_e4m3(codes: &[u8; LANES]) -> Pair {
-            let halves: [__m128i; 2] = cast(e4m3_in_f16(codes));
-            both!(_mm256_cvtph_ps, halves)
-        }
+        fn load_e4m3(codes: &[[u8; 2]; LANES], side: usize) -> Pair { widen_f16(e4m3_in_f16(codes, side)) }
+        fn settle(sum: Pair) -> Pair { both!(settle, sum) }
         fn widen_u8(values: &[u8; LANES]) -> Pair {
             let [low, high]: [i64; 2] = cast(*values);
             cast(both!(_mm256_cvtepu8_epi32, [_mm_cvtsi64_si128(low), _mm_cvtsi64_si128(high)]))

@@ -165,7 +165,9 @@ impl<const VNNI: bool, const BF16: bool, const AMD: bool> Simd for Extended<VNNI
             _mm512_castsi512_ps(_mm512_shuffle_epi8(_mm512_broadcast_i64x4(cast(*bits)), control))
         }
         fn load_i8(values: &[i8; LANES]) -> __m512 { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(cast(*values))) }
-        fn load_e4m3(codes: &[u8; LANES]) -> __m512 { _mm512_cvtph_ps(e4m3_in_f16(codes)) }
+        fn load_e4m3(codes: &[[u8; 2]; LANES], side: usize) -> __m512 {
+            _mm512_cvtph_ps(e4m3_in_f16(codes, side))
+        }
         fn widen_u8(values: &[u8; LANES]) -> __m512 { _mm512_castsi512_ps(_mm512_cvtepu8_epi32(cast(*values))) }
         fn field(words: __m512, shift: u32, mask: u32, set: u32) -> __m512 {
             let shifted = _mm512_srl_epi32(_mm512_castps_si512(words), _mm_cvtsi32_si128(shift as i32));

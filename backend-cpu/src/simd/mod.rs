@@ -47,7 +47,7 @@ pub(crate) const BF16_PLACES: [usize; LANES] = [0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 
 
 /// An 8-bit float widens to its value over this, because its bits are put in those of an f16.
 pub(crate) const E4M3_DIVISOR: f32 = 256.0;
-/// Those bits, which are all that matter of the byte when it has been extended by its sign and moved up by 7.
+/// Those bits, in an i16 that is the signed byte times 128.
 const E4M3_IN_F16: u16 = 0xbf80;
 
 /// An instruction set. A value of the type proves that the processor has it.
@@ -79,8 +79,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Reads lanes that are stored at [`BF16_PLACES`].
     fn load_bf16(self, bits: &[u16; LANES]) -> Self::Vector;
     fn load_i8(self, values: &[i8; LANES]) -> Self::Vector;
-    /// See [`E4M3_DIVISOR`]. A subnormal code takes no longer than any other.
-    fn load_e4m3(self, codes: &[u8; LANES]) -> Self::Vector;
+    /// One `side` of each pair. See [`E4M3_DIVISOR`]. A subnormal code takes no longer than any other.
+    fn load_e4m3(self, codes: &[[u8; 2]; LANES], side: usize) -> Self::Vector;
     /// Gives each lane the bits of an integer.
     fn widen_u8(self, values: &[u8; LANES]) -> Self::Vector;
     fn round_to_f16(self, vector: Self::Vector) -> [u16; LANES];
@@ -126,6 +126,13 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn i32_to_f32(self, integers: Self::Vector) -> Self::Vector;
     /// For integers that fit.
     fn narrow_to_i16(self, integers: Self::Vector) -> [i16; LANES];
+
+    /// Makes the compiler finish a sum here. Where registers are few, it would reorder the additions of an unrolled
+    /// loop and spill their products.
+    #[inline(always)]
+    fn settle(self, sum: Self::Vector) -> Self::Vector {
+        sum
+    }
 
     /// The i32 in `c`, plus the four products of the u8 in `a` and the i8 in `b`.
     #[inline(always)]
@@ -364,8 +371,11 @@ mod tests {
         fn check<S: Simd>(s: S) {
             for first in (0..=u8::MAX).step_by(LANES) {
                 let bytes = from_fn(|lane| first + lane as u8);
-                let floats = s.lanes(s.load_e4m3(&bytes)).map(|value| value * E4M3_DIVISOR);
-                assert_eq!(floats, bytes.map(e4m3), "{}", S::LEVEL);
+                let pairs = bytes.map(|byte| [byte, !byte]);
+                for side in 0..2 {
+                    let floats = s.lanes(s.load_e4m3(&pairs, side)).map(|value| value * E4M3_DIVISOR);
+                    assert_eq!(floats, pairs.map(|pair| e4m3(pair[side])), "{}", S::LEVEL);
+                }
                 assert_eq!(
                     s.lanes(s.widen_u8(&bytes)).map(f32::to_bits),
                     bytes.map(u32::from),

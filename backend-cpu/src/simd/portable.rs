@@ -88,8 +88,8 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn load_e4m3(self, codes: &[u8; LANES]) -> Lanes {
-        each(|i| widen_f16((i16::from(codes[i].cast_signed()) << 7).cast_unsigned() & E4M3_IN_F16))
+    fn load_e4m3(self, codes: &[[u8; 2]; LANES], side: usize) -> Lanes {
+        each(|i| widen_f16((i16::from(codes[i][side].cast_signed()) << 7).cast_unsigned() & E4M3_IN_F16))
     }
 
     #[inline(always)]

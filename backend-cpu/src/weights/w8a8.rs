@@ -231,7 +231,7 @@ impl Tile<'_> {
         for (codes, words) in codes.iter().zip(words.as_chunks::<LANES>().0) {
             for (index, word) in words.iter().enumerate() {
                 if let Some(reading) = self.reading {
-                    prefetch_pair(s, reading, word.as_ptr());
+                    prefetch_pair(s, reading, word.as_ptr().addr());
                 }
                 let sides = [s.load(&word[0]), s.load(&word[1])];
                 unrolled!(row in ROWS, {

@@ -7,10 +7,10 @@ mod results;
 
 use everyarch_backend_api::{Backend, DType, Limits, Program, Runner, Settings, Weights};
 
-use self::layer::{LIMITS, PACKINGS, VOCABULARY, compressed_model, run, step};
+use self::layer::{ENCODINGS, LIMITS, VOCABULARY, compressed_model, run, step};
 
 fn model(dtype: DType) -> Program {
-    compressed_model(dtype, None)
+    compressed_model(dtype, ENCODINGS[0])
 }
 
 fn prepare(backend: &dyn Backend, dtype: DType, limits: &Limits) -> Runner {

@@ -3,6 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
+use everyarch_backend_api::blocks::BlockFormat;
 use everyarch_backend_api::ops::{Norm, Recurrence};
 use everyarch_backend_api::{
     Activation, Backend, BlockId, DType, Encoding, ErrorKind, Limits, Packing, Precision, Program,
@@ -10,7 +11,7 @@ use everyarch_backend_api::{
 };
 use everyarch_backend_cpu::{Options, open_with, probe};
 
-use crate::{LIMITS, PACKINGS, VOCABULARY, compressed_model, model, prepare, run, step};
+use crate::{ENCODINGS, LIMITS, VOCABULARY, compressed_model, model, prepare, run, step};
 
 thread_local! {
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
@@ -52,8 +53,8 @@ fn allocations_in_steps(program: &Program) -> usize {
 
 #[test]
 fn a_step_allocates_nothing() {
-    for packing in PACKINGS {
-        assert_eq!(allocations_in_steps(&compressed_model(DType::F16, packing)), 0, "{packing:?}");
+    for encoding in ENCODINGS {
+        assert_eq!(allocations_in_steps(&compressed_model(DType::F16, encoding)), 0, "{encoding:?}");
     }
 }
 
@@ -74,15 +75,29 @@ fn the_delta_rule_allocates_nothing() {
     assert_eq!(allocations_in_steps(&p.finish().unwrap()), 0);
 }
 
+/// What the backend takes for a matrix of 640 rows.
+fn matrix_bytes(columns: usize, encoding: Encoding) -> usize {
+    let p = ProgramBuilder::new(DType::BF16);
+    let _ = p.linear(p.input(Rows::Tokens, columns, Precision::Model), p.encoded(640, columns, encoding));
+    let needs = one_thread().footprint(&p.finish().unwrap(), &LIMITS, Settings::default()).unwrap();
+    needs.weights.0 as usize
+}
+
 #[test]
-fn a_quantised_matrix_takes_its_codes_and_four_bytes_a_group() {
+fn a_matrix_of_integers_takes_its_codes_and_four_bytes_a_group() {
     for bits in [4, 8] {
-        let p = ProgramBuilder::new(DType::BF16);
-        let x = p.rms_norm(p.embed(p.matrix(32, 1024)), p.gain(1024), 1e-5);
-        let _ = p.linear(x, p.encoded(640, 1024, Encoding::Integer(Packing { bits, group: 128 })));
-        let needs = one_thread().footprint(&p.finish().unwrap(), &LIMITS, Settings::default()).unwrap();
-        let others = 32 * 1024 * 2 + 1024 * 4;
-        assert_eq!(needs.weights.0 as usize - others, 640 * (1024 * bits / 8 + 1024 / 128 * 4));
+        let bytes = matrix_bytes(1024, Encoding::Integer(Packing { bits, group: 128 }));
+        assert_eq!(bytes, 640 * (1024 * bits / 8 + 1024 / 128 * 4));
+    }
+}
+
+#[test]
+fn a_matrix_in_blocks_takes_only_its_codes_factors_and_scales() {
+    for format in BlockFormat::NAMED.into_iter().chain([128, BlockFormat::WHOLE_ROW].map(BlockFormat::fp8)) {
+        for columns in [576, 1024] {
+            let bytes = matrix_bytes(columns, Encoding::Blocks(format));
+            assert_eq!(bytes, 640 * format.row_bits(columns) / 8, "{format:?}, {columns} columns");
+        }
     }
 }
 
@@ -157,9 +172,9 @@ fn a_large_cache_is_committed_only_where_it_is_used() {
 #[test]
 #[cfg(target_os = "linux")]
 fn discarding_blocks_forgets_them_and_no_others() {
-    for packing in PACKINGS {
+    for encoding in ENCODINGS {
         let logprobs = |discarded: std::ops::Range<u32>| {
-            let program = compressed_model(DType::F16, packing);
+            let program = compressed_model(DType::F16, encoding);
             let mut runner =
                 one_thread().prepare(&program, Weights::Random, &LIMITS, Settings::default()).unwrap();
             let mut results = StepResult::default();
@@ -169,8 +184,8 @@ fn discarding_blocks_forgets_them_and_no_others() {
             run(&mut runner, &step(&program, 200..201), &mut results);
             format!("{results:?}")
         };
-        assert_eq!(logprobs(0..51), logprobs(0..0), "{packing:?}");
-        assert_ne!(logprobs(51..u32::MAX), logprobs(0..0), "{packing:?}");
+        assert_eq!(logprobs(0..51), logprobs(0..0), "{encoding:?}");
+        assert_ne!(logprobs(51..u32::MAX), logprobs(0..0), "{encoding:?}");
     }
 }
 

@@ -1,5 +1,6 @@
 //! A small model and its steps. `cpu` and `levels` share them.
 
+use everyarch_backend_api::blocks::BlockFormat;
 use everyarch_backend_api::ops::{Mixture, Mlps, Routing};
 use everyarch_backend_api::sampling::Sampling;
 use everyarch_backend_api::{
@@ -8,37 +9,35 @@ use everyarch_backend_api::{
 };
 
 pub(crate) const VOCABULARY: usize = 1003;
-/// Dense, then groups of one segment, of several, and as long as any row.
-pub(crate) const PACKINGS: [Option<Packing>; 4] = [
-    None,
-    Some(Packing { bits: 4, group: 32 }),
-    Some(Packing { bits: 8, group: 384 }),
-    Some(Packing { bits: 4, group: 1120 }),
+/// Dense; integers in groups of one segment, of several, and as long as any row; and blocks of each kind of code.
+pub(crate) const ENCODINGS: [Encoding; 7] = [
+    Encoding::Dense,
+    Encoding::Integer(Packing { bits: 4, group: 32 }),
+    Encoding::Integer(Packing { bits: 8, group: 384 }),
+    Encoding::Integer(Packing { bits: 4, group: 1120 }),
+    Encoding::Blocks(BlockFormat::Q5_K),
+    Encoding::Blocks(BlockFormat::NVFP4),
+    Encoding::Blocks(BlockFormat::fp8(96)),
 ];
 pub(crate) const LIMITS: Limits = Limits { tokens: 700, sequences: 2, outputs: 4, context: 1024, blocks: 64 };
 
-/// One Llama layer, some experts and a tied head, with no width that is a multiple of 16. With a `packing` it has
-/// quantised matrices, an int8 cache and a window.
-pub(crate) fn compressed_model(dtype: DType, packing: Option<Packing>) -> Program {
+/// One Llama layer, some experts and a tied head, with no width that is a multiple of 16. With a quantised `encoding`
+/// it has an int8 cache and a window.
+pub(crate) fn compressed_model(dtype: DType, encoding: Encoding) -> Program {
     let (p, hidden) = (ProgramBuilder::new(dtype), 72);
     let mut group = KvGroup::new(1, 3, 1, Rope::new((0..12).map(|pair| 0.5f32.powi(pair)).collect()));
-    if packing.is_some() {
+    if encoding != Encoding::Dense {
         (group.format, group.window) = (KvFormat::Int8, Some(300));
     }
-    let (kv, table) = (p.kv_group(group).layer(0), p.matrix(VOCABULARY, hidden));
+    let (kv, table) = (p.kv_group(group).layer(0), p.encoded(VOCABULARY, hidden, encoding));
     let norm = |x| p.rms_norm(x, p.gain(hidden), 1e-5);
-    let matrix = |rows, columns| match packing {
-        Some(packing) => p.encoded(rows, columns, Encoding::Integer(packing)),
-        None => p.matrix(rows, columns),
-    };
+    let matrix = |rows, columns| p.encoded(rows, columns, encoding);
     let x = p.embed(table);
     let heads = p.attention(p.rope_and_cache(p.linear(norm(x), matrix(5 * 24, hidden)), kv));
     let x = p.add(x, p.full_linear(heads, matrix(hidden, hidden)));
     let gated = p.gated_linear(norm(x), matrix(2 * 1100, hidden));
     let x = p.add(x, p.full_linear(gated, matrix(hidden, 1100)));
-    let stack = |count, rows, columns| {
-        p.stacked(count, rows, columns, packing.map_or(Encoding::Dense, Encoding::Integer))
-    };
+    let stack = |count, rows, columns| p.stacked(count, rows, columns, encoding);
     let mlps = |count, width| Mlps {
         gate_up: stack(count, 2 * width, hidden),
         down: stack(count, hidden, width),

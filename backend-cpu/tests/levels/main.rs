@@ -16,7 +16,7 @@ use everyarch_backend_api::{Backend, DType};
 use everyarch_backend_cpu::{Level, Options, open_with};
 use libtest_mimic::{Arguments, Completion, Trial};
 
-use self::layer::{PACKINGS, compressed_model};
+use self::layer::{ENCODINGS, compressed_model};
 
 /// A test that runs only if nothing is `lacking`.
 fn trial(name: String, lacking: Option<String>, test: impl FnOnce() + Send + 'static) -> Trial {
@@ -48,8 +48,10 @@ fn conforms(level: Level, scale: Scale, filter: Option<&str>) {
 
 fn has_both_peaks(level: Level) {
     let backend = open(level, 1);
-    for (dtype, packing) in [(DType::BF16, 0), (DType::BF16, 1), (DType::F16, 1), (DType::F32, 0)] {
-        let peaks = backend.peaks_for(&compressed_model(dtype, PACKINGS[packing])).unwrap();
+    for (dtype, encoding) in
+        [(DType::BF16, 0), (DType::BF16, 1), (DType::F16, 1), (DType::F16, 6), (DType::F32, 0)]
+    {
+        let peaks = backend.peaks_for(&compressed_model(dtype, ENCODINGS[encoding])).unwrap();
         // A loop that the compiler had removed would seem faster than any core.
         let is_a_rate = |rate: f64| rate > 0.0 && rate < 2e13;
         assert!(is_a_rate(peaks.bandwidth) && peaks.arithmetic.is_some_and(is_a_rate), "{peaks:?}");
@@ -59,7 +61,7 @@ fn has_both_peaks(level: Level) {
 fn main() {
     use Level::{Amx, Avx2, Avx512, Avx512Bf16, Avx512Vnni, Portable};
     let mut trials = vec![at_level(Avx512Vnni, "conforms_where_it_differs_from_avx512", |level| {
-        conforms(level, Scale::Tiny, Some("linear-int"));
+        conforms(level, Scale::Tiny, Some("linear-int,linear-q,linear-nvfp4"));
     })];
     for level in [Amx, Avx512Bf16, Avx2, Avx512, Portable] {
         // Between them, the first three have both kinds of product and both shapes of tile. ci/full runs the rest.

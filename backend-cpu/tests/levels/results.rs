@@ -5,7 +5,7 @@ use everyarch_backend_api::{
 };
 use everyarch_backend_cpu::Level;
 
-use crate::layer::{LIMITS, PACKINGS, VOCABULARY, compressed_model, run, step};
+use crate::layer::{ENCODINGS, LIMITS, VOCABULARY, compressed_model, run, step};
 use crate::open;
 
 /// The answer at position 700, reached in steps that end at `cuts`.
@@ -17,7 +17,9 @@ fn answer_of(backend: &dyn Backend, level: Level, program: &Program, cuts: &[u32
     // Only AMX's quantised products depend on this setting.
     let mut settings = Settings::default();
     settings.batch_invariant = level == Level::Amx
-        && program.weights().any(|(_, weight)| matches!(weight.encoding(), Some(Encoding::Integer(_))));
+        && program
+            .weights()
+            .any(|(_, weight)| weight.encoding().is_some_and(|encoding| encoding != Encoding::Dense));
     let runner = backend.prepare(program, Weights::Random, &LIMITS, settings);
     let (mut runner, mut results) = (runner.unwrap(), StepResult::default());
     let mut start = 0;
@@ -30,15 +32,15 @@ fn answer_of(backend: &dyn Backend, level: Level, program: &Program, cuts: &[u32
 }
 
 pub(crate) fn compare_threads_and_chunks(level: Level) {
-    for packing in PACKINGS {
-        let program = compressed_model(DType::BF16, packing);
+    for encoding in ENCODINGS {
+        let program = compressed_model(DType::BF16, encoding);
         let whole = answer(level, 1, &program, &[]);
         // The last step of the second is a decode whose context is split over the threads.
         for (threads, cuts) in [(5, &[][..]), (4, &[699]), (2, &[1, 16, 250, 259, 511, 690, 697])] {
             assert_eq!(
                 answer(level, threads, &program, cuts),
                 whole,
-                "{level}, {packing:?}, {threads} threads, {cuts:?}"
+                "{level}, {encoding:?}, {threads} threads, {cuts:?}"
             );
         }
     }
@@ -47,30 +49,28 @@ pub(crate) fn compare_threads_and_chunks(level: Level) {
 /// Steps of under nine rows, and the last layer, keep their activations in f32.
 pub(crate) fn compare_handovers(level: Level, open: impl Fn(usize) -> Box<dyn Backend>) {
     let (one_thread, three_threads) = (open(1), open(3));
-    let mixed = [[PACKINGS[1], None], [None, PACKINGS[1]]];
-    for [packing, last_packing] in PACKINGS.map(|packing| [packing; 2]).into_iter().chain(mixed) {
+    let mixed = [[ENCODINGS[1], Encoding::Dense], [Encoding::Dense, ENCODINGS[1]]];
+    for [encoding, last_encoding] in ENCODINGS.map(|encoding| [encoding; 2]).into_iter().take(5).chain(mixed)
+    {
         let (p, hidden, inner) = (ProgramBuilder::new(DType::BF16), 96, 4192);
         let cache =
             p.kv_group(KvGroup::new(2, 2, 1, Rope::new((0..24).map(|pair| 0.7f32.powi(pair)).collect())));
         let (table, norm) = (p.matrix(VOCABULARY, hidden), |x| p.rms_norm(x, p.gain(hidden), 1e-5));
-        let matrix = |packing, rows, columns| match packing {
-            Some(packing) => p.encoded(rows, columns, Encoding::Integer(packing)),
-            None => p.matrix(rows, columns),
-        };
+        let matrix = |encoding, rows, columns| p.encoded(rows, columns, encoding);
         let mut x = p.embed(table);
         for layer in 0..2 {
             let queries =
-                p.rope_and_cache(p.linear(norm(x), matrix(packing, 2 * hidden, hidden)), cache.layer(layer));
-            x = p.add(x, p.full_linear(p.attention(queries), matrix(packing, hidden, hidden)));
-            let gated = p.gated_linear(norm(x), matrix(packing, 2 * inner, hidden));
-            x = p.add(x, p.full_linear(gated, matrix(last_packing, hidden, inner)));
+                p.rope_and_cache(p.linear(norm(x), matrix(encoding, 2 * hidden, hidden)), cache.layer(layer));
+            x = p.add(x, p.full_linear(p.attention(queries), matrix(encoding, hidden, hidden)));
+            let gated = p.gated_linear(norm(x), matrix(encoding, 2 * inner, hidden));
+            x = p.add(x, p.full_linear(gated, matrix(last_encoding, hidden, inner)));
         }
         p.sample(p.full_linear(norm(p.gather_residual(x)), table));
         let (program, few): (_, Vec<_>) = (p.finish().unwrap(), (8..700).step_by(8).collect());
         let wanted = answer_of(&*one_thread, level, &program, &few);
         for cuts in [&[][..], &[9, 26, 58, 91, 156]] {
             let answer = answer_of(&*three_threads, level, &program, cuts);
-            assert_eq!(answer, wanted, "{level}, {packing:?}, {last_packing:?}, {cuts:?}");
+            assert_eq!(answer, wanted, "{level}, {encoding:?}, {last_encoding:?}, {cuts:?}");
         }
     }
 }
@@ -79,12 +79,12 @@ pub(crate) fn compare_with_avx2(level: Level) {
     // That level's products of bf16 are its own.
     let dtypes = [DType::F16, DType::BF16, DType::F32].into_iter();
     for dtype in dtypes.filter(|&dtype| (level, dtype) != (Level::Avx512Bf16, DType::BF16)) {
-        for packing in PACKINGS {
-            let program = compressed_model(dtype, packing);
+        for encoding in ENCODINGS {
+            let program = compressed_model(dtype, encoding);
             assert_eq!(
                 answer(level, 2, &program, &[]),
                 answer(Level::Avx2, 2, &program, &[]),
-                "{dtype}, {packing:?}"
+                "{dtype}, {encoding:?}"
             );
         }
     }

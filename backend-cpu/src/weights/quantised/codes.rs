@@ -4,7 +4,7 @@
 //! like the terms of a pair of 16-bit integers, so a step is two columns. The same half of consecutive vectors is one
 //! stream of bits, lowest first, in which each step has the code of side 0 and then that of side 1.
 //!
-//! 8-bit floats are widened from memory, so they are bytes: by column, then side, then lane.
+//! 8-bit floats are widened from memory, so they are bytes: by column, then lane, then side.
 
 use std::array::from_fn;
 
@@ -96,8 +96,8 @@ impl Coding {
     /// The numbers of one row in 16 columns.
     pub(super) fn row(self, words: &[Lanes], side: usize, lane: usize) -> Lanes {
         if self == Self::E4m3 {
-            let columns: &[[[u8; LANES]; 2]] = cast_slice(words);
-            return from_fn(|column| e4m3(columns[column][side][lane]) / E4M3_DIVISOR);
+            let columns: &[[[u8; 2]; LANES]] = cast_slice(words);
+            return from_fn(|column| e4m3(columns[column][lane][side]) / E4M3_DIVISOR);
         }
         let (bits, halves) = (self.bits(), words.iter().rev().map(|word| cast::<_, [u16; 2]>(word[lane])));
         let stream =
@@ -113,8 +113,8 @@ impl Coding {
     #[inline(always)]
     pub(super) fn pack(self, rows: &[[u8; LANES]; LANES], side: usize, words: &mut [Lanes]) {
         if self == Self::E4m3 {
-            for (column, sides) in cast_slice_mut::<_, [[u8; LANES]; 2]>(words).iter_mut().enumerate() {
-                sides[side] = from_fn(|lane| rows[lane][column]);
+            for (column, lanes) in cast_slice_mut::<_, [[u8; 2]; LANES]>(words).iter_mut().enumerate() {
+                lanes.iter_mut().zip(rows).for_each(|(sides, row)| sides[side] = row[column]);
             }
             return;
         }
@@ -212,6 +212,6 @@ impl Decoder for E4m3 {
 
     #[inline(always)]
     fn float<S: Simd>(s: S, words: &[Lanes], _: S::Vector, (column, side): (usize, usize)) -> S::Vector {
-        s.load_e4m3(&cast_slice::<_, [[u8; LANES]; 2]>(words)[column][side])
+        s.load_e4m3(&cast_slice::<_, [[u8; 2]; LANES]>(words)[column], side)
     }
 }

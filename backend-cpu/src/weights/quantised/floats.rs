@@ -1,11 +1,11 @@
 //! Products of codes with f32 activations. Every sum takes its terms in order, however they are unpacked.
 
 use super::codes::{Decoder, STEPS};
-use super::product::{Products, prefetch_words};
+use super::prefetch::Prefetcher;
+use super::product::Products;
 use super::scales::Scaling;
 use super::tile::ScaledTile;
 use super::{Offset, QuantisedLayout};
-use crate::host::Reading;
 use crate::matmul::grouped::InputRows;
 use crate::matmul::lay_out_terms;
 use crate::peaks::dense_burst;
@@ -54,7 +54,7 @@ fn add_column<S: Simd, const ROWS: usize, const SIDES: usize>(
     for row in 0..ROWS {
         let value = s.splat(left[row][column]);
         for side in 0..SIDES {
-            sums[side][row] = s.mul_add(value, terms[side], sums[side][row]);
+            sums[side][row] = s.settle(s.mul_add(value, terms[side], sums[side][row]));
         }
     }
 }
@@ -102,7 +102,7 @@ impl Products for Floats {
         let mut each = words.chunks_exact(D::BITS).zip(out.as_chunks_mut::<{ 2 * LANES }>().0);
         for scaling in scalings {
             let sides = [Terms::new::<D>(s, layout, scaling, 0), Terms::new::<D>(s, layout, scaling, 1)];
-            for (words, unpacked) in each.by_ref().take(layout.segment / LANES) {
+            for (words, unpacked) in each.by_ref().take(layout.segment_vectors()) {
                 unrolled!(step in STEPS, {
                     for place in 4 * step..4 * step + 4 {
                         unpacked[place] = s.lanes(sides[place % 2].get::<D>(s, words, place / 2));
@@ -116,19 +116,20 @@ impl Products for Floats {
     fn add_packed<S: Simd, D: Decoder, const ROWS: usize, const SIDES: usize>(
         s: S,
         tile: &mut ScaledTile<'_, Lanes>,
-        reading: Reading,
+        mut ahead: Prefetcher,
     ) {
-        let (layout, segments) = (tile.layout, tile.segments::<ROWS>(Self::SUMMARY, D::BITS));
+        let (layout, left) = (tile.layout, tile.left.as_chunks::<ROWS>().0);
         let totals = tile.totals[..2 * ROWS].as_chunks_mut::<ROWS>().0;
-        for segment in segments {
-            unrolled!(first in 2 / SIDES, {
+        unrolled!(first in 2 / SIDES, {
+            let mut operands = tile.right.chunks_exact(D::BITS).zip(left);
+            for scaling in tile.scalings {
                 let mut sums = [[s.splat(0.0); ROWS]; SIDES];
-                let mut sides = [Terms::new::<D>(s, layout, segment.scaling, first); SIDES];
-                sides[SIDES - 1] = Terms::new::<D>(s, layout, segment.scaling, first + SIDES - 1);
-                for (words, left) in segment.words.chunks_exact(D::BITS).zip(segment.left) {
+                let mut sides = [Terms::new::<D>(s, layout, scaling, first); SIDES];
+                sides[SIDES - 1] = Terms::new::<D>(s, layout, scaling, first + SIDES - 1);
+                for (words, left) in operands.by_ref().take(layout.segment_vectors()) {
                     unrolled!(step in STEPS, {
                         if first == 0 {
-                            prefetch_words::<S, D>(s, reading, words, step);
+                            ahead.step::<S, D>(s, step);
                         }
                         for column in 2 * step..2 * step + 2 {
                             let mut terms = [s.splat(0.0); SIDES];
@@ -139,9 +140,9 @@ impl Products for Floats {
                         }
                     });
                 }
-                add_sums(s, (layout.offset, segment.scaling), (sums, first), totals);
-            });
-        }
+                add_sums(s, (layout.offset, scaling), (sums, first), totals);
+            }
+        });
     }
 
     #[inline(always)]
@@ -150,12 +151,13 @@ impl Products for Floats {
         tile: &mut ScaledTile<'_, Lanes>,
         (mut ahead, lines): (*const Lanes, usize),
     ) {
-        let (offset, segments) = (tile.layout.offset, tile.segments::<ROWS>(Self::SUMMARY, 2 * LANES));
+        let (layout, left) = (tile.layout, tile.left.as_chunks::<ROWS>().0);
         let totals = tile.totals[..2 * ROWS].as_chunks_mut::<ROWS>().0;
-        for segment in segments {
-            for first in 0..2 / SIDES {
+        for first in 0..2 / SIDES {
+            let mut operands = tile.right.as_chunks::<{ 2 * LANES }>().0.iter().zip(left);
+            for scaling in tile.scalings {
                 let mut sums = [[s.splat(0.0); ROWS]; SIDES];
-                for (words, left) in segment.words.as_chunks::<{ 2 * LANES }>().0.iter().zip(segment.left) {
+                for (words, left) in operands.by_ref().take(layout.segment_vectors()) {
                     if first == 0 {
                         s.prefetch_all(ahead, lines);
                         ahead = ahead.wrapping_add(lines);
@@ -168,7 +170,7 @@ impl Products for Floats {
                         add_column(s, (left, column), terms, &mut sums);
                     }
                 }
-                add_sums(s, (offset, segment.scaling), (sums, first), totals);
+                add_sums(s, (layout.offset, scaling), (sums, first), totals);
             }
         }
     }

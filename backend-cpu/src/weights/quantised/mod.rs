@@ -14,6 +14,7 @@ mod fixed_point;
 mod floats;
 mod multiplier;
 mod packing;
+mod prefetch;
 mod product;
 mod scales;
 mod tile;
@@ -27,7 +28,8 @@ use self::codes::Coding;
 pub(crate) use self::expansion::on_amx;
 pub(crate) use self::multiplier::{Multiplier, in_floats, in_integers};
 pub(super) use self::packing::load_panel;
-pub(super) use self::product::{SCRATCH, prefetch_pair};
+pub(super) use self::prefetch::prefetch_pair;
+pub(super) use self::product::SCRATCH;
 use self::scales::{Header, Scaling};
 use super::PanelGrid;
 use crate::simd::{LANES, Lanes, Portable, Simd};
@@ -71,6 +73,8 @@ pub(crate) struct QuantisedLayout {
     /// The same for slabs.
     slab: usize,
     slabs: usize,
+    /// See [`prefetch::span_slabs`].
+    span: usize,
     /// That of every slab but the last, and that of the last.
     shapes: [SlabShape; 2],
 }
@@ -125,7 +129,27 @@ impl QuantisedLayout {
                 words: columns.div_ceil(LANES) * coding.bits(),
             }
         });
-        Self { weight, shape, encoding, grid, coding, offset, header, segment, slab, slabs, shapes }
+        let layout = Self {
+            weight,
+            shape,
+            encoding,
+            grid,
+            coding,
+            offset,
+            header,
+            segment,
+            slab,
+            slabs,
+            span: 0,
+            shapes,
+        };
+        Self { span: prefetch::span_slabs(&layout), ..layout }
+    }
+
+    /// Vectors of terms in a segment. The compiler sees that it is not zero.
+    #[inline(always)]
+    fn segment_vectors(&self) -> usize {
+        (self.segment / LANES).max(1)
     }
 
     /// Vectors in every slab but the last.

@@ -1,7 +1,7 @@
 //! One task of a `Linear` whose matrix is quantised.
 //!
-//! A tile sums the input times `code - zero` over a segment, and adds that sum times the scale to a
-//! total in memory, so no weight is rounded. The [`Products`] are of integers or of floats.
+//! A tile sums the input times `code - zero` over a segment, and adds that sum times the scale to a total in memory.
+//! Any minimum meets the sum of the input, so no weight is rounded. The [`Products`] are of integers or of floats.
 //!
 //! A few rows unpack each word in registers as they read it, and are bound by the memory or by the
 //! unpacking. More rows unpack a slab of a panel once for all their tiles, and are bound by the
@@ -9,17 +9,16 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::sync::atomic::{Ordering, compiler_fence};
 
 use bytemuck::{Pod, cast_slice_mut};
 
 use super::codes::Decoder;
+use super::prefetch::Prefetcher;
 use super::scales::Scaling;
 use super::tile::{PackedTile, ScaledTile, packed_rows};
 use super::{QuantisedLayout, QuantisedMatrix, SLAB_COLUMNS};
-use crate::host::{PAGE_STREAMS, Reading};
 use crate::matmul::grouped::InputRows;
-use crate::matmul::{BAND_ROWS, FAR_BYTES, Matmul, Panels, Tiled, parts};
+use crate::matmul::{BAND_ROWS, Matmul, Panels, Tiled, parts};
 use crate::memory::{Disjoint, carve};
 use crate::simd::{LANES, Lanes, Simd};
 use crate::weights::PanelGrid;
@@ -37,7 +36,7 @@ pub(super) trait Products: Sync {
 
     /// Terms in a lane of an unpacked word.
     const STEP: usize;
-    /// How many [`Self::Left`] come before a row's terms in each segment.
+    /// How many [`Self::Left`] summarise each segment of a row.
     const SUMMARY: usize;
     const MOST_ROWS: usize;
 
@@ -60,7 +59,7 @@ pub(super) trait Products: Sync {
     fn add_packed<S: Simd, D: Decoder, const ROWS: usize, const SIDES: usize>(
         s: S,
         tile: &mut ScaledTile<'_, Self::Left>,
-        reading: Reading,
+        ahead: Prefetcher,
     );
 
     /// The same from unpacked words. See [`ScaledTile::multiply`].
@@ -197,33 +196,6 @@ impl<P: Products> Matmul<'_, Quantised<'_, P>> {
                 }
             }
         }
-    }
-}
-
-/// Prefetches two vectors for the two that are read `at`, so that reading a run of memory fetches all of a later one.
-#[inline(always)]
-pub(crate) fn prefetch_pair<S: Simd>(s: S, reading: Reading, at: *const Lanes) {
-    const PAIR: usize = 2 * size_of::<Lanes>();
-    const PAGE: usize = 4096;
-    const BLOCK: usize = PAGE_STREAMS * PAGE;
-    let ahead = match reading {
-        Reading::OneStream => at.wrapping_byte_add(FAR_BYTES),
-        // Each page of the next block in turn.
-        Reading::ManyStreams => at.map_addr(|at| {
-            let pair = at % BLOCK / PAIR;
-            (at / BLOCK + 1) * BLOCK + pair % PAGE_STREAMS * PAGE + pair / PAGE_STREAMS * PAIR
-        }),
-    };
-    s.prefetch_all(ahead, 2);
-}
-
-/// Prefetches for the `words` of 16 columns, if this `step` is the first in a pair of them.
-#[inline(always)]
-pub(super) fn prefetch_words<S: Simd, D: Decoder>(s: S, reading: Reading, words: &[Lanes], step: usize) {
-    if step * D::BITS % 16 < D::BITS {
-        // Loads and prefetches stay in the order of their addresses.
-        compiler_fence(Ordering::Acquire);
-        prefetch_pair(s, reading, words[step * D::BITS / 16 * 2..].as_ptr());
     }
 }
 

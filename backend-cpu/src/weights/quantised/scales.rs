@@ -1,6 +1,7 @@
 //! The header of a slab, and the f32 scales that every kernel widens it to.
 //!
-//! A header is made of entries, which have a value for each row of side 0 and then of side 1.
+//! A header is made of entries, which have a value for each row of side 0 and then of side 1. Only 8-bit floats
+//! alternate between the sides.
 //!
 //! - Integers have an entry for each segment, with the zero in its lowest byte and above it the first 24 bits of the
 //!   scale, which is more than f16 or bf16 has. In an f32 program the whole scale follows.
@@ -9,7 +10,7 @@
 
 use bytemuck::{Pod, Zeroable, cast, cast_ref, cast_slice, cast_slice_mut};
 use everyarch_backend_api::DType;
-use everyarch_backend_api::blocks::{BlockFormat, Codes, Factors};
+use everyarch_backend_api::blocks::{BlockFormat, Codes, Factors, e8m0};
 use half::f16;
 
 use super::{SLAB_COLUMNS, Slab};
@@ -104,7 +105,8 @@ impl Header {
     ) {
         let (scales, factors) = self.places(segment);
         if let Some(factor) = factor {
-            put(header, factors + copy, row, factor);
+            let in_pairs = self.factors == Some(Factors::E4m3);
+            put(header, factors + copy, if in_pairs { row % LANES * 2 + row / LANES } else { row }, factor);
         }
         match self.scale {
             _ if !segment.is_multiple_of(1 << self.block_shift) => {}
@@ -143,28 +145,31 @@ impl Header {
                 slab,
                 (first, out),
                 #[inline(always)]
-                |bytes| s.load_i8(cast_ref(bytes)),
+                |entry, side| s.load_i8(&cast_ref::<_, [_; 2]>(entry)[side]),
             ),
             (Factors::Integer16 | Factors::Integer32, _) => self.widen_factors::<S, 2>(
                 s,
                 slab,
                 (first, out),
                 #[inline(always)]
-                |bytes| s.load_i8(cast_ref(bytes)),
+                |entry, side| s.load_i8(&cast_ref::<_, [_; 2]>(entry)[side]),
             ),
             (Factors::E4m3, _) => self.widen_factors::<S, 1>(
                 s,
                 slab,
                 (first, out),
                 #[inline(always)]
-                |bytes| s.load_e4m3(bytes),
+                |entry, side| s.load_e4m3(cast_ref(entry), side),
             ),
             (Factors::E8m0, _) => self.widen_factors::<S, 1>(
                 s,
                 slab,
                 (first, out),
                 #[inline(always)]
-                |bytes| s.max_i32(s.shift_into_exponent(s.widen_u8(bytes)), s.splat(f32::MIN_POSITIVE / 2.0)),
+                |entry, side| {
+                    let powers = s.shift_into_exponent(s.widen_u8(&cast_ref::<_, [_; 2]>(entry)[side]));
+                    s.max_i32(powers, s.splat(e8m0(0)))
+                },
             ),
         }
     }
@@ -208,7 +213,7 @@ impl Header {
         s: S,
         slab: &Slab<'_>,
         (mut segment, mut rest): (usize, &mut [Scaling]),
-        value: impl Fn(&[u8; LANES]) -> S::Vector,
+        value: impl Fn(&Bytes, usize) -> S::Vector,
     ) {
         let (entries, block) = (cast_slice::<_, Bytes>(slab.header), 1 << self.block_shift);
         while !rest.is_empty() {
@@ -223,8 +228,8 @@ impl Header {
             }
             for (out, factors) in out.iter_mut().zip(entries[first_factor..].as_chunks::<COPIES>().0) {
                 for (copy, out) in [&mut out.scales, &mut out.offsets].into_iter().enumerate().take(COPIES) {
-                    for (side, bytes) in cast_ref::<_, [[u8; LANES]; 2]>(&factors[copy]).iter().enumerate() {
-                        out[side] = s.lanes(s.mul(value(bytes), s.load(&scales[copy][side])));
+                    for (side, out) in out.iter_mut().enumerate() {
+                        *out = s.lanes(s.mul(value(&factors[copy], side), s.load(&scales[copy][side])));
                     }
                 }
             }

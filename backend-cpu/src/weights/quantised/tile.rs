@@ -2,58 +2,21 @@
 
 use super::QuantisedLayout;
 use super::codes::Decoder;
-use super::product::{Products, prefetch_pair};
+use super::prefetch::Prefetcher;
+use super::product::Products;
 use super::scales::Scaling;
 use crate::host::Reading;
-use crate::simd::{LANES, Lanes, Simd};
+use crate::simd::{Lanes, Simd};
 
 /// The operands of `totals[side][row][lane] += Σ scale * Σ left[row][term] * (code - zero)`, in one slab.
 pub(super) struct ScaledTile<'a, L> {
     pub(super) layout: &'a QuantisedLayout,
-    /// For each segment any summary of each row, and then for every 16 terms those of each row. It may go on.
+    /// For each segment any summary of each row, and after them for every 16 terms those of each row. It may go on.
     pub(super) left: &'a [L],
     /// The words, packed or unpacked.
     pub(super) right: &'a [Lanes],
     pub(super) scalings: &'a [Scaling],
     pub(super) totals: &'a mut [Lanes],
-}
-
-impl<'a, L> ScaledTile<'a, L> {
-    /// Each segment's scaling, summaries, terms and words, where 16 columns take `width` vectors.
-    #[inline(always)]
-    pub(super) fn segments<const ROWS: usize>(&self, summary: usize, width: usize) -> Segments<'a, L, ROWS> {
-        let (left, vectors) = (self.left.as_chunks().0, self.layout.segment / LANES);
-        Segments { scalings: self.scalings, left, right: self.right, summary, width, vectors }
-    }
-}
-
-/// One segment of a tile's operands.
-pub(super) struct Segment<'a, L, const ROWS: usize> {
-    pub(super) scaling: &'a Scaling,
-    pub(super) summaries: &'a [[L; ROWS]],
-    pub(super) left: &'a [[L; ROWS]],
-    pub(super) words: &'a [Lanes],
-}
-
-pub(super) struct Segments<'a, L, const ROWS: usize> {
-    scalings: &'a [Scaling],
-    left: &'a [[L; ROWS]],
-    right: &'a [Lanes],
-    summary: usize,
-    width: usize,
-    vectors: usize,
-}
-
-impl<'a, L, const ROWS: usize> Iterator for Segments<'a, L, ROWS> {
-    type Item = Segment<'a, L, ROWS>;
-
-    #[inline(always)]
-    fn next(&mut self) -> Option<Self::Item> {
-        let scaling = self.scalings.split_off_first()?;
-        let vectors = self.vectors.min(self.right.len() / self.width);
-        let (summaries, left) = self.left.split_off(..self.summary + vectors)?.split_at(self.summary);
-        Some(Segment { scaling, summaries, left, words: self.right.split_off(..vectors * self.width)? })
-    }
 }
 
 /// Calls `$kernel` with a tile's height and the sides whose sums fit in registers together, up to `$most` rows.
@@ -131,16 +94,15 @@ impl<L> PackedTile<'_, L> {
         s: S,
     ) {
         let Self { layout, left, slab_left, panel, reading, .. } = *self;
-        prefetch_pair(s, reading, panel.as_ptr());
+        let mut before = 0;
         for index in 0..layout.slabs {
             let slab = layout.slab(panel, index);
-            for pair in slab.header.chunks(2) {
-                prefetch_pair(s, reading, pair.as_ptr());
-            }
+            let ahead = Prefetcher::new::<S, D>(s, reading, layout, (&slab, before));
+            before = if before + 1 == layout.span { 0 } else { before + 1 };
             let (left, scalings) =
                 (&left[index * slab_left * ROWS..], layout.header.widen(s, &slab, self.scalings));
             let mut tile = ScaledTile { layout, left, right: slab.words, scalings, totals: self.totals };
-            P::add_packed::<S, D, ROWS, SIDES>(s, &mut tile, reading);
+            P::add_packed::<S, D, ROWS, SIDES>(s, &mut tile, ahead);
         }
     }
 }
