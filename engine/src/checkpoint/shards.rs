@@ -75,7 +75,7 @@ impl Container {
         match format {
             LoadFormat::Safetensors => &[Self::Safetensors],
             LoadFormat::Pt => &[Self::Torch],
-            LoadFormat::Auto | LoadFormat::Dummy => &[Self::Safetensors, Self::Torch],
+            LoadFormat::Auto | LoadFormat::Dummy | LoadFormat::Gguf => &[Self::Safetensors, Self::Torch],
         }
     }
 
@@ -126,7 +126,7 @@ fn tensors_in(path: &Path) -> Result<Vec<Tensor>> {
     if is_safetensors(path) { safetensors_header::read(&shard) } else { torch::read(&shard) }
 }
 
-/// Whether any weights have reached `source`'s folder.
+/// Whether any weights have reached `source`'s folder. GGUF files do not count.
 pub(super) fn are_present(source: &Source) -> bool {
     let is_usual = |name: &str| {
         Container::allowed_by(LoadFormat::Auto).iter().any(|container| container.names().contains(&name))
@@ -189,7 +189,7 @@ fn choose(source: &Source, allowed: &[Container]) -> Result<Files> {
     let names: Vec<_> = allowed.iter().flat_map(|container| container.names()).collect();
     let help = match allowed {
         [_] => "leave --load-format out, so that either format will do",
-        _ => "use a safetensors or .bin checkpoint (not .gguf), or random weights with --load-format dummy",
+        _ => "add :Q4_K_M or another type for GGUF files, or use random weights with --load-format dummy",
     };
     let message = format!("{} has no {}", source.folder().display(), names.join(" or "));
     Err(Error::new(ErrorKind::Weights, message).help(help))

@@ -3,6 +3,7 @@
 //! thread.
 
 mod decoder;
+mod gguf;
 mod grammar;
 mod reply;
 mod sentencepiece;

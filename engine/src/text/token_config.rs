@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::tokenizer::Format;
-use super::{Error, read, read_object, sentencepiece};
+use super::{Error, gguf, read, read_object, sentencepiece};
 
 /// The keys that name special tokens, in the order in which transformers gives new ones their ids.
 const ROLES: [&str; 7] =
@@ -119,7 +119,7 @@ impl Class {
             }
             Format::Json | Format::SentencePiece => true,
             Format::VocabAndMerges => self.is_byte_level(),
-            Format::Tekken | Format::Tiktoken => false,
+            Format::Tekken | Format::Tiktoken | Format::Gguf => false,
         })
     }
 
@@ -166,10 +166,18 @@ impl TokenConfig {
     const FILE: &str = "tokenizer_config.json";
 
     pub(super) fn read(folder: &Path) -> Result<Self, Error> {
+        let found = Format::find(folder);
+        if let Some((Format::Gguf, path)) = found {
+            return Ok(Self {
+                fields: gguf::config(&path)?,
+                folder: path,
+                class: Class::Generic,
+                is_older_mistral: false,
+            });
+        }
         let mut fields = read_object(&folder.join(Self::FILE))?;
         let model = read_object(&folder.join("config.json"))?;
         let mut class = Class::of(&model, &fields);
-        let found = Format::find(folder);
         if let Some((format, path)) = &found
             && !class.reads(*format, path)?
         {

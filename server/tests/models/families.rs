@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::path::Path;
 
 use everyarch_engine::{
     Backend, Checkpoint, CheckpointOptions, DType, EngineOptions, KvFormat, Quantization,
@@ -13,6 +14,7 @@ use serde_json::Value;
 
 use crate::agreement::{Errors, Spread};
 use crate::comparison::{request, run_on_tuned_kernels};
+use crate::gguf::{self, Gap};
 use crate::recipe::Tensor;
 use crate::{device, devices, start};
 
@@ -26,7 +28,10 @@ struct Case {
     /// Its sizes are ones that a device may have no tuned kernels for.
     #[serde(default)]
     odd: bool,
+    #[serde(default)]
     tensors: BTreeMap<String, Tensor>,
+    /// In place of those, the large tensors of a GGUF file, which has a config of its own.
+    gguf: Option<BTreeMap<String, Gap>>,
     requests: Vec<Forced>,
     /// Of each request's tokens but the first.
     logprobs: Vec<f64>,
@@ -56,17 +61,24 @@ fn cases() -> impl Iterator<Item = Case> {
 
 impl Case {
     fn is_packed(&self) -> bool {
-        self.config.get("quantization_config").is_some()
+        self.config.get("quantization_config").is_some() || self.gguf.is_some()
+    }
+
+    fn save(&self, folder: &Path) {
+        if let Some(gaps) = &self.gguf {
+            return fs::write(folder.join("model.gguf"), gguf::file(&self.name, gaps.values())).unwrap();
+        }
+        let views = self.tensors.iter().map(|(name, Tensor { dtype, shape, bytes })| {
+            (name, TensorView::new(*dtype, shape.clone(), bytes).unwrap())
+        });
+        safetensors::serialize_to_file(views, None, &folder.join("model.safetensors")).unwrap();
+        fs::write(folder.join("config.json"), self.config.to_string()).unwrap();
     }
 
     /// The engine's logprobs, and the format that it ran in.
     fn run(&self, backend: Box<dyn Backend>, set: impl FnOnce(&mut EngineOptions)) -> (Vec<f64>, DType) {
         let folder = tempfile::tempdir().unwrap();
-        let views = self.tensors.iter().map(|(name, Tensor { dtype, shape, bytes })| {
-            (name, TensorView::new(*dtype, shape.clone(), bytes).unwrap())
-        });
-        safetensors::serialize_to_file(views, None, &folder.path().join("model.safetensors")).unwrap();
-        fs::write(folder.path().join("config.json"), self.config.to_string()).unwrap();
+        self.save(folder.path());
         let checkpoint =
             Checkpoint::open(folder.path().to_str().unwrap(), &CheckpointOptions::default()).unwrap();
         let engine = start(backend, &checkpoint, |options| {

@@ -9,6 +9,7 @@ mod agreement;
 mod batching;
 mod comparison;
 mod families;
+mod gguf;
 mod overflow;
 mod random;
 #[path = "../workloads/recipe.rs"]

@@ -6,9 +6,11 @@
 //!                     refs/REVISION           a commit
 //!                     .no_exist/COMMIT/FILE   the commit has no such file
 //!                     .verified/HASH          ours alone: when the blob last matched its hash
+//!                     .starts/COMMIT/FILE     ours alone: the first bytes of a file that is not here yet
 //! .locks/models--OWNER--NAME/HASH.lock        held while a blob is written
 //! ```
 
+use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::unix::fs::{MetadataExt, symlink};
@@ -50,6 +52,26 @@ impl Cache {
 
     pub(super) fn blob(&self, name: &str) -> PathBuf {
         self.folder.join("blobs").join(name)
+    }
+
+    pub(super) fn start(&self, commit: &str, file: &str) -> PathBuf {
+        self.folder.join(".starts").join(commit).join(file)
+    }
+
+    /// The files of a commit that are here, whole or in part, at its top or in a folder there.
+    pub(super) fn files(&self, commit: &str) -> BTreeSet<String> {
+        let names = |folder: &Path| {
+            let entries = folder.read_dir().into_iter().flatten().flatten();
+            Vec::from_iter(entries.filter_map(|entry| entry.file_name().into_string().ok()))
+        };
+        let mut files = BTreeSet::new();
+        for top in [self.snapshot(commit), self.start(commit, "")] {
+            for name in names(&top) {
+                files.extend(names(&top.join(&name)).iter().map(|inner| format!("{name}/{inner}")));
+                files.extend(top.join(&name).is_file().then_some(name));
+            }
+        }
+        files
     }
 
     fn absence(&self, commit: &str, file: &str) -> PathBuf {

@@ -7,8 +7,10 @@ mod download;
 mod hash;
 mod retry;
 mod settings;
+mod start;
 
 use std::collections::BTreeSet;
+use std::io::Read;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::{panic, thread};
@@ -44,8 +46,7 @@ pub(super) struct Repository {
 }
 
 impl Repository {
-    /// Finds the revision's commit, and makes sure that its file `first` is cached.
-    pub(super) fn open(name: &str, first: &str, options: &CheckpointOptions) -> Result<Self> {
+    fn new(name: &str, options: &CheckpointOptions) -> Result<Self> {
         let revision = options.revision.clone().unwrap_or_else(|| "main".into());
         if !revision.split('/').all(is_word) {
             let message = format!("the revision {revision:?} is not the name of a branch, a tag or a commit");
@@ -53,8 +54,12 @@ impl Repository {
         }
         let cache = Cache::new(options.download_dir.clone().unwrap_or_else(settings::cache_folder), name);
         let progress = options.progress && !settings::hides_progress();
-        let mut this = Self { name: name.into(), revision, cache, progress, client: OnceLock::new() };
+        Ok(Self { name: name.into(), revision, cache, progress, client: OnceLock::new() })
+    }
 
+    /// Finds the revision's commit, and makes sure that its file `first` is cached.
+    pub(super) fn open(name: &str, first: &str, options: &CheckpointOptions) -> Result<Self> {
+        let mut this = Self::new(name, options)?;
         if let Some(commit) = this.cache.commit(&this.revision)
             && this.cache.snapshot(&commit).join(first).exists()
         {
@@ -63,10 +68,48 @@ impl Repository {
         }
         let remote = this.look_up(first, Patience::Retry)?.ok_or_else(|| this.not_found(first))?;
         this.download(first, &remote)?;
-        this.cache
-            .set_commit(&this.revision, &remote.commit)
-            .map_err(|error| this.explain(first, error.into()))?;
-        Ok(Self { revision: remote.commit, ..this })
+        this.at(remote.commit, first)
+    }
+
+    /// Finds the revision's commit, and the file to `choose` from all of its files. The hub is not asked if the
+    /// file `is_among` those that are cached.
+    pub(super) fn open_one_of(
+        name: &str,
+        is_among: impl Fn(&BTreeSet<String>) -> bool,
+        choose: impl Fn(&BTreeSet<String>) -> Result<String>,
+        options: &CheckpointOptions,
+    ) -> Result<(Self, String)> {
+        let this = Self::new(name, options)?;
+        if let Some(commit) = this.cache.commit(&this.revision) {
+            let cached = this.cache.files(&commit);
+            if (is_among(&cached) || settings::is_offline())
+                && let Ok(file) = choose(&cached)
+            {
+                return Ok((Self { revision: commit, ..this }, file));
+            }
+        }
+        let file = this.inside(&choose(&this.tree()?)?)?;
+        let remote = this.look_up(&file, Patience::Retry)?.ok_or_else(|| this.not_found(&file))?;
+        Ok((this.at(remote.commit, &file)?, file))
+    }
+
+    /// Records the commit that the hub gave for the revision, when asked for `file`.
+    fn at(self, commit: String, file: &str) -> Result<Self> {
+        self.cache.set_commit(&self.revision, &commit).map_err(|error| self.explain(file, error.into()))?;
+        Ok(Self { revision: commit, ..self })
+    }
+
+    /// A file that has as many of the first bytes of `file` as `read` takes. No hash vouches for them.
+    pub(super) fn fetch_start(&self, file: &str, read: impl Fn(&mut dyn Read) + Sync) -> Result<PathBuf> {
+        let file = &self.inside(file)?;
+        let path = self.cache.start(&self.revision, file);
+        if !path.exists() {
+            self.ask(file, |client| {
+                let bytes = start::fetch(client, &self.revision, file, &read)?;
+                Ok(everyarch_atomic_file::write(&path, &bytes)?)
+            })?;
+        }
+        Ok(path)
     }
 
     /// The cache's folder for this commit.
@@ -118,8 +161,12 @@ impl Repository {
 
     /// The files at the top of this commit.
     pub(super) fn list(&self) -> Result<BTreeSet<String>> {
+        Ok(self.tree()?.into_iter().filter(|path| !path.contains('/')).collect())
+    }
+
+    fn tree(&self) -> Result<BTreeSet<String>> {
         let tree = self.ask("list of files", |client| client.list(&self.revision, Patience::Retry))?;
-        Ok(tree.into_keys().filter(|path| !path.contains('/')).collect())
+        Ok(tree.into_keys().collect())
     }
 
     /// `file` in its plain form. Its name comes from the hub or an index, and becomes a path in the cache.
@@ -199,7 +246,9 @@ impl Repository {
         let Self { name, revision, .. } = self;
         let message =
             format!("{name} is not a folder here, and the hub has no {file} for it at revision {revision}");
-        Error::new(ErrorKind::Weights, message).help("check the path, or the model's name and --revision")
+        Error::new(ErrorKind::Weights, message).help(
+            "check the path, or the model's name and --revision; for GGUF files, add a type such as :Q4_K_M",
+        )
     }
 
     fn explain(&self, file: &str, failure: Failure) -> Error {

@@ -12,7 +12,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use prost::Message;
 use serde_json::json;
 
-use self::proto::{Algorithm, Kind, Model, Piece, Settings};
+use self::proto::{Algorithm, Model, Settings};
+pub(super) use self::proto::{Kind, Piece};
 use super::Error;
 use super::token_config::{AddedToken, Class, TokenConfig};
 use super::tokenizer::definition::{
@@ -41,6 +42,16 @@ pub(super) fn read(path: &Path, config: &TokenConfig) -> Result<Definition, Erro
     };
     this.pieces = Some(model.pieces.iter().filter(is_added).map(token).collect());
     Ok(this)
+}
+
+/// The tokenizer of a BPE model of which only the pieces are known. The error is what is wrong with them.
+pub(super) fn from_pieces(pieces: Vec<Piece>, has_prefix: bool, legacy: bool) -> Result<Definition, String> {
+    let mut model = Model::default();
+    model.trainer.set_algorithm(Algorithm::Bpe);
+    model.trainer.byte_fallback = pieces.iter().any(|piece| piece.kind() == Kind::Byte);
+    (model.normalizer.add_dummy_prefix, model.normalizer.remove_extra_whitespaces) = (has_prefix, false);
+    model.pieces = pieces;
+    fault(&model).map_or_else(|| Ok(with_own_settings(&model, legacy)), Err)
 }
 
 /// The special tokens that a model names. [`read`] reports a damaged file.

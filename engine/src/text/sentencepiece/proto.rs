@@ -17,18 +17,18 @@ pub(super) struct Settings {
     pub(super) trainer: Trainer,
 }
 
-#[derive(prost::Message)]
-pub(super) struct Piece {
+#[derive(Clone, prost::Message)]
+pub(in crate::text) struct Piece {
     #[prost(string, required, tag = "1")]
-    pub(super) text: String,
+    pub(in crate::text) text: String,
     #[prost(float, required, tag = "2")]
-    pub(super) score: f32,
+    pub(in crate::text) score: f32,
     #[prost(enumeration = "Kind", optional, tag = "3", default = "Normal")]
-    pub(super) kind: Option<i32>,
+    pub(in crate::text) kind: Option<i32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
-pub(super) enum Kind {
+pub(in crate::text) enum Kind {
     Normal = 1,
     Unknown = 2,
     Control = 3,

@@ -22,7 +22,8 @@ pub use messages::ContentFormat;
 pub use prompt::Prompt;
 
 use super::token_config::TokenConfig;
-use super::{Error, ThinkingFormat, ToolFormat, read, read_if_present, read_object};
+use super::tokenizer::Format;
+use super::{Error, ThinkingFormat, ToolFormat, gguf, read, read_if_present, read_object};
 use calls::CallReading;
 use python::is_space;
 use reading::Reading;
@@ -114,7 +115,11 @@ impl Variant {
 impl ChatTemplate {
     /// A checkpoint's own template, if it has one: `chat_template.jinja`, or else the one in
     /// `tokenizer_config.json`, or else its processor's. Where it has a `tool_use` beside it, that serves requests with tools.
+    /// Here and below, `folder` may also be a GGUF file.
     pub fn open(folder: &Path) -> Result<Option<Self>, Error> {
+        if let Some((Format::Gguf, path)) = Format::find(folder) {
+            return Self::from_config(&gguf::config(&path)?, &path, folder);
+        }
         let path = folder.join("chat_template.jinja");
         if let Some(source) = read_if_present(&path)? {
             let tools_path = folder.join("additional_chat_templates/tool_use.jinja");
@@ -123,14 +128,11 @@ impl ChatTemplate {
             return Self::compile((&source, &path), tool_use, folder).map(Some);
         }
         let files = ["tokenizer_config.json", "processor_config.json", "chat_template.json"];
-        files
-            .into_iter()
-            .find_map(|name| Self::from_config(&folder.join(name), folder).transpose())
-            .transpose()
+        let from_file = |path: &Path| Self::from_config(&read_object(path)?, path, folder);
+        files.into_iter().find_map(|name| from_file(&folder.join(name)).transpose()).transpose()
     }
 
-    fn from_config(path: &Path, folder: &Path) -> Result<Option<Self>, Error> {
-        let config = read_object(path)?;
+    fn from_config(config: &Map<String, Value>, path: &Path, folder: &Path) -> Result<Option<Self>, Error> {
         let named = |name: &str| {
             let source = match config.get("chat_template")? {
                 Value::Array(list) => &list.iter().find(|entry| entry["name"] == name)?["template"],

@@ -10,11 +10,12 @@ use tokenizers::{Encoding, Model as _, ModelWrapper, PostProcessor, PostProcesso
 
 use super::{Format, MERGES, tiktoken};
 use crate::text::token_config::{AddedToken, Class, ListedToken, TokenConfig};
-use crate::text::{Error, read, sentencepiece};
+use crate::text::{Error, gguf, read, sentencepiece};
 
-const QWEN2_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const QWEN3_5_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const TEKKEN_WORDS: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+pub(in crate::text) const LLAMA3_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+pub(in crate::text) const QWEN2_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+pub(in crate::text) const QWEN3_5_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+pub(in crate::text) const TEKKEN_WORDS: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 #[derive(Deserialize)]
 pub(in crate::text) struct Definition<M = Model> {
@@ -88,15 +89,19 @@ impl TryFrom<SavedMerge> for Merge {
     fn try_from(saved: SavedMerge) -> Result<Self, String> {
         match saved {
             SavedMerge::Pair(pair) => Ok(Self(pair)),
-            SavedMerge::Line(line) => match line.split_once(' ') {
-                Some((left, right)) if !right.contains(' ') => Ok(Self([left.into(), right.into()])),
-                _ => Err(format!("the merge {line:.80?} is not two tokens with a space between them")),
-            },
+            SavedMerge::Line(line) => Self::from_line(&line),
         }
     }
 }
 
 impl Merge {
+    pub(in crate::text) fn from_line(line: &str) -> Result<Self, String> {
+        match line.split_once(' ') {
+            Some((left, right)) if !right.contains(' ') => Ok(Self([left.into(), right.into()])),
+            _ => Err(format!("the merge {line:.80?} is not two tokens with a space between them")),
+        }
+    }
+
     /// Each way to make `token` of two others that `is_token`.
     pub(in crate::text) fn all_into(
         token: &str,
@@ -164,8 +169,10 @@ impl Definition {
         }
     }
 
-    pub(super) fn read(format: Format, path: &Path, config: &TokenConfig) -> Result<Self, Error> {
+    /// None for a GGUF file that has no vocabulary.
+    pub(super) fn read(format: Format, path: &Path, config: &TokenConfig) -> Result<Option<Self>, Error> {
         let mut this = match format {
+            Format::Gguf => return gguf::read(path),
             Format::Json => Self::from_json(path)?,
             Format::SentencePiece => sentencepiece::read(path, config)?,
             Format::Tiktoken => tiktoken::read(path, config)?,
@@ -174,7 +181,7 @@ impl Definition {
         };
         this.apply_class(config)?;
         this.fix_mistral_regex(config)?;
-        Ok(this)
+        Ok(Some(this))
     }
 
     /// Truncation and padding are not read: fine-tuning scripts save them by accident.
@@ -211,7 +218,7 @@ impl Definition {
         let lines = merges.split(['\n', '\r']).map(|line| line.trim_ascii()).zip(1..);
         let merges = lines.filter(|(line, _)| !line.is_empty() && !line.starts_with("#version")).map(
             |(line, number)| {
-                Merge::try_from(SavedMerge::Line(line.into()))
+                Merge::from_line(line)
                     .map_err(|reason| Error::damaged(&path, format_args!("line {number}: {reason}")))
             },
         );
@@ -273,7 +280,7 @@ impl Definition {
     }
 
     /// Words are cut by `pattern`, or else by GPT-2's, and spelled in bytes.
-    pub(super) fn use_byte_level(&mut self, pattern: Option<&str>, add_prefix_space: bool) {
+    pub(in crate::text) fn use_byte_level(&mut self, pattern: Option<&str>, add_prefix_space: bool) {
         self.decoder = json!({
             "type": "ByteLevel", "add_prefix_space": add_prefix_space, "trim_offsets": false, "use_regex": pattern.is_none(),
         });

@@ -28,6 +28,7 @@ use self::span::Span;
 use super::token_config::{Class, TokenConfig};
 use super::vocabulary::Vocabulary;
 use super::{Decoder, Error};
+use crate::checkpoint::gguf;
 
 const MERGES: &str = "merges.txt";
 /// Places in a text are kept in 32 bits, and normalizing can make it 11 times as long.
@@ -41,11 +42,15 @@ pub(super) enum Format {
     SentencePiece,
     Tiktoken,
     VocabAndMerges,
+    Gguf,
 }
 
 impl Format {
-    /// The file of `folder` that counts.
+    /// The file of `folder` that counts, or `folder` itself if it is a GGUF file.
     pub(super) fn find(folder: &Path) -> Option<(Self, PathBuf)> {
+        if gguf::is_file(folder) {
+            return Some((Self::Gguf, folder.into()));
+        }
         let files = [
             (Self::Json, "tokenizer.json"),
             (Self::Tekken, "tekken.json"),
@@ -98,11 +103,11 @@ impl fmt::Debug for Tokenizer {
 
 impl Tokenizer {
     /// Reads the first of `tokenizer.json`, `tekken.json`, `tokenizer.model` and `vocab.json` that a
-    /// folder has, if any, and the files that go with it.
+    /// folder has, if any, and the files that go with it. `folder` may also be a GGUF file.
     pub fn open(folder: &Path) -> Result<Option<Self>, Error> {
         let Some((format, path)) = Format::find(folder) else { return Ok(None) };
         let config = TokenConfig::read(folder)?;
-        let definition = Definition::read(format, &path, &config)?;
+        let Some(definition) = Definition::read(format, &path, &config)? else { return Ok(None) };
         let added = AddedTokens::new(&definition, &config)?;
         let frame = match format == Format::Json && config.class != Class::CodeLlama {
             true => definition.frame().map_err(|error| Error::damaged(&path, error))?,

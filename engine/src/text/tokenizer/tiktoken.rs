@@ -10,13 +10,11 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use everyarch_backend_api::TokenId;
 use serde::Deserialize;
 
-use super::definition::{BpeDefinition, Definition, Merge, Model};
+use super::definition::{BpeDefinition, Definition, LLAMA3_WORDS, Merge, Model};
 use crate::text::token_config::{AddedToken, ListedToken, TokenConfig};
 use crate::text::vocabulary::byte_level_character;
 use crate::text::{self, Error};
 
-/// The file names no pattern, and transformers takes Llama 3's.
-const LLAMA3_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 /// By id, those of a `tekken.json` that lists none, as Mistral NeMo's does.
 const FIRST_TEKKEN_SPECIALS: &str = "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] \
     [TOOL_RESULTS] [/TOOL_RESULTS] [TOOL_CALLS] [IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] \
@@ -36,6 +34,7 @@ pub(super) fn read(path: &Path, config: &TokenConfig) -> Result<Definition, Erro
         entry(line)
             .ok_or_else(|| Error::damaged(path, format_args!("line {number} is not base64 and a rank")))
     });
+    // The file names no pattern, and transformers takes Llama 3's.
     let mut this = definition(entries.collect::<Result<_, _>>()?, LLAMA3_WORDS, path)?;
     let (added, first) = (config.added_tokens(&[])?, this.model.size());
     let end = added.last_key_value().map_or(0, |(&id, _)| id.saturating_add(1));

@@ -54,7 +54,7 @@ pub(super) struct State {
 }
 
 fn is_lfs(name: &str) -> bool {
-    name.ends_with(".safetensors") || name.ends_with(".bin")
+    [".safetensors", ".bin", ".gguf"].iter().any(|ending| name.ends_with(ending))
 }
 
 impl State {
@@ -142,7 +142,9 @@ fn answer(mut stream: &TcpStream, to_store: bool, state: &Mutex<State>) -> io::R
     let head: Vec<_> =
         BufReader::new(stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
     let [method, target, _] = head[0].split(' ').collect::<Vec<_>>()[..] else { panic!("{head:?}") };
-    let name = target.rsplit('/').next().unwrap();
+    let path = ["/signed/", "/resolve-cache/"].iter().find_map(|before| Some(target.split_once(before)?.1));
+    let path = path.or_else(|| Some(target.split_once("/resolve/")?.1.split_once('/')?.1));
+    let name = path.unwrap_or_else(|| target.rsplit('/').next().unwrap());
     let offset =
         head.iter().find_map(|line| line.strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok());
     let request = Request {

@@ -4,6 +4,7 @@
 //! binary again, asked for the same test, in which [`Hub::start`] loads the model and exits.
 
 mod cache;
+mod gguf;
 mod mock;
 mod network;
 
@@ -24,6 +25,8 @@ use crate::folder::Folder;
 const CHILD: &str = "EVERYARCH_TEST_HUB_CHILD";
 /// Names the part of the model that the child is to open, if not all of it.
 const ONLY: &str = "EVERYARCH_TEST_HUB_ONLY";
+/// What follows the model's name.
+const ENDING: &str = "EVERYARCH_TEST_HUB_ENDING";
 const WEIGHTS: &str = "model.safetensors";
 const GET_WEIGHTS: &str = "GET model.safetensors";
 
@@ -39,10 +42,11 @@ impl Hub {
             drop(model);
             tracing_subscriber::fmt().init();
             let options = CheckpointOptions::default();
+            let name = format!("maker/tiny{}", env::var(ENDING).unwrap_or_default());
             let outcome = match env::var(ONLY).as_deref() {
-                Ok("tokenizer") => Checkpoint::tokenizer_folder("maker/tiny", &options).map(drop),
-                Ok("config") => Checkpoint::open_config("maker/tiny", &options).map(drop),
-                _ => Checkpoint::open("maker/tiny", &options).and_then(|checkpoint| {
+                Ok("tokenizer") => Checkpoint::tokenizer_folder(&name, &options).map(drop),
+                Ok("config") => Checkpoint::open_config(&name, &options).map(drop),
+                _ => Checkpoint::open(&name, &options).and_then(|checkpoint| {
                     Engine::start(Device::new().boxed(), &checkpoint, &EngineOptions::default()).map(drop)
                 }),
             };
