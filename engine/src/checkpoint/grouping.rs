@@ -3,6 +3,7 @@
 //! With act-order any column can be in any group, and a rank that holds a range of columns has a
 //! different number from each.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use everyarch_backend_api::{GROUP_ALIGNMENT, NO_COLUMN, Packing};
@@ -24,6 +25,17 @@ impl Grouping {
     pub(crate) fn in_order(bits: usize, columns: usize, size: usize) -> Self {
         let ids = (0..columns).map(|column| (column / size) as u32).collect();
         Self { bits, groups: columns.div_ceil(size), ids }
+    }
+
+    /// The wider codes of the two, in groups that each lie within one of either's.
+    pub(super) fn cover(&self, other: &Self) -> Self {
+        let mut numbers = HashMap::new();
+        let number = |pair| {
+            let next = numbers.len() as u32;
+            *numbers.entry(pair).or_insert(next)
+        };
+        let ids = self.ids.iter().zip(other.ids.iter()).map(number).collect();
+        Self { bits: self.bits.max(other.bits), groups: numbers.len(), ids }
     }
 
     /// The picked columns of each group that has any.
@@ -65,6 +77,6 @@ impl Grouping {
     }
 }
 
-fn gcd(a: usize, b: usize) -> usize {
+pub(super) fn gcd(a: usize, b: usize) -> usize {
     if b == 0 { a } else { gcd(b, a % b) }
 }

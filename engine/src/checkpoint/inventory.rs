@@ -1,20 +1,21 @@
-//! Which modules of a checkpoint are packed, and how: from its tensors, or as its config leads one to expect.
+//! Which modules of a checkpoint are quantised, and how: from its tensors, or as its config leads one to expect.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::sync::Arc;
+use std::collections::BTreeSet;
 
 use everyarch_backend_api::{Error, ErrorKind, Result};
 
+use super::contents::{Contents, Quantised, Rewrite};
 use super::names::{self, EMBEDDING, HEAD};
-use super::packed::PackedMatrix;
-use super::quantization::PackedFormat;
+use super::recipe::without_weight;
 use super::tensor::Tensor;
-use super::{Grouping, JsonFile, LoadFormat, Part, Role, Source, shards, view};
+use super::{
+    Fused, JsonFile, LoadFormat, Part, Role, Settings, Source, Storage, block_formats, shards, view,
+};
 
 /// What a program depends on that only the tensors can tell.
 pub(crate) trait Inventory {
-    /// How a module's matrix of this shape is packed, or `None` if it is dense.
-    fn grouping(&self, module: &str, shape: [usize; 2]) -> Result<Option<Grouping>>;
+    /// How the whole of the matrix that `part` is cut from is stored.
+    fn storage(&self, part: &Part) -> Result<Storage>;
 
     /// The modules that hold the embedding table and the output matrix. They are the same if tied.
     fn tables(&self) -> [&'static str; 2];
@@ -28,21 +29,13 @@ pub(crate) trait Inventory {
 
 /// What a config leads one to expect. It sizes a model before its download, and shapes dummy weights.
 pub(crate) struct Expected<'a> {
-    pub(crate) format: Option<&'a PackedFormat>,
+    pub(crate) settings: Option<&'a Settings>,
     pub(crate) tied: bool,
 }
 
 impl Inventory for Expected<'_> {
-    fn grouping(&self, module: &str, [_, columns]: [usize; 2]) -> Result<Option<Grouping>> {
-        let is_table = module == EMBEDDING || module == HEAD;
-        let format = self.format.filter(|format| !is_table || (module == HEAD && format.packs_head));
-        Ok(format.filter(|format| !format.exclusions.contain(module)).map(|format| {
-            let mut grouping = Grouping::in_order(format.bits, columns, format.group.unwrap_or(columns));
-            if format.act_order {
-                shuffle(Arc::make_mut(&mut grouping.ids));
-            }
-            grouping
-        }))
+    fn storage(&self, part: &Part) -> Result<Storage> {
+        Ok(self.settings.map_or(Storage::Dense, |settings| settings.storage(&part.module, part.shape[1])))
     }
 
     fn tables(&self) -> [&'static str; 2] {
@@ -58,29 +51,30 @@ impl Inventory for Expected<'_> {
     }
 }
 
-/// Scatters groups as act-order does, and alike for stacked modules. The generator is Knuth's for MMIX.
-fn shuffle(ids: &mut [u32]) {
-    let mut state = 0u64;
-    for last in (1..ids.len()).rev() {
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        ids.swap(last, (((state >> 32) * (last as u64 + 1)) >> 32) as usize);
-    }
-}
-
-/// A tensor or a packed module that has the shape wanted of it.
+/// A tensor or a quantised module that has the shape wanted of it.
 pub(super) enum Found {
     Dense(Tensor),
-    Packed(Arc<PackedMatrix>),
+    Quantised(Quantised, Spacing),
+}
+
+/// Where a matrix's rows are among those of the module that holds it.
+#[derive(Clone, Copy)]
+pub(super) struct Spacing {
+    pub(super) first: usize,
+    pub(super) step: usize,
 }
 
 /// The tensors in a checkpoint's files.
 pub(crate) struct Stored {
     checkpoint: String,
-    /// By name.
-    dense: BTreeMap<String, Tensor>,
-    /// By module.
-    packed: BTreeMap<String, Arc<PackedMatrix>>,
+    contents: Contents,
     tables: [&'static str; 2],
+}
+
+impl std::fmt::Debug for Stored {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.debug_struct("Stored").field("checkpoint", &self.checkpoint).finish_non_exhaustive()
+    }
 }
 
 impl Stored {
@@ -90,50 +84,65 @@ impl Stored {
         source: &Source,
         load_format: LoadFormat,
         config: &JsonFile,
-        Expected { format, tied }: Expected<'_>,
+        Expected { settings, tied }: Expected<'_>,
     ) -> Result<Self> {
-        let mut dense = names::language_model(shards::open(source, load_format, config)?);
-        let modules: Vec<String> =
-            dense.keys().filter_map(|name| Some(name.strip_suffix(".qweight")?.into())).collect();
-        let (mut packed, mut groupings) = (BTreeMap::new(), HashSet::<Grouping>::new());
-        for module in modules {
-            let format = format.ok_or_else(|| {
-                Error::new(
-                    ErrorKind::Weights,
-                    format!("{checkpoint} has {module}.qweight, but no quantisation settings"),
-                )
-                .help("add the model's quantize_config.json, or quantization_config in config.json")
-            })?;
-            let take = |suffix: &str| dense.remove(&format!("{module}.{suffix}"));
-            let mut matrix = PackedMatrix::new(&module, format, take)?;
-            // A list for each of a large model's experts would take hundreds of megabytes.
-            match groupings.get(&matrix.grouping) {
-                Some(earlier) => matrix.grouping = earlier.clone(),
-                None => _ = groupings.insert(matrix.grouping.clone()),
-            }
-            packed.insert(module, Arc::new(matrix));
-        }
+        let tensors = names::language_model(shards::open(source, load_format, config)?);
+        Self::new(checkpoint, Contents::of(checkpoint, tensors, settings)?, tied)
+    }
 
+    /// `tied` is what the config says of the embedding table and the head.
+    pub(super) fn new(checkpoint: &str, mut contents: Contents, tied: bool) -> Result<Self> {
+        let Contents { dense, quantised, .. } = &mut contents;
         let [embedding, head] = [EMBEDDING, HEAD].map(|module| format!("{module}.weight"));
         // As in transformers, two tables that differ are both used, whatever the config says.
         let tables = match (dense.get(&embedding), dense.get(&head)) {
-            _ if !tied || packed.contains_key(HEAD) => [EMBEDDING, HEAD],
+            _ if !tied || quantised.contains_key(HEAD) => [EMBEDDING, HEAD],
             (Some(embedding), Some(head)) if !embedding.equals(head)? => [EMBEDDING, HEAD],
+            (None, Some(_)) if quantised.contains_key(EMBEDDING) => [EMBEDDING, HEAD],
             (None, Some(_)) => [HEAD; 2],
             _ => {
                 dense.remove(&head);
                 [EMBEDDING; 2]
             }
         };
-        Ok(Self { checkpoint: checkpoint.into(), dense, packed, tables })
+        Ok(Self { checkpoint: checkpoint.into(), contents, tables })
+    }
+
+    /// The quantised module that holds `part`, if one does.
+    fn quantised(&self, part: &Part) -> Result<Option<&Quantised>> {
+        let matrix = self.contents.quantised.get(part.quantised_name()).filter(|_| part.role == Role::Matrix);
+        let Some(matrix) = matrix else { return Ok(None) };
+        let [rows, columns] = part.shape;
+        // Quantisers store a row for each output, even where dense experts have a column.
+        let wanted = match part.fused {
+            Some(Fused { experts, half, .. }) => vec![experts, rows * half.map_or(1, |_| 2), columns],
+            None => vec![rows, columns],
+        };
+        if matrix.shape() != wanted {
+            return Err(matrix.codes().misshapen(&matrix.shape(), &wanted));
+        }
+        Ok(Some(matrix))
+    }
+
+    pub(super) fn rewrite(&self, part: &Part) -> Option<&Rewrite> {
+        self.contents.rewrites.get(&part.tensor())
     }
 
     pub(super) fn find(&self, part: &Part) -> Result<Found> {
-        if let (Role::Matrix, Some(matrix)) = (part.role, self.packed.get(&part.module)) {
-            return matrix.require_shape(part.shape).map(|()| Found::Packed(matrix.clone()));
+        if let Some(matrix) = self.quantised(part)? {
+            let rows = part.shape[0];
+            let (first, step) = match part.fused {
+                None => (0, 1),
+                Some(Fused { expert, half: None, .. }) => (expert * rows, 1),
+                Some(Fused { expert, half: Some(half), transposed: true, .. }) => {
+                    (2 * expert * rows + half, 2)
+                }
+                Some(Fused { expert, half: Some(half), .. }) => ((2 * expert + half) * rows, 1),
+            };
+            return Ok(Found::Quantised(matrix.clone(), Spacing { first, step }));
         }
         let name = part.tensor();
-        let tensor = self.dense.get(&name).ok_or_else(|| {
+        let tensor = self.contents.dense.get(&name).ok_or_else(|| {
             Error::new(ErrorKind::Weights, format!("{} has no tensor {name}", self.checkpoint))
                 .help("check that every shard is there, and that config.json belongs to these weights")
         })?;
@@ -144,18 +153,16 @@ impl Stored {
     /// Like transformers, skips the tensors that are not among `parts`. But it refuses one that belongs to a
     /// module in use, such as a bias, an adapter or a scale, since that module's results would be wrong.
     pub(super) fn check_unused<'a>(&self, parts: impl Iterator<Item = &'a Part>) -> Result<()> {
-        /// These say how another engine would round activations or its cache.
-        const HARMLESS: [&str; 4] = [".input_scale", ".output_scale", ".k_scale", ".v_scale"];
         let (modules, names): (BTreeSet<_>, BTreeSet<_>) =
             parts.map(|part| (part.owner(), part.tensor())).collect();
-        let packed = self.packed.iter().filter(|(module, _)| !modules.contains(module.as_str()));
-        // Old conversions saved RoPE's frequencies, which follow from the config.
+        let matrices: BTreeSet<_> = names.iter().map(|name| without_weight(name)).collect();
+        let packed = self.contents.quantised.iter().filter(|(module, _)| !matrices.contains(module.as_str()));
         let dense =
-            self.dense.iter().filter(|(name, _)| !names.contains(*name) && !name.contains(".rotary_emb."));
+            self.contents.dense.iter().filter(|(name, _)| !names.contains(*name) && !is_harmless(name));
         let mut skipped = Vec::new();
-        for (name, tensor) in packed.map(|(module, matrix)| (module, &matrix.codes)).chain(dense) {
+        for (name, tensor) in packed.map(|(module, matrix)| (module, matrix.codes())).chain(dense) {
             let is_in_use = name.match_indices('.').any(|(dot, _)| modules.contains(&name[..dot]));
-            if !is_in_use || HARMLESS.iter().any(|end| name.ends_with(end)) {
+            if !is_in_use {
                 skipped.push(&tensor.name);
             // AutoGPTQ gives every module a bias, of zeros if it had none.
             } else if !tensor.is_zero()? {
@@ -174,11 +181,27 @@ impl Stored {
     }
 }
 
+/// Whether a tensor says how another engine would round activations or its cache, or holds RoPE's frequencies, which
+/// old conversions saved.
+fn is_harmless(name: &str) -> bool {
+    const ROUNDED: [&str; 8] = ["input", "output", "activation", "q", "k", "v", "kv", "prob"];
+    let last = name.rsplit('.').next().unwrap_or_default();
+    let subject =
+        ["_global_scale", "_scale", "_scale_ub", "_zero_point"].iter().find_map(|end| last.strip_suffix(end));
+    // Fused experts put the matrix's name first.
+    let subject = subject.map(|subject| subject.rsplit("_proj_").next().unwrap_or_default());
+    subject.is_some_and(|subject| ROUNDED.contains(&subject)) || name.contains(".rotary_emb.")
+}
+
 impl Inventory for Stored {
-    fn grouping(&self, module: &str, shape: [usize; 2]) -> Result<Option<Grouping>> {
-        let checked =
-            |matrix: &Arc<PackedMatrix>| matrix.require_shape(shape).map(|()| matrix.grouping.clone());
-        self.packed.get(module).map(checked).transpose()
+    fn storage(&self, part: &Part) -> Result<Storage> {
+        let Some(matrix) = self.quantised(part)? else { return Ok(Storage::Dense) };
+        Ok(match (matrix.storage(), self.rewrite(part).and_then(|rewrite| rewrite.columns.as_ref())) {
+            (Storage::Blocks(format), Some(order)) => {
+                block_formats::cut(format, order).map_or(Storage::Widened, Storage::Blocks)
+            }
+            (storage, _) => storage,
+        })
     }
 
     fn tables(&self) -> [&'static str; 2] {
@@ -190,7 +213,8 @@ impl Inventory for Stored {
     }
 
     fn holds(&self, name: &str) -> bool {
-        let is_dense = [name, &format!("{name}.weight")].iter().any(|&name| self.dense.contains_key(name));
-        is_dense || self.packed.contains_key(name)
+        let is_dense =
+            [name, &format!("{name}.weight")].iter().any(|&name| self.contents.dense.contains_key(name));
+        is_dense || self.contents.quantised.contains_key(without_weight(name))
     }
 }

@@ -19,6 +19,17 @@ const PREFIXES: [&str; 6] = [
     "",
 ];
 
+/// Whether a module looks tokens up.
+pub(super) fn is_table(module: &str) -> bool {
+    module.starts_with(EMBEDDING)
+}
+
+/// Every name that a module may have in a checkpoint.
+pub(super) fn published(module: &str) -> Vec<String> {
+    let local = module.strip_prefix("model.").unwrap_or(module);
+    PREFIXES.map(|prefix| format!("{prefix}{local}")).into()
+}
+
 /// The tensors of the decoder and its head, under the names that they have in a model with only text.
 pub(super) fn language_model(tensors: BTreeMap<String, Tensor>) -> BTreeMap<String, Tensor> {
     let is_used = |prefix: &&str| {

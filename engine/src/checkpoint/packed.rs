@@ -13,12 +13,12 @@ use everyarch_backend_api::{DType, Error, ErrorKind, Result};
 use safetensors::Dtype;
 
 use super::Grouping;
-use super::quantization::{Method, PackedFormat};
-use super::tensor::Tensor;
+use super::settings::{Method, PackedFormat};
+use super::tensor::{DAMAGED, Tensor};
 
-const DAMAGED: &str = "download the model again, and check that its quantisation settings belong to it";
+const WORDS: [Dtype; 2] = [Dtype::I32, Dtype::U32];
 /// No config has wider matrices, and a file's shapes size what is allocated here.
-const MAX_COLUMNS: usize = 1 << 22;
+pub(super) const MAX_COLUMNS: usize = 1 << 22;
 
 #[derive(Debug)]
 pub(super) struct PackedMatrix {
@@ -43,14 +43,14 @@ impl PackedMatrix {
             let tensor = take(suffix).ok_or_else(|| Error::new(ErrorKind::Weights, missing).help(DAMAGED))?;
             match tensor.shape[..] {
                 [rows @ 1..=MAX_COLUMNS, columns @ 1..=MAX_COLUMNS] => Ok((tensor, [rows, columns])),
-                _ => Err(damaged(&tensor, format!("has the shape {:?}, which is no matrix", tensor.shape))),
+                _ => Err(tensor.damaged(format!("has the shape {:?}, which is no matrix", tensor.shape))),
             }
         };
         let (codes, [code_rows, _]) = matrix("qweight")?;
         let (zeros, [_, zero_words]) = matrix("qzeros")?;
         let (scales, [groups, rows]) = matrix("scales")?;
-        require_words(&codes)?;
-        require_words(&zeros)?;
+        codes.require_dtype(&WORDS)?;
+        zeros.require_dtype(&WORDS)?;
 
         let is_awq = format.method == Method::Awq;
         let words = |bits: usize| (rows * bits).div_ceil(32);
@@ -64,7 +64,7 @@ impl PackedMatrix {
                     "has the shape {:?}, but {format} and its scales make it {wanted:?}",
                     tensor.shape
                 );
-                return Err(damaged(tensor, what));
+                return Err(tensor.damaged(what));
             }
         }
         let columns = if is_awq { code_rows } else { code_rows * (32 / bits) };
@@ -73,15 +73,14 @@ impl PackedMatrix {
         let grouping = match (listed, format.group.filter(|&size| columns.div_ceil(size) == groups)) {
             (Some(ids), _) => Grouping { bits, groups, ids: ids.into() },
             _ if format.act_order && groups > 1 => {
-                return Err(damaged(&codes, "has no g_idx, which desc_act needs".into()));
+                return Err(codes.damaged("has no g_idx, which desc_act needs"));
             }
             (None, Some(size)) => Grouping::in_order(bits, columns, size),
             _ if columns.is_multiple_of(groups) => Grouping::in_order(bits, columns, columns / groups),
             _ => {
-                return Err(damaged(
-                    &scales,
-                    format!("has {groups} groups, which do not fit {columns} columns"),
-                ));
+                return Err(
+                    scales.damaged(format!("has {groups} groups, which do not fit {columns} columns"))
+                );
             }
         };
         Ok(Self {
@@ -94,45 +93,24 @@ impl PackedMatrix {
             scales,
         })
     }
-
-    pub(super) fn require_shape(&self, shape: [usize; 2]) -> Result<()> {
-        let own = [self.rows, self.grouping.ids.len()];
-        if own == shape { Ok(()) } else { Err(self.codes.misshapen(&own, &shape)) }
-    }
 }
 
-pub(super) fn damaged(tensor: &Tensor, what: String) -> Error {
-    tensor.error(ErrorKind::Weights, what).help(DAMAGED)
-}
-
-fn require_words(tensor: &Tensor) -> Result<()> {
-    match tensor.dtype {
-        Dtype::I32 | Dtype::U32 => Ok(()),
-        other => Err(damaged(tensor, format!("is {other:?}, but must be I32"))),
-    }
-}
-
-/// Each column's group. Some quantisers write a `g_idx` that is empty or all zero when it has no use.
-fn read_groups(g_idx: &Tensor, columns: usize, groups: usize) -> Result<Option<Vec<u32>>> {
+/// Each column's group. Some quantisers write a `g_idx` that is empty, all 0 or all -1 when it has no use.
+pub(super) fn read_groups(g_idx: &Tensor, columns: usize, groups: usize) -> Result<Option<Vec<u32>>> {
     if g_idx.bytes() == 0 {
         return Ok(None);
     }
     if g_idx.shape != [columns] {
-        return Err(damaged(
-            g_idx,
-            format!("has the shape {:?}, but there are {columns} columns", g_idx.shape),
-        ));
+        return Err(
+            g_idx.damaged(format!("has the shape {:?}, but there are {columns} columns", g_idx.shape))
+        );
     }
-    let bytes = g_idx.read_range(0..g_idx.bytes())?;
-    let ids: Vec<i64> = match g_idx.dtype {
-        Dtype::I64 => bytes.as_chunks().0.iter().map(|&id| i64::from_le_bytes(id)).collect(),
-        _ => {
-            require_words(g_idx)?;
-            bytes.as_chunks().0.iter().map(|&id| i32::from_le_bytes(id).into()).collect()
-        }
-    };
+    let ids = g_idx.integers()?;
+    if ids.iter().all(|&id| id == -1) {
+        return Ok(None);
+    }
     if let Some(id) = ids.iter().find(|&id| !(0..groups as i64).contains(id)) {
-        return Err(damaged(g_idx, format!("names group {id}, but there are {groups}")));
+        return Err(g_idx.damaged(format!("names group {id}, but there are {groups}")));
     }
     Ok(ids.iter().any(|&id| id != 0).then(|| ids.iter().map(|&id| id as u32).collect()))
 }

@@ -53,6 +53,12 @@ impl Picks {
         Self::listed(self.iter().map(|pick| pick.map_or(NO_COLUMN, |pick| (before + pick) as u32)).collect())
     }
 
+    /// The same picks from a tensor that was reordered. `order` has the new place of each row or column.
+    pub(crate) fn through(&self, order: &Self) -> Self {
+        let moved = |pick: Option<usize>| pick.and_then(|pick| order.get(pick));
+        Self::listed(self.iter().map(|pick| moved(pick).map_or(NO_COLUMN, |pick| pick as u32)).collect())
+    }
+
     /// The stretches of neighbours, without the padding: where each is among the picks, and in the tensor.
     pub(crate) fn runs(&self) -> Vec<(usize, Range<usize>)> {
         if let Self::Run(run) = self {

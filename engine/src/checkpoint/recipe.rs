@@ -71,6 +71,11 @@ impl Part {
         self.fused.and(self.module.rsplit_once('.')).map_or(self.module.as_str(), |(owner, _)| owner)
     }
 
+    /// What its matrix is listed under if it is quantised.
+    pub(super) fn quantised_name(&self) -> &str {
+        without_weight(&self.module)
+    }
+
     /// The tensor's name, unless it is packed.
     pub(super) fn tensor(&self) -> String {
         match (self.role, self.fused) {
@@ -98,4 +103,9 @@ impl Part {
         }
         shape
     }
+}
+
+/// The module that a tensor is the weight of, or else the name as it is.
+pub(super) fn without_weight(name: &str) -> &str {
+    name.strip_suffix(".weight").unwrap_or(name)
 }

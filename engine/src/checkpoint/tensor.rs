@@ -13,6 +13,13 @@ use super::torch;
 /// Bytes in one read: enough for full speed from a disk or a network drive.
 pub(super) const READ_BYTES: usize = 8 << 20;
 
+/// The fix for tensors that contradict each other or their settings.
+pub(super) const DAMAGED: &str =
+    "download the model again, and check that its quantisation settings belong to it";
+
+/// Fills a buffer with whole rows of a tensor that has two dimensions, from a given one.
+pub(super) type ReadRows<'a> = dyn Fn(&Tensor, usize, &mut [u8]) -> Result<()> + 'a;
+
 /// Wholly inside its file, and little-endian. Two may overlap.
 #[derive(Clone, Debug)]
 pub(super) struct Tensor {
@@ -30,6 +37,10 @@ impl Tensor {
         Error::new(kind, format!("{} in {} {what}", self.name.escape_debug(), self.shard.path.display()))
     }
 
+    pub(super) fn damaged(&self, what: impl Display) -> Error {
+        self.error(ErrorKind::Weights, what).help(DAMAGED)
+    }
+
     pub(super) fn require_shape(&self, shape: &[usize]) -> Result<()> {
         if self.shape == shape { Ok(()) } else { Err(self.misshapen(&self.shape, shape)) }
     }
@@ -39,20 +50,85 @@ impl Tensor {
             .help("use the config.json that belongs to these weights")
     }
 
+    /// The first of `allowed` is the usual one.
+    pub(super) fn require_dtype(&self, allowed: &[Dtype]) -> Result<()> {
+        let what = format_args!("is {:?}, but must be {:?}", self.dtype, allowed[0]);
+        if allowed.contains(&self.dtype) { Ok(()) } else { Err(self.damaged(what)) }
+    }
+
+    /// `scales` come from this tensor.
+    pub(super) fn require_finite_scales(&self, scales: &[f32]) -> Result<()> {
+        let fault = scales.iter().find(|scale| !scale.is_finite());
+        fault.map_or(Ok(()), |scale| Err(self.damaged(format_args!("has a scale of {scale}"))))
+    }
+
+    /// The same values in two dimensions.
+    pub(super) fn with_rows(&self, rows: usize) -> Result<Self> {
+        let shape = vec![rows, self.shape.iter().product::<usize>() / rows];
+        if self.strides.is_some() && self.shape != shape {
+            return Err(self
+                .error(ErrorKind::Unsupported, "is not contiguous")
+                .help("save it as safetensors"));
+        }
+        Ok(Self { shape, ..self.clone() })
+    }
+
+    /// All of a small tensor of integers.
+    pub(super) fn integers(&self) -> Result<Vec<i64>> {
+        self.require_dtype(&[Dtype::I32, Dtype::U32, Dtype::I64])?;
+        let bytes = self.read_range(0..self.bytes())?;
+        Ok(match self.dtype {
+            Dtype::I64 => bytes.as_chunks().0.iter().map(|&value| i64::from_le_bytes(value)).collect(),
+            _ => bytes.as_chunks().0.iter().map(|&value| i32::from_le_bytes(value).into()).collect(),
+        })
+    }
+
+    /// Fills `out` with rows from `first`, each of so many `columns` of 4 or 8 `bits`. The low nibble comes first.
+    pub(super) fn read_codes(
+        &self,
+        read: &ReadRows<'_>,
+        first: usize,
+        (bits, columns): (usize, usize),
+        out: &mut [u8],
+    ) -> Result<()> {
+        let row_bytes = self.row_bytes();
+        if (bits, row_bytes) == (8, columns) {
+            return read(self, first, out);
+        }
+        let mut raw = vec![0; out.len() / columns * row_bytes];
+        read(self, first, &mut raw)?;
+        for (raw, out) in raw.chunks(row_bytes).zip(out.chunks_mut(columns)) {
+            if bits == 8 {
+                out.copy_from_slice(&raw[..columns]);
+                continue;
+            }
+            let (pairs, odd) = out.as_chunks_mut();
+            pairs.iter_mut().zip(raw).for_each(|(pair, byte)| *pair = [byte & 15, byte >> 4]);
+            odd.iter_mut().for_each(|last| *last = raw[columns / 2] & 15);
+        }
+        Ok(())
+    }
+
     /// The format of a tensor that must be of floats.
     pub(super) fn float_type(&self) -> Result<DType> {
         match self.dtype {
             Dtype::F16 => Ok(DType::F16),
             Dtype::BF16 => Ok(DType::BF16),
             Dtype::F32 => Ok(DType::F32),
-            other => Err(self
-                .error(ErrorKind::Unsupported, format!("is {other:?}, which is not supported"))
-                .help("use a bfloat16, float16, float32, GPTQ or AWQ checkpoint")),
+            other => {
+                Err(self.error(ErrorKind::Unsupported, format!("is {other:?}, which is not supported")).help(
+                    "use a 16-bit or float32 checkpoint, or a quantised one with its quantisation settings",
+                ))
+            }
         }
     }
 
     pub(super) fn bytes(&self) -> usize {
         self.shape.iter().product::<usize>() * self.dtype.bitsize() / 8
+    }
+
+    pub(super) fn row_bytes(&self) -> usize {
+        self.bytes() / self.shape[0]
     }
 
     /// Fills `out` with whole values, from the byte `start` in row-major order.

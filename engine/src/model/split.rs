@@ -79,9 +79,9 @@ impl Split {
         self.aligned(width, unit)
     }
 
-    /// Its part of `width`, which is padded at the end so that all parts are equal.
-    pub(super) fn padded(self, width: usize) -> Picks {
-        let each = width.div_ceil(self.0.count);
+    /// Its part of `width`, which is padded at the end so that all parts are equal, and start at multiples of `unit`.
+    pub(super) fn padded(self, width: usize, unit: usize) -> Picks {
+        let each = width.div_ceil(self.0.count).next_multiple_of(unit).min(width);
         let part = self.0.index * each..(self.0.index + 1) * each;
         Picks::listed(part.map(|index| if index < width { index as u32 } else { NO_COLUMN }).collect())
     }

@@ -148,7 +148,7 @@ fn an_unused_tensor_is_skipped_unless_it_would_change_a_module_in_use() {
     }
     folder.save(FILE, &harmless, DType::F16);
     let (weights, log) = logged(|| folder.load().unwrap());
-    assert!(weights == expected() && log.contains("skipping 3 tensors that the model does not use"), "{log}");
+    assert!(weights == expected() && log.contains("skipping 2 tensors that the model does not use"), "{log}");
     for end in ["bias", "weight_scale", "weight.absmax", "lora_A.weight"] {
         let (name, mut all) = (format!("{module}.{end}"), harmless.clone());
         all.insert(name.clone(), (vec![4], vec![0.0, 0.0, 0.0, 2.0]));

@@ -64,8 +64,25 @@ fn what_is_not_implemented_or_makes_no_sense_is_refused_by_name() {
 
 #[test]
 fn a_quantisation_that_is_not_implemented_is_refused_by_name() {
+    let compressed = |key: &str, value: Value| json!({ "quant_method": "compressed-tensors", key: value });
+    let weights =
+        |it: Value| compressed("config_groups", json!({ "a": { "targets": ["Linear"], "weights": it } }));
+    let rotation = json!({ "config_groups": { "r": { "apply": [{ "location": "input" }] } } });
     let cases = [
-        (json!({ "quant_method": "fp8" }), r#"quant_method is "fp8""#),
+        (json!({ "quant_method": "fp8", "fmt": "e5m2" }), r#"fmt is "e5m2""#),
+        (json!({ "quant_method": "fp8", "weight_block_size": [128, 0] }), "weight_block_size is [128,0]"),
+        (json!({ "quant_method": "modelopt", "quant_algo": "W4A8_AWQ" }), r#"quant_algo is "W4A8_AWQ""#),
+        (
+            json!({ "quant_method": "modelopt", "quant_algo": "MIXED_PRECISION" }),
+            "quantized_layers is missing",
+        ),
+        (compressed("format", json!("marlin-24")), r#"format is "marlin-24""#),
+        (compressed("sparsity_config", json!({ "format": "sparse-bitmask" })), "sparsity_config.format is"),
+        (compressed("transform_config", rotation), "transform_config is"),
+        (weights(json!({ "num_bits": 3 })), "config_groups.a.weights.num_bits is 3"),
+        (weights(json!({ "num_bits": 4, "group_size": 16 })), "group_size is 16"),
+        (weights(json!({ "type": "codebook" })), r#"type is "codebook""#),
+        (weights(json!({ "strategy": "token" })), r#"strategy is "token""#),
         (json!({ "quant_method": "bitsandbytes", "load_in_4bit": true }), "bitsandbytes"),
         (json!({ "load_in_8bit": true }), "load_in_8bit is true"),
         (json!({ "quant_method": "gptq" }), "bits is missing"),

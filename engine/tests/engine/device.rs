@@ -12,6 +12,8 @@ use everyarch_backend_api::*;
 pub(crate) struct State {
     /// Each weight of the first rank, as the reader gave it.
     pub(crate) weights: Vec<Vec<f32>>,
+    /// Each rank's.
+    pub(crate) programs: Vec<Program>,
     /// Every draw, with its biases.
     pub(crate) draws: Vec<(Sampling, Vec<Bias>)>,
     /// Runs in each `wait`.
@@ -86,6 +88,12 @@ impl Device {
                     if self.keeps_weights {
                         values.extend(codes.iter().enumerate().map(value));
                     }
+                } else if let WeightKind::Matrix(Encoding::Blocks(format)) = kind {
+                    let mut buffer = blocks::BlockBuffer::default();
+                    reader.read_blocks(id, piece, buffer.rows(format, count, columns))?;
+                    if self.keeps_weights {
+                        values.extend(buffer.rows(format, count, columns).elements(format, columns));
+                    }
                 } else {
                     let (dtype, start) = (program.dtype(), values.len());
                     let mut bytes = vec![0; count * columns * dtype.size()];
@@ -130,6 +138,7 @@ impl Backend for Device {
             WeightKind::Matrix(Encoding::Integer(packing)) => {
                 Bytes((columns * packing.bits / 8 + 3 * packing.groups(columns)) as u64) * rows
             }
+            WeightKind::Matrix(Encoding::Blocks(format)) => Bytes(format.row_bits(columns) as u64 / 8) * rows,
             _ => element * rows * columns,
         };
         Ok(Footprint {
@@ -146,6 +155,7 @@ impl Backend for Device {
             threads.into_iter().map(|thread| thread.join().unwrap()).collect::<Result<Vec<_>>>()
         })?;
         self.state().weights = loaded.remove(0);
+        self.state().programs = shards.iter().map(|shard| shard.program.clone()).collect();
         Ok(Box::new(Run { device: self.clone(), steps: VecDeque::new() }))
     }
 }

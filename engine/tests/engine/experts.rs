@@ -1,5 +1,6 @@
 //! Mixtures of experts: their files, their configs, and what each rank holds.
 
+use everyarch_backend_api::blocks::BlockFormat;
 use everyarch_backend_api::ops::Mixture;
 use everyarch_backend_api::{Encoding, Op, Packing, Program};
 use everyarch_engine::{Checkpoint, CheckpointOptions, DType, EngineOptions, LoadFormat, Quantization};
@@ -163,11 +164,6 @@ fn numbers_of_experts_that_make_no_sense_are_refused_by_name() {
         ("GraniteMoe", json!({ "num_local_experts": null }), "num_local_experts is missing"),
         ("GptOss", json!({ "swiglu_alpha": 1 }), "swiglu_alpha is 1, which is not supported"),
         ("GptOss", json!({ "swiglu_limit": -7 }), "swiglu_limit is -7"),
-        (
-            "GptOss",
-            json!({ "quantization_config": { "quant_method": "mxfp4" } }),
-            r#"quant_method is "mxfp4""#,
-        ),
         ("Gemma4", json!({ "enable_moe_block": true }), "num_experts is missing"),
         (
             "Gemma4Unified",
@@ -262,7 +258,7 @@ fn a_plan_packs_only_what_the_quantiser_did_and_never_a_router() {
     }
     let config = json!({ "model_type": "mixtral", "num_hidden_layers": 1 });
     let rounded = programs(&config, 1, Some(Quantization::Int4)).remove(0);
-    assert_eq!((encodings(&rounded), matmuls(&rounded)[2]), ([int4(64); 2], (8, false)));
+    assert_eq!((encodings(&rounded), matmuls(&rounded)[2]), ([Encoding::Blocks(BlockFormat::Q4_K); 2], (8, false)));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use safetensors::Dtype;
 
-use crate::small::{Files, Random};
+use crate::small::{Files, Pack, Random};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Layout {
@@ -25,9 +25,8 @@ pub(crate) struct Format {
     pub(crate) has_g_idx: bool,
 }
 
-impl Format {
-    /// Adds a random matrix's tensors to `files`, and returns the values that they stand for.
-    pub(crate) fn pack(
+impl Pack for Format {
+    fn pack(
         self,
         module: &str,
         [rows, columns]: [usize; 2],

@@ -62,8 +62,19 @@ impl Files {
     }
 }
 
+/// A way to quantise a matrix.
+pub(crate) trait Pack: Copy {
+    /// Adds a random matrix's tensors to `files`, and returns the values that they stand for.
+    fn pack(self, module: &str, shape: [usize; 2], random: &mut Random, files: &mut Files) -> Vec<f32>;
+}
+
 /// A model in which each module has the format that `choose` gives it, and the same values in f32.
 pub(crate) fn model(choose: impl Fn(&str) -> Option<Format>) -> [Files; 2] {
+    model_of(choose)
+}
+
+/// The same for any kind of format.
+pub(crate) fn model_of<F: Pack>(choose: impl Fn(&str) -> Option<F>) -> [Files; 2] {
     let mut shapes = vec![
         ("model.embed_tokens".to_string(), vec![VOCABULARY, HIDDEN]),
         ("model.norm".into(), vec![HIDDEN]),

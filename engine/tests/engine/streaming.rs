@@ -20,19 +20,35 @@ const BOUND: u64 = 1_300_000_000;
 
 /// A checkpoint of zeros, in a file that is nearly all a hole. With `experts`, it is a gpt-oss whose MLP's width is
 /// divided among them.
-fn hollow(packed: bool, experts: Option<usize>) -> Folder {
+fn hollow(form: &str, experts: Option<usize>) -> Folder {
+    let settings = match form {
+        "gptq" => json!({ "bits": 8, "group_size": 128 }),
+        "fp8" => json!({ "quant_method": "fp8", "weight_block_size": [128, 128] }),
+        "mxfp4" => json!({ "quant_method": "mxfp4" }),
+        "w4a16" => json!({
+            "quant_method": "compressed-tensors",
+            "config_groups": { "all": { "targets": ["Linear"], "weights": { "num_bits": 4, "group_size": 128 } } },
+        }),
+        _ => json!(null),
+    };
+    let packed = form == "gptq";
     let width = MLP / experts.unwrap_or(1);
     let folder = Folder::new(json!({
         "architectures": [if experts.is_some() { "GptOssForCausalLM" } else { "LlamaForCausalLM" }],
         "num_local_experts": experts, "attention_bias": false, "head_dim": 128,
         "vocab_size": 2000, "hidden_size": HIDDEN, "intermediate_size": width, "num_hidden_layers": LAYERS,
         "num_attention_heads": 64, "num_key_value_heads": 64, "tie_word_embeddings": true,
-        "quantization_config": packed.then(|| json!({ "bits": 8, "group_size": 128 })),
+        "quantization_config": settings,
     }));
     let (mut header, mut end) = (Map::new(), 0);
     let mut add = |name: String, dtype: &str, shape: &[usize]| {
         let start = end;
-        end += shape.iter().product::<usize>() * if dtype == "I32" { 4 } else { 2 };
+        end += shape.iter().product::<usize>()
+            * match dtype {
+                "I32" => 4,
+                "U8" | "F8_E4M3" => 1,
+                _ => 2,
+            };
         header.insert(name, json!({ "dtype": dtype, "shape": shape, "data_offsets": [start, end] }));
     };
     add("model.embed_tokens.weight".into(), "BF16", &[2000, HIDDEN]);
@@ -49,8 +65,14 @@ fn hollow(packed: bool, experts: Option<usize>) -> Folder {
             mlps = (0..count).filter(|_| packed).map(|expert| format!("mlp.experts.{expert}")).collect();
             let fused = [("gate_up", 2 * width, HIDDEN), ("down", HIDDEN, width)];
             for (name, rows, columns) in fused.into_iter().filter(|_| !packed) {
-                add(format!("{layer}.mlp.experts.{name}_proj"), "BF16", &[count, columns, rows]);
-                add(format!("{layer}.mlp.experts.{name}_proj_bias"), "BF16", &[count, rows]);
+                let name = format!("{layer}.mlp.experts.{name}_proj");
+                add(format!("{name}_bias"), "BF16", &[count, rows]);
+                if form == "mxfp4" {
+                    add(format!("{name}_blocks"), "U8", &[count, rows, columns / 32, 16]);
+                    add(format!("{name}_scales"), "U8", &[count, rows, columns / 32]);
+                } else {
+                    add(name, "BF16", &[count, columns, rows]);
+                }
             }
         }
         let mlps = mlps.iter().flat_map(|mlp| {
@@ -66,6 +88,12 @@ fn hollow(packed: bool, experts: Option<usize>) -> Folder {
                 add(name("qweight"), "I32", &[columns / 4, rows]);
                 add(name("qzeros"), "I32", &[columns / 128, rows / 4]);
                 add(name("scales"), "F16", &[columns / 128, rows]);
+            } else if form == "fp8" {
+                add(name("weight"), "F8_E4M3", &[rows, columns]);
+                add(name("weight_scale_inv"), "BF16", &[rows / 128, columns / 128]);
+            } else if form == "w4a16" {
+                add(name("weight_packed"), "I32", &[rows, columns / 8]);
+                add(name("weight_scale"), "BF16", &[rows, columns / 128]);
             } else {
                 add(name("weight"), "BF16", &[rows, columns]);
             }
@@ -85,10 +113,11 @@ fn peak_memory() -> u64 {
 }
 
 #[test]
-#[ignore = "streams 24 GB of zeros"]
+#[ignore = "streams 34 GB of zeros"]
 fn host_memory_stays_bounded_while_weights_stream() {
     let Ok(case) = std::env::var(CASE) else {
-        for case in ["dense 8", "gptq 1", "gptq 8", "int8 1", "dense-experts 2", "gptq-experts 2"] {
+        let plain = ["dense 8", "gptq 1", "gptq 8", "int8 1", "int4 2", "fp8 1", "fp8 8", "w4a16 2"];
+        for case in plain.into_iter().chain(["dense-experts 2", "gptq-experts 2", "mxfp4-experts 2"]) {
             let mut command = Command::new(std::env::current_exe().unwrap());
             command.args(["--exact", TEST, "--ignored", "--nocapture"]).env(CASE, case);
             let output = command.output().unwrap();
@@ -101,9 +130,12 @@ fn host_memory_stays_bounded_while_weights_stream() {
     let (form, ranks) = case.split_once(' ').unwrap();
     let device =
         Device { ranks: ranks.parse().unwrap(), keeps_weights: false, ..Device::with_megabytes(80_000) };
-    let (folder, mut options) =
-        (hollow(form.starts_with("gptq"), form.ends_with("experts").then_some(96)), EngineOptions::default());
-    options.quantization = (form == "int8").then_some(Quantization::Int8);
+    let (folder, mut options) = (
+        hollow(form.trim_end_matches("-experts"), form.ends_with("experts").then_some(96)),
+        EngineOptions::default(),
+    );
+    options.quantization =
+        [Quantization::Int8, Quantization::Int4].into_iter().find(|mode| mode.to_string() == form);
     Engine::start(device.boxed(), &folder.open(LoadFormat::Auto).unwrap(), &options).unwrap();
     eprintln!("{form} on {ranks} ranks: a peak of {} MB", peak_memory() / 1_000_000);
     assert!(peak_memory() < BOUND);

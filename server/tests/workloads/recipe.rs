@@ -11,6 +11,10 @@ enum Values {
     Uniform(f64, f64),
     /// The random bits under a mask, plus a base.
     Words(u32, u32),
+    /// One of so many bytes from the first, with the random bits under a mask.
+    Bytes(u32, u32, u32),
+    /// These, in 64 bits.
+    Integers(Vec<i64>),
     /// The group of each input, with this many to a group.
     Groups(usize),
     ShuffledGroups(usize),
@@ -33,7 +37,7 @@ pub(crate) struct Tensor {
 }
 
 /// The high half of SplitMix64's output function, applied to the seed and an element's index.
-fn random_bits(seed: u64, index: usize) -> u32 {
+pub(crate) fn random_bits(seed: u64, index: usize) -> u32 {
     let bits = (seed << 32 | index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     let bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
@@ -58,6 +62,10 @@ impl From<Recipe> for Tensor {
                 }
             }
             Values::Words(mask, base) => bits.flat_map(|bits| ((bits & mask) + base).to_le_bytes()).collect(),
+            Values::Bytes(low, count, mask) => {
+                bits.map(|bits| ((low + (bits >> 8) % count) | (bits & mask)) as u8).collect()
+            }
+            Values::Integers(all) => all.into_iter().flat_map(i64::to_le_bytes).collect(),
             Values::Groups(size) => group_bytes(indices, size),
             Values::ShuffledGroups(size) => {
                 let mut ranks: Vec<_> = indices.collect();

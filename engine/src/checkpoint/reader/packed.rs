@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use everyarch_backend_api::{DType, Packing, QuantisedRows, Result};
 
-use super::blocks::Blocks;
+use super::chunks::Chunks;
 use super::convert::{convert, overflow};
 use super::rows_of;
 use super::slab::{Slab, TILE};
@@ -39,7 +39,7 @@ impl PackedPart {
     /// Gives `visit` each slab that holds some of `rows`, those rows within it, and how many came before.
     fn each_slab(
         &self,
-        blocks: &Blocks,
+        chunks: &Chunks,
         rows: Range<usize>,
         mut visit: impl FnMut(&Slab, Range<usize>, usize) -> Result<()>,
     ) -> Result<()> {
@@ -51,7 +51,7 @@ impl PackedPart {
                 Some(made) => made,
                 None => {
                     let slab =
-                        Slab::read(blocks, &self.matrix, &self.rows.slice(held.clone()), &self.columns)?;
+                        Slab::read(chunks, &self.matrix, &self.rows.slice(held.clone()), &self.columns)?;
                     (Arc::new(slab), held.len())
                 }
             };
@@ -71,7 +71,7 @@ impl PackedPart {
     /// Fills `out` with this part's rows from `first`. Each group of `packing` is within one of the file's.
     pub(super) fn read_codes(
         &self,
-        blocks: &Blocks,
+        chunks: &Chunks,
         first: usize,
         packing: Packing,
         mut out: QuantisedRows<'_>,
@@ -79,7 +79,7 @@ impl PackedPart {
         let (count, stored) = (out.codes.len() / self.columns.len(), self.matrix.grouping.groups);
         let groups =
             Picks::listed(self.groups(packing.group).into_iter().map(|group| group as u32).collect());
-        self.each_slab(blocks, first..first + count, |slab, rows, before| {
+        self.each_slab(chunks, first..first + count, |slab, rows, before| {
             let QuantisedRows { codes, zeros, scales } =
                 rows_of(&mut out, count, before..before + rows.len());
             slab.codes(rows.clone(), codes);
@@ -94,11 +94,11 @@ impl PackedPart {
     }
 
     /// Fills `out` with this part's rows from `first`, in `dtype`.
-    pub(super) fn read(&self, blocks: &Blocks, first: usize, dtype: DType, out: &mut [u8]) -> Result<()> {
+    pub(super) fn read(&self, chunks: &Chunks, first: usize, dtype: DType, out: &mut [u8]) -> Result<()> {
         let (columns, groups, stored) = (self.columns.len(), self.groups(1), self.matrix.grouping.groups);
         let (mut codes, mut values) = (vec![0; TILE * columns], vec![0f32; columns]);
         let mut out = out.chunks_mut(columns * dtype.size());
-        self.each_slab(blocks, first..first + out.len(), |slab, rows, _| {
+        self.each_slab(chunks, first..first + out.len(), |slab, rows, _| {
             for start in rows.clone().step_by(TILE) {
                 let piece = start..rows.end.min(start + TILE);
                 slab.codes(piece.clone(), &mut codes);
@@ -124,10 +124,11 @@ mod tests {
     use safetensors::tensor::TensorView;
 
     use super::*;
+    use crate::checkpoint::contents::Quantised;
     use crate::checkpoint::inventory::Found;
-    use crate::checkpoint::{CheckpointOptions, Expected, LoadFormat, PackedFormat, Part, Source, Stored};
+    use crate::checkpoint::{CheckpointOptions, Expected, LoadFormat, Part, Settings, Source, Stored};
 
-    /// A little more than one block of codes.
+    /// A little more than one chunk of codes.
     const SHAPE: [usize; 2] = [1000, 8448];
 
     fn code(row: usize, column: usize) -> u8 {
@@ -153,25 +154,25 @@ mod tests {
         safetensors::serialize_to_file(tensors, None, &folder.path().join("model.safetensors")).unwrap();
         let source = Source::open(folder.path().to_str().unwrap(), &CheckpointOptions::default()).unwrap();
         let config = source.config().unwrap();
-        let format = PackedFormat::read(&config, source.folder()).unwrap();
-        let expected = Expected { format: format.as_ref(), tied: false };
+        let settings = Settings::read(&config, source.folder()).unwrap();
+        let expected = Expected { settings: settings.as_ref(), tied: false };
         let stored = Stored::open("m", &source, LoadFormat::Auto, &config, expected).unwrap();
         match stored.find(&Part::matrix("model.m", SHAPE, Picks::Run(0..rows))).unwrap() {
-            Found::Packed(matrix) => matrix,
-            Found::Dense(_) => unreachable!(),
+            Found::Quantised(Quantised::Packed(matrix), _) => matrix,
+            _ => unreachable!(),
         }
     }
 
     #[test]
-    fn reads_may_straddle_slabs_and_blocks_and_leave_nothing_behind() {
-        let ([rows, columns], blocks) = (SHAPE, Blocks::new(2));
+    fn reads_may_straddle_slabs_and_chunks_and_leave_nothing_behind() {
+        let ([rows, columns], chunks) = (SHAPE, Chunks::new(2));
         // So many ranks that each has only a small slab.
         let part = PackedPart::new(matrix(), Picks::Run(5..rows), Picks::Run(0..columns), 256);
         assert!(part.slabs.len() > 4);
         for first in (0..rows - 5).step_by(199) {
             let (mut codes, mut zeros, mut scales) = (vec![0; 199 * columns], [0; 199], [0.0; 199]);
             let out = QuantisedRows { codes: &mut codes, zeros: &mut zeros, scales: &mut scales };
-            part.read_codes(&blocks, first, Packing { bits: 8, group: columns }, out).unwrap();
+            part.read_codes(&chunks, first, Packing { bits: 8, group: columns }, out).unwrap();
             for (index, row) in (5 + first..).take(199).enumerate() {
                 assert!(
                     (0..columns).all(|column| codes[index * columns + column] == code(row, column)),

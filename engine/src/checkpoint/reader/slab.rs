@@ -6,11 +6,11 @@ use std::ops::Range;
 
 use everyarch_backend_api::{DType, Result};
 
-use super::blocks::Blocks;
+use super::chunks::Chunks;
 use super::convert::convert;
 use crate::checkpoint::Picks;
-use crate::checkpoint::packed::{PackedMatrix, damaged};
-use crate::checkpoint::quantization::Method;
+use crate::checkpoint::packed::PackedMatrix;
+use crate::checkpoint::settings::Method;
 
 /// Rows whose codes in one column are kept together: a cache line, for both writing and reading.
 pub(super) const TILE: usize = 64;
@@ -31,7 +31,7 @@ impl Slab {
     }
 
     pub(super) fn read(
-        blocks: &Blocks,
+        chunks: &Chunks,
         matrix: &PackedMatrix,
         rows: &Picks,
         columns: &Picks,
@@ -40,14 +40,14 @@ impl Slab {
         let codes = bytemuck::zeroed_vec(rows.len().div_ceil(TILE) * columns.len().next_multiple_of(8));
         let mut slab =
             Self { columns: columns.len(), codes, zeros: vec![0; groups], scales: vec![0.0; groups] };
-        slab.read_codes(blocks, matrix, rows, columns)?;
-        slab.read_groups(blocks, matrix, rows)?;
+        slab.read_codes(chunks, matrix, rows, columns)?;
+        slab.read_groups(chunks, matrix, rows)?;
         Ok(slab)
     }
 
     fn read_codes(
         &mut self,
-        blocks: &Blocks,
+        chunks: &Chunks,
         matrix: &PackedMatrix,
         rows: &Picks,
         columns: &Picks,
@@ -56,7 +56,7 @@ impl Slab {
         let mut wanted: Vec<_> =
             columns.iter().enumerate().filter_map(|(at, column)| Some((column?, at))).collect();
         wanted.sort_unstable();
-        let mut source = blocks.rows(&matrix.codes);
+        let mut source = chunks.rows(&matrix.codes);
         let padded = rows.len().next_multiple_of(TILE);
 
         if matrix.method == Method::Awq {
@@ -88,9 +88,9 @@ impl Slab {
         Ok(())
     }
 
-    fn read_groups(&mut self, blocks: &Blocks, matrix: &PackedMatrix, rows: &Picks) -> Result<()> {
+    fn read_groups(&mut self, chunks: &Chunks, matrix: &PackedMatrix, rows: &Picks) -> Result<()> {
         let groups = matrix.grouping.groups;
-        let (mut zero_rows, mut scale_rows) = (blocks.rows(&matrix.zeros), blocks.rows(&matrix.scales));
+        let (mut zero_rows, mut scale_rows) = (chunks.rows(&matrix.zeros), chunks.rows(&matrix.scales));
         let (mut zeros, mut scales) = (vec![0; matrix.rows.next_multiple_of(8)], vec![0f32; matrix.rows]);
         for group in 0..groups {
             unpack_across(matrix, zero_rows.get(group)?, &mut zeros);
@@ -103,7 +103,7 @@ impl Slab {
             );
             for (at, row) in rows.iter().enumerate().filter_map(|(at, row)| Some((at, row?))) {
                 if !scales[row].is_finite() {
-                    return Err(damaged(&matrix.scales, format!("has a scale of {}", scales[row])));
+                    return Err(matrix.scales.damaged(format!("has a scale of {}", scales[row])));
                 }
                 self.zeros[at * groups + group] = zeros[row];
                 self.scales[at * groups + group] = scales[row];
@@ -167,7 +167,7 @@ fn restore_zeros(matrix: &PackedMatrix, zeros: &mut [u8]) {
     }
 }
 
-/// Transposes a square of bytes by swapping its off-diagonal blocks, at each of three sizes.
+/// Transposes a square of bytes by swapping its off-diagonal chunks, at each of three sizes.
 #[inline(always)]
 fn transpose(mut square: [u64; 8]) -> [u64; 8] {
     let mut swap = |size: usize, mask: u64, rows: [usize; 4]| {

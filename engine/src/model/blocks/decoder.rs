@@ -49,11 +49,11 @@ pub(crate) struct Decoder<'a> {
 
 impl<'a> Decoder<'a> {
     /// Starts the stream from the step's tokens.
-    pub(crate) fn embed(load: &'a Loader<'a>, style: Style) -> Self {
+    pub(crate) fn embed(load: &'a Loader<'a>, style: Style) -> Result<Self> {
         let shape = &load.config.shape;
-        let table = load.table(load.inventory.tables()[0], [shape.vocab_size, shape.hidden_size]);
+        let table = load.table(load.inventory.tables()[0], [shape.vocab_size, shape.hidden_size])?;
         let stream = load.program.embed_columns(table, style.embedding_scale, shape.hidden_size).into();
-        Self { load, style, table, stream, latest_kv: RefCell::default() }
+        Ok(Self { load, style, table, stream, latest_kv: RefCell::default() })
     }
 
     pub(crate) fn layers(&self) -> impl Iterator<Item = Layer<'_>> {

@@ -4,6 +4,7 @@ use everyarch_backend_api::{Activation, Precision, Result, Value};
 
 use super::{Block, Config, Layer};
 use crate::checkpoint::{Part, Picks};
+use crate::model::loader::GateUp;
 
 /// `down_proj(activation(gate_proj(x)) * up_proj(x))`, under `mlp`.
 #[derive(Clone, Copy)]
@@ -38,10 +39,18 @@ impl Mlp {
             }
         };
         let down = part("mlp.down_proj", [hidden, width], Picks::Run(0..hidden));
-        let [mut gate_up, down] = layer.load.mlp(gate_up, down, bias)?;
-        gate_up.epilogue.gated = true;
+        let (gate_up, down) = layer.load.mlp(gate_up, down, bias)?;
 
-        let gated = gate_up.activated(activation).apply(p, input, Precision::Wide);
+        let gated = match gate_up {
+            GateUp::Stacked(mut both) => {
+                both.epilogue.gated = true;
+                both.activated(activation).apply(p, input, Precision::Wide)
+            }
+            GateUp::Apart([gate, up]) => {
+                let gates = gate.activated(activation).apply(p, input, Precision::Wide);
+                p.multiply(gates, up.apply(p, input, Precision::Model), 0, Activation::Identity)
+            }
+        };
         Ok(down.times(layer.decoder.style.residual_scale).apply(p, gated, Precision::Full))
     }
 }

@@ -17,7 +17,7 @@ impl Decoder<'_> {
     pub(crate) fn per_layer_inputs(&self, width: usize) -> Result<PerLayerInputs> {
         let (load, p, shape) = (self.load, &self.load.program, &self.load.config.shape);
         let (layers, hidden) = (shape.num_hidden_layers, shape.hidden_size);
-        let table = load.table("model.embed_tokens_per_layer", [shape.vocab_size, layers * width]);
+        let table = load.table("model.embed_tokens_per_layer", [shape.vocab_size, layers * width])?;
         let projection = load.whole("model.per_layer_model_projection".into(), [layers * width, hidden])?;
         let norm = self.norm("model.per_layer_projection_norm".into(), width, Picks::Run(0..width));
 

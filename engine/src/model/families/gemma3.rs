@@ -33,7 +33,7 @@ fn build(config: &Config, load: &Loader<'_>) -> Result<()> {
         ..Style::default()
     };
 
-    let decoder = Decoder::embed(load, style);
+    let decoder = Decoder::embed(load, style)?;
     for (layer, window) in decoder.layers().zip(windows) {
         layer.sandwich_norm(Attention { rope: Some(ropes.of(window)), window, ..attention }, mlp)?;
     }

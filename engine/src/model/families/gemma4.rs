@@ -47,7 +47,7 @@ pub(super) fn build(config: &Config, load: &Loader<'_>) -> Result<()> {
         ..Style::default()
     };
 
-    let decoder = Decoder::embed(load, style);
+    let decoder = Decoder::embed(load, style)?;
     let inputs = per_layer_width(config)?.map(|width| decoder.per_layer_inputs(width)).transpose()?;
     for (layer, window) in decoder.layers().zip(windows) {
         let mut attention =

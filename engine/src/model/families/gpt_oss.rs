@@ -35,7 +35,7 @@ fn build(config: &Config, load: &Loader<'_>) -> Result<()> {
     let (rope, windows) = (config.rope()?, config.windows(config.window()?, |layer| layer % 2 == 0)?);
     let attention = Attention { rope: Some(&rope), sinks: true, ..Attention::new(config)? };
 
-    let decoder = Decoder::embed(load, Style::default());
+    let decoder = Decoder::embed(load, Style::default())?;
     for (layer, window) in decoder.layers().zip(windows) {
         layer.pre_norm(Attention { window, ..attention }, experts)?;
     }

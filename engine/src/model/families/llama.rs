@@ -22,7 +22,7 @@ pub(super) fn build_with(
     let windows = config.windows(None, |_| false)?;
     let rope = config.rope()?;
 
-    let decoder = Decoder::embed(load, style);
+    let decoder = Decoder::embed(load, style)?;
     for (layer, window) in decoder.layers().zip(windows) {
         layer.pre_norm(Attention { rope: Some(&rope), window, ..attention }, mlp)?;
     }

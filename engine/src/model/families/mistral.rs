@@ -28,7 +28,7 @@ pub(super) fn build_with(
     let windows = config.windows(window, |_| window.is_some())?;
     let attention = Attention { rope: Some(&rope), fused: fused_qkv, ..Attention::new(config)? };
 
-    let decoder = Decoder::embed(load, Style::default());
+    let decoder = Decoder::embed(load, Style::default())?;
     for (layer, window) in decoder.layers().zip(windows) {
         layer.pre_norm(Attention { window, ..attention }, mlp)?;
     }

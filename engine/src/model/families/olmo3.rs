@@ -16,7 +16,7 @@ fn build(config: &Config, load: &Loader<'_>) -> Result<()> {
     let (ropes, mlp) = (config.layer_ropes(THETA)?, Mlp::new(config, "hidden_act")?);
     let base = Attention { qk_norm: Some(QkNorm::AcrossHeads), ..Attention::new(config)? };
 
-    let decoder = Decoder::embed(load, Style::default());
+    let decoder = Decoder::embed(load, Style::default())?;
     for (layer, window) in decoder.layers().zip(windows) {
         let attention = Attention { rope: Some(ropes.of(window)), window, ..base };
         layer.add_normed(attention.run(&layer, layer.stream())?, "post_attention_layernorm");

@@ -21,7 +21,7 @@ pub(super) fn build_with(config: &Config, load: &Loader<'_>, attention: Attentio
     let windows = config.windows(window, |layer| layer >= first)?;
     let (rope, mlp) = (config.rope()?, Mlp::new(config, "hidden_act")?);
 
-    let decoder = Decoder::embed(load, Style::default());
+    let decoder = Decoder::embed(load, Style::default())?;
     for (layer, window) in decoder.layers().zip(windows) {
         layer.pre_norm(Attention { rope: Some(&rope), window, ..attention }, mlp)?;
     }

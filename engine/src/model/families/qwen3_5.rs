@@ -31,7 +31,7 @@ pub(super) fn build_with(config: &Config, load: &Loader<'_>, mlp: impl Block) ->
     };
     let delta_net = DeltaNet::new(config)?;
 
-    let decoder = Decoder::embed(load, Style { gain_offset: 1.0, ..Style::default() });
+    let decoder = Decoder::embed(load, Style { gain_offset: 1.0, ..Style::default() })?;
     for (layer, is_recurrent) in decoder.layers().zip(recurrent) {
         match is_recurrent {
             true => layer.pre_norm(delta_net, mlp)?,

@@ -27,7 +27,7 @@ fn build(config: &Config, load: &Loader<'_>) -> Result<()> {
         ..Attention::new(config)?
     };
 
-    let decoder = Decoder::embed(load, Style::default());
+    let decoder = Decoder::embed(load, Style::default())?;
     for layer in decoder.layers() {
         match (layer.index + 1) % period == 0 && !dense_layers.contains(&layer.index) {
             true => layer.pre_norm(attention, experts)?,

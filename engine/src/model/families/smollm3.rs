@@ -30,7 +30,7 @@ fn build(config: &Config, load: &Loader<'_>) -> Result<()> {
     let windows = config.windows(window, |layer| slides && !turns[layer])?;
     let (rope, attention, mlp) = (config.rope()?, Attention::new(config)?, Mlp::new(config, "hidden_act")?);
 
-    let decoder = Decoder::embed(load, Style::default());
+    let decoder = Decoder::embed(load, Style::default())?;
     for (layer, window) in decoder.layers().zip(windows) {
         layer.pre_norm(Attention { rope: turns[layer.index].then_some(&rope), window, ..attention }, mlp)?;
     }

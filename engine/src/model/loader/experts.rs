@@ -1,10 +1,10 @@
 //! Stacks a layer's experts into two weights. A rank holds a slice of every expert's width.
 
 use everyarch_backend_api::ops::Mlps;
-use everyarch_backend_api::{NO_COLUMN, Packing, Result, WeightId};
+use everyarch_backend_api::{Encoding, NO_COLUMN, Result, WeightId};
 
-use super::{Loader, arrange, encoding_of, rows_of};
-use crate::checkpoint::{Grouping, Part, Picks, Recipe};
+use super::{Loader, rows_of};
+use crate::checkpoint::{Part, Picks, Recipe, Storage};
 
 impl Loader<'_> {
     /// A rank's part of `count` gated MLPs. `expert` gives the whole of one's gate, up and down.
@@ -21,11 +21,11 @@ impl Loader<'_> {
             gate_up.extend([gate, up]);
             down.push(own_down);
         }
-        let (hidden, down_packing) = (down[0].shape[0], self.arrange_down(&mut down)?);
+        let (hidden, down_encoding) = (down[0].shape[0], self.arrange_down(&mut down)?);
         for (pair, down) in gate_up.chunks_mut(2).zip(&down) {
             pair.iter_mut().for_each(|part| part.rows = down.columns.clone());
         }
-        let (rows, gate_up_packing) = (rows_of(&gate_up[..2]), self.gate_up_packing(&gate_up)?);
+        let (rows, gate_up_encoding) = (rows_of(&gate_up[..2]), self.gate_up_encoding(&gate_up)?);
 
         let biases = bias.then(|| {
             // The op takes both biases or neither, so the other ranks' down has one of zeros.
@@ -38,46 +38,53 @@ impl Loader<'_> {
             ]
         });
         Ok(Mlps {
-            gate_up: self.matrices(count, rows, gate_up, encoding_of(gate_up_packing)),
-            down: self.matrices(count, hidden, down, encoding_of(down_packing)),
+            gate_up: self.matrices(count, rows, gate_up, gate_up_encoding),
+            down: self.matrices(count, hidden, down, down_encoding),
             biases,
         })
     }
 
     /// Gives each expert's down its columns on this rank, group by group as in [`Self::mlp`].
-    fn arrange_down(&self, parts: &mut [Part]) -> Result<Option<Packing>> {
-        let (groupings, width) = (self.expert_groupings(parts)?, parts[0].shape[1]);
-        let own = self.split.balanced(width, self.inner_order(groupings[0].as_ref(), width).1);
-        let mut arranged = Vec::new();
-        for alike in groupings.chunk_by(|a, b| a == b) {
-            let columns = self.inner_order(alike[0].as_ref(), width).0.slice(own.clone());
-            arranged
-                .extend(std::iter::repeat_n(arrange(alike[0].clone(), columns, self.rounding), alike.len()));
+    fn arrange_down(&self, parts: &mut [Part]) -> Result<Encoding> {
+        let (mut storages, width) = (self.expert_storages(parts)?, parts[0].shape[1]);
+        if let Some(common) = common(&storages) {
+            storages.fill(common);
         }
-        let (length, packing) = (arranged[0].0.len(), arranged[0].1);
-        let agree = arranged.iter().all(|(columns, own)| (columns.len(), *own) == (length, packing));
-        for (part, (columns, _)) in parts.iter_mut().zip(arranged) {
-            part.columns = if agree { columns } else { Picks::Run(own.clone()) };
+        let own = self.split.balanced(width, self.inner_order(&storages[0], width).1);
+        let (mut plain, mut arranged) = (Vec::new(), Vec::new());
+        for alike in storages.chunk_by(|a, b| a == b) {
+            let columns = self.inner_order(&alike[0], width).0.slice(own.clone());
+            arranged.extend(std::iter::repeat_n(alike[0].arrange(&columns), alike.len()));
+            plain.extend(std::iter::repeat_n(columns, alike.len()));
         }
-        let packing = packing.filter(|_| agree);
-        self.note_widening(packing, &groupings, &parts[0]);
-        Ok(packing)
+        let agree = |all: &Vec<(Picks, Encoding)>| {
+            all.iter().all(|(columns, encoding)| (columns.len(), *encoding) == (all[0].0.len(), all[0].1))
+        };
+        let (columns, encoding) = match arranged.into_iter().collect::<Option<Vec<_>>>().filter(agree) {
+            Some(all) => (all.iter().map(|own| own.0.clone()).collect(), all[0].1),
+            None => {
+                let storage = if storages.iter().all(|own| *own == Storage::Dense) {
+                    Storage::Dense
+                } else {
+                    Storage::Widened
+                };
+                (plain, self.encoding_of_values(&storage, self.rounding, &parts[0]))
+            }
+        };
+        parts.iter_mut().zip(columns).for_each(|(part, columns)| part.columns = columns);
+        Ok(encoding)
     }
 
-    /// All experts read one input, so theirs stay packed only if their groups are alike and in the input's order.
-    fn gate_up_packing(&self, parts: &[Part]) -> Result<Option<Packing>> {
-        let (groupings, input) = (self.expert_groupings(parts)?, &parts[0].columns);
-        let shared = groupings[0].clone().filter(|_| groupings.iter().all(|own| *own == groupings[0]));
-        let (order, packing) = arrange(shared, input.clone(), self.rounding);
-        let packing = packing.filter(|_| order == *input);
-        self.note_widening(packing, &groupings, &parts[0]);
-        Ok(packing)
+    /// All experts read one input, so theirs stay packed only if their groups are in the input's order.
+    fn gate_up_encoding(&self, parts: &[Part]) -> Result<Encoding> {
+        let storage = common(&self.expert_storages(parts)?).unwrap_or(Storage::Widened);
+        Ok(self.encoding_in_place(&storage, &parts[0].columns, self.rounding, &parts[0]))
     }
 
     /// Only the first counts towards the limit on inputs: there are others only if files hold them.
-    fn expert_groupings(&self, parts: &[Part]) -> Result<Vec<Option<Grouping>>> {
-        let others = parts[1..].iter().map(|part| self.inventory.grouping(&part.module, part.shape));
-        [self.grouping(&parts[0])].into_iter().chain(others).collect()
+    fn expert_storages(&self, parts: &[Part]) -> Result<Vec<Storage>> {
+        let others = parts[1..].iter().map(|part| self.inventory.storage(part));
+        [self.storage(&parts[0])].into_iter().chain(others).collect()
     }
 
     fn biases(&self, width: usize, matrices: Vec<Part>) -> WeightId {
@@ -86,4 +93,11 @@ impl Loader<'_> {
             .push(Recipe { parts: matrices.into_iter().map(Part::bias).collect(), offset: 0.0 });
         self.program.bias(width)
     }
+}
+
+/// What holds all the experts' matrices, unless some have act-order.
+fn common(storages: &[Storage]) -> Option<Storage> {
+    let mut distinct = storages.to_vec();
+    distinct.dedup();
+    distinct.iter().all(Storage::is_in_order).then(|| Storage::cover(&distinct))
 }

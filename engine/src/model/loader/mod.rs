@@ -1,24 +1,23 @@
 //! Declares a rank's weights by the names of their modules in transformers.
 
+mod encodings;
 mod experts;
+mod mlp;
 
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
 
 use everyarch_backend_api::ops::Epilogue;
 use everyarch_backend_api::{
-    Activation, Encoding, ErrorKind, GROUP_ALIGNMENT, KvFormat, NO_COLUMN, Packing, Precision,
-    ProgramBuilder, Rank, Result, Value, WeightId, w8a8,
+    Activation, Encoding, GROUP_ALIGNMENT, KvFormat, NO_COLUMN, Precision, ProgramBuilder, Rank, Result,
+    Value, WeightId,
 };
 
+pub(super) use self::mlp::GateUp;
 use super::config::Config;
 use super::split::Split;
 use super::{Model, Placement};
-use crate::checkpoint::{Grouping, Inventory, Part, Picks, Recipe, Role};
-
-/// Planning a quantised model takes time for each input of each matrix. This is three times as many as
-/// Llama 3.1 405B has.
-const MAX_INPUTS: usize = 1 << 26;
+use crate::checkpoint::{Inventory, Part, Picks, Recipe, Role, Rounding, Storage};
 
 /// [`ProgramBuilder::gain`] or [`ProgramBuilder::bias`].
 type Declare = fn(&ProgramBuilder, usize) -> WeightId;
@@ -66,8 +65,10 @@ pub(crate) struct Loader<'a> {
     pub(super) inventory: &'a dyn Inventory,
     /// See [`Model::context`].
     pub(super) context: Cell<Option<usize>>,
-    rounding: Option<Packing>,
+    rounding: Option<Rounding>,
     w8a8: bool,
+    /// Of embedding tables and the output head.
+    table_rounding: Option<Rounding>,
     inputs: Cell<usize>,
     recipes: RefCell<Vec<Recipe>>,
     widened: RefCell<Vec<String>>,
@@ -80,7 +81,7 @@ impl<'a> Loader<'a> {
         placement: Placement,
         index: usize,
     ) -> Self {
-        let Placement { dtype, ranks, rounding, w8a8, kv_format } = placement;
+        let Placement { dtype, ranks, rounding, w8a8, rounds_tables, kv_format } = placement;
         let rank = Rank { index, count: ranks };
         let (program, split) = (ProgramBuilder::for_rank(dtype, rank), Split(rank));
         let (context, inputs, recipes, widened) = Default::default();
@@ -93,6 +94,7 @@ impl<'a> Loader<'a> {
             context,
             rounding,
             w8a8,
+            table_rounding: rounds_tables.then_some(Rounding::Int8),
             inputs,
             recipes,
             widened,
@@ -125,15 +127,23 @@ impl<'a> Loader<'a> {
         self.vector(declare, vec![Part::new(name, Role::Parameter, [width, 1], Picks::Run(rows))], 0.0)
     }
 
-    /// The rank's columns of an embedding table, which is never kept packed.
-    pub(super) fn table(&self, module: &str, shape: [usize; 2]) -> WeightId {
-        self.matrix(vec![Part::whole(module, shape)], self.split.padded(shape[1]), Encoding::Dense)
+    /// The rank's columns of an embedding table.
+    pub(super) fn table(&self, module: &str, shape: [usize; 2]) -> Result<WeightId> {
+        let part = Part::whole(module, shape);
+        let storage = self.storage(&part)?;
+        let columns =
+            self.split.padded(shape[1], if storage == Storage::Dense { 1 } else { GROUP_ALIGNMENT });
+        let encoding = self.encoding_in_place(&storage, &columns, self.table_rounding, &part);
+        Ok(self.matrix(vec![part], columns, encoding))
     }
 
-    /// The rank's rows of the output matrix. It is not rounded at load, because every logit would feel its
-    /// errors.
+    /// The rank's rows of the output matrix.
     pub(super) fn head(&self, module: &str, shape: [usize; 2]) -> Result<Projection> {
-        self.stack(vec![Part::matrix(module, shape, self.split.padded(shape[0]))], 0..shape[1], None)
+        self.stack(
+            vec![Part::matrix(module, shape, self.split.padded(shape[0], 1))],
+            0..shape[1],
+            self.table_rounding,
+        )
     }
 
     /// A matrix of which every rank has the whole.
@@ -166,42 +176,7 @@ impl<'a> Loader<'a> {
 
     /// Whether one [projection](Self::projection) would keep each of `parts` as it is stored.
     pub(super) fn can_stack_exactly(&self, parts: &[Part]) -> Result<bool> {
-        Ok(self.rounding.is_none() && !self.w8a8 && self.groupings(parts)?.len() == 1)
-    }
-
-    /// A rank's part of a gated MLP: gate and up stacked, and down. `gate_up` gives the parts that hold some
-    /// rows of both.
-    ///
-    /// The order of the inner dimension is free, so gate and up make their rows in the order that down
-    /// wants, and each rank gets whole groups of it.
-    pub(super) fn mlp(
-        &self,
-        gate_up: impl FnOnce(&Picks) -> [Part; 2],
-        down: Part,
-        bias: bool,
-    ) -> Result<[Projection; 2]> {
-        let [hidden, width] = down.shape;
-        let (inner, encoding) = if self.w8a8 {
-            (Picks::Run(self.split.aligned(width, w8a8::BLOCK)), Encoding::W8A8)
-        } else {
-            let grouping = self.grouping(&down)?;
-            let (all, stride) = self.inner_order(grouping.as_ref(), width);
-            let (inner, packing) =
-                arrange(grouping, all.slice(self.split.aligned(width, stride)), self.rounding);
-            (inner, encoding_of(packing))
-        };
-        let gate_up = self.projection(gate_up(&inner).into(), 0..hidden, bias)?;
-        let mut projection = Projection::from(self.matrix(vec![down.clone()], inner, encoding));
-        projection.epilogue.bias = (bias && self.split.adds_bias()).then(|| self.bias(vec![down]));
-        Ok([gate_up, projection])
-    }
-
-    /// An MLP's inner dimension in the order of down's groups, and a stride at which ranks best cut it.
-    fn inner_order(&self, down: Option<&Grouping>, width: usize) -> (Picks, usize) {
-        match down {
-            Some(grouping) => grouping.sorted(),
-            None => (Picks::Run(0..width), self.rounding.map_or(GROUP_ALIGNMENT, |packing| packing.group)),
-        }
+        Ok(self.rounding.is_none() && !self.w8a8 && self.storages(parts)?.len() == 1)
     }
 
     fn bias(&self, matrices: Vec<Part>) -> WeightId {
@@ -214,44 +189,12 @@ impl<'a> Loader<'a> {
         id
     }
 
-    fn grouping(&self, part: &Part) -> Result<Option<Grouping>> {
-        self.inputs.set(self.inputs.get() + part.shape[1]);
-        if self.inputs.get() > MAX_INPUTS {
-            let message = format!("the model's matrices have more than {MAX_INPUTS} inputs in all");
-            return Err(self
-                .config
-                .error(ErrorKind::Unsupported, message)
-                .help("check the sizes in this file"));
-        }
-        self.inventory.grouping(&part.module, part.shape)
-    }
-
-    /// Those of `parts`: only one if all are alike.
-    fn groupings(&self, parts: &[Part]) -> Result<Vec<Option<Grouping>>> {
-        let mut groupings = parts.iter().map(|part| self.grouping(part)).collect::<Result<Vec<_>>>()?;
-        groupings.dedup();
-        Ok(groupings)
-    }
-
-    fn stack(&self, parts: Vec<Part>, input: Range<usize>, rounding: Option<Packing>) -> Result<Projection> {
-        let groupings = self.groupings(&parts)?;
-        let shared = groupings[0].clone().filter(|_| groupings.len() == 1);
-        let (columns, packing) = arrange(shared, Picks::Run(input.clone()), rounding);
-        self.note_widening(packing, &groupings, &parts[0]);
+    fn stack(&self, parts: Vec<Part>, input: Range<usize>, rounding: Option<Rounding>) -> Result<Projection> {
+        let storage = Storage::cover(&self.storages(&parts)?);
+        let (columns, encoding) = self.arrange(&storage, Picks::Run(input.clone()), rounding, &parts[0]);
         let place = |column: Option<usize>| column.map_or(NO_COLUMN, |column| (column - input.start) as u32);
         let order = matches!(columns, Picks::List(_)).then(|| columns.iter().map(place).collect());
-        Ok(Projection {
-            weight: self.matrix(parts, columns, encoding_of(packing)),
-            epilogue: Epilogue::NONE,
-            order,
-        })
-    }
-
-    /// Records a stack that its files have packed, but that gets no `packing`.
-    fn note_widening(&self, packing: Option<Packing>, stored: &[Option<Grouping>], first: &Part) {
-        if packing.is_none() && stored.iter().any(Option::is_some) {
-            self.widened.borrow_mut().push(first.module.clone());
-        }
+        Ok(Projection { weight: self.matrix(parts, columns, encoding), epilogue: Epilogue::NONE, order })
     }
 
     fn matrix(&self, mut parts: Vec<Part>, columns: Picks, encoding: Encoding) -> WeightId {
@@ -267,22 +210,6 @@ impl<'a> Loader<'a> {
     }
 }
 
-fn encoding_of(packing: Option<Packing>) -> Encoding {
-    packing.map_or(Encoding::Dense, Encoding::Integer)
-}
-
 fn rows_of(parts: &[Part]) -> usize {
     parts.iter().map(|part| part.rows.len()).sum()
-}
-
-/// The order in which a matrix keeps `columns`, and its packing.
-fn arrange(
-    grouping: Option<Grouping>,
-    columns: Picks,
-    rounding: Option<Packing>,
-) -> (Picks, Option<Packing>) {
-    match grouping.and_then(|grouping| grouping.arrange(&columns)) {
-        Some((order, packing)) => (order, Some(packing)),
-        None => (columns, rounding),
-    }
 }
