@@ -80,6 +80,13 @@ def parse_arguments() -> argparse.Namespace:
         action="append",
         help=f"flags to compare with none, as --mode='FLAGS'; may repeat (default: {MODES})",
     )
+    parser.add_argument(
+        "--also",
+        action="append",
+        default=[],
+        metavar="MODEL",
+        help="a quantised copy of the model to compare too, such as a GGUF file; may repeat",
+    )
     parser.add_argument("--everyarch", type=Path, default=BINARY)
     args = parser.parse_args()
     if args.windows < 1 or args.window_len < 2:
@@ -103,10 +110,12 @@ def main() -> None:
     print("| mode | perplexity | cost ± standard error | mean change in a logprob | KL divergence |")
     print("|---|---|---|---|---|")
     print(f"| 16-bit | {perplexity(baseline):.3f} | | | |", flush=True)
-    for mode in args.mode or MODES:
-        with serve(args.everyarch, args.model, ["--device", args.device, *shlex.split(mode)]) as server:
+    runs = [(mode, args.model, shlex.split(mode)) for mode in args.mode or MODES]
+    runs += [(Path(model).name, model, []) for model in args.also]
+    for name, model, flags in runs:
+        with serve(args.everyarch, model, ["--device", args.device, *flags]) as server:
             scores = [token for window in windows for token in score(server, window)]
-        print(table_row(f"`{mode}`", scores, baseline), flush=True)
+        print(table_row(f"`{name}`", scores, baseline), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 //! What every report says first: what was measured, and on what.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use everyarch_backend_api::{DType, DeviceInfo, Encoding, Form, KvFormat, Program};
@@ -62,13 +63,19 @@ impl ModelSettings {
         weights + if self.kv_cache_dtype == "int8" { ", int8 KV cache" } else { "" }
     }
 
-    /// The first quantised weight stands for all.
+    /// The quantised form with the most elements stands for all.
     pub(crate) fn of(program: &Program, collectives: Option<String>) -> Self {
-        let quantization = program.weights().find_map(|(_, weight)| match weight.encoding()? {
-            Encoding::Integer(packing) => Some(format!("int{} g{}", packing.bits, packing.group)),
-            Encoding::W8A8 => Some("w8a8".into()),
-            Encoding::Dense => None,
-        });
+        let mut elements = BTreeMap::<String, usize>::new();
+        for (_, weight) in program.weights() {
+            let name = weight.encoding().and_then(|encoding| match encoding {
+                Encoding::Integer(packing) => Some(format!("int{} g{}", packing.bits, packing.group)),
+                other => other.name(),
+            });
+            if let Some(name) = name {
+                *elements.entry(name).or_default() += weight.rows * weight.columns;
+            }
+        }
+        let quantization = elements.into_iter().max_by_key(|form| form.1).map(|form| form.0);
         let cache = program.kv_groups().first().map_or(KvFormat::Model, |group| group.format);
         Self::new(quantization, cache, program.rank().count, collectives)
     }

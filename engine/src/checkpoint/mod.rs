@@ -1,9 +1,14 @@
 //! From a folder or a hub name to a config, tensors and the tokenizer's files. It knows no model.
 
-mod exclusions;
+mod block_formats;
+mod block_matrix;
+mod contents;
 mod generation;
+mod grid;
+pub(crate) mod gguf;
 mod grouping;
 mod hub;
+mod integer_matrix;
 mod inventory;
 mod json;
 mod names;
@@ -14,8 +19,11 @@ mod quantization;
 mod reader;
 mod recipe;
 mod safetensors_header;
+mod scaled;
+mod settings;
 mod shards;
 mod source;
+mod storage;
 mod tensor;
 mod torch;
 mod view;
@@ -29,11 +37,13 @@ pub(crate) use self::grouping::Grouping;
 pub(crate) use self::inventory::{Expected, Inventory, Stored};
 pub(crate) use self::json::{JsonFile, parse_object};
 pub(crate) use self::picks::Picks;
-pub(crate) use self::quantization::PackedFormat;
 pub use self::quantization::Quantization;
+pub(crate) use self::quantization::Rounding;
 pub(crate) use self::reader::StoredWeights;
 pub(crate) use self::recipe::{Fused, Part, Recipe, Role};
+pub(crate) use self::settings::Settings;
 pub(crate) use self::source::{Source, tokenizer_folder};
+pub(crate) use self::storage::Storage;
 
 /// The most positions that a context can have: past 2^24, f32 cannot tell neighbours apart.
 pub(crate) const MAX_POSITIONS: usize = 1 << 24;
@@ -54,6 +64,8 @@ pub enum LoadFormat {
     Pt,
     /// Random values made on the device. Only `config.json` is needed.
     Dummy,
+    /// A GGUF file, even if the folder has other weights.
+    Gguf,
 }
 
 /// How to find a checkpoint.

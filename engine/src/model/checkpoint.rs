@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use super::config::Config;
 use super::{Model, ModelConfig, Placement};
-use crate::checkpoint::{self, Expected, JsonFile, PackedFormat, Source, Stored, StoredWeights};
+use crate::checkpoint::gguf::{self, Gguf};
+use crate::checkpoint::{self, Expected, JsonFile, Settings, Source, Stored, StoredWeights};
 use crate::text::{self, Tokenizer};
 use crate::{CheckpointOptions, EngineOptions, GenerationDefaults, LoadFormat, Quantization};
 
@@ -21,14 +22,18 @@ pub struct Checkpoint {
     /// All of `config.json`, with any overrides.
     json: JsonFile,
     config: Config,
-    packed: Option<PackedFormat>,
+    packed: Option<Settings>,
     generation: GenerationDefaults,
     tokenizer: Option<Tokenizer>,
+    /// Of a GGUF model, whose headers list them.
+    tensors: Option<Stored>,
+    options: CheckpointOptions,
 }
 
 impl Checkpoint {
-    /// Opens a folder, or else a hub name such as `HuggingFaceTB/SmolLM2-360M-Instruct`. It blocks
-    /// while it downloads the small files of a model that is not cached.
+    /// Opens a folder or a GGUF file, or else a hub name such as `HuggingFaceTB/SmolLM2-360M-Instruct`. An ending
+    /// such as `:Q4_K_M` chooses among the GGUF files of a folder or a hub name. It blocks while it downloads the
+    /// small files of a model that is not cached.
     pub fn open(model: &str, options: &CheckpointOptions) -> Result<Self> {
         let source = Source::open(model, options)?;
         let mut this = Self::new(model, source.config()?, source, Some(options.load_format), options)?;
@@ -40,10 +45,10 @@ impl Checkpoint {
         Ok(this)
     }
 
-    /// Opens a model for its shape alone, with [`LoadFormat::Dummy`]. Besides a folder, `model` may be a
-    /// config file of any name, or a hub name, of which no tokenizer is fetched.
+    /// Opens a model for its shape alone, with [`LoadFormat::Dummy`]. Besides what [`Self::open`] takes,
+    /// `model` may be a config file of any name. No tokenizer is fetched.
     pub fn open_config(model: &str, options: &CheckpointOptions) -> Result<Self> {
-        if Path::new(model).is_file() {
+        if Path::new(model).is_file() && !gguf::is_file(model.as_ref()) {
             return Self::new(model, JsonFile::read(model.as_ref())?, Source::empty(), None, options);
         }
         let source = Source::open(model, options)?;
@@ -71,14 +76,31 @@ impl Checkpoint {
             Some(format) => source.fetch_small_files(format)?,
             None => source.fetch_settings()?,
         }
-        let packed = PackedFormat::read(&json, source.folder())?;
+        let packed = Settings::read(&json, source.folder())?;
         let generation = GenerationDefaults::read(source.folder(), &json, config.shape.vocab_size, options)?;
         let load_format = load_format.unwrap_or(LoadFormat::Dummy);
-        Ok(Self { name: name.into(), source, load_format, json, config, packed, generation, tokenizer: None })
+        let may_skip = !options.config_overrides.is_empty();
+        let tensors = source
+            .gguf()
+            .map(|gguf| gguf.stored(&config, &config.plain_model()?.recipes, may_skip))
+            .transpose()?;
+        let (name, options) = (name.into(), options.clone());
+        Ok(Self {
+            name,
+            source,
+            load_format,
+            json,
+            config,
+            packed,
+            generation,
+            tokenizer: None,
+            tensors,
+            options,
+        })
     }
 
     /// The local folder of a tokenizer that is kept apart from its model: `name` itself, or else the hub
-    /// cache's folder for that name, into which only the tokenizer's files are fetched.
+    /// cache's folder for that name, into which only the tokenizer's files are fetched. For GGUF it is a file.
     pub fn tokenizer_folder(name: &str, options: &CheckpointOptions) -> Result<PathBuf> {
         checkpoint::tokenizer_folder(name, options)
     }
@@ -89,7 +111,8 @@ impl Checkpoint {
     }
 
     /// The local folder that holds `config.json`, and whichever of `tokenizer.json`,
-    /// `tokenizer_config.json`, `special_tokens_map.json` and `chat_template.jinja` the model has.
+    /// `tokenizer_config.json`, `special_tokens_map.json` and `chat_template.jinja` the model has. For GGUF it is
+    /// the file that holds all of these, which [`Tokenizer`] and [`ChatTemplate`](text::ChatTemplate) take alike.
     pub fn folder(&self) -> &Path {
         self.source.folder()
     }
@@ -145,9 +168,10 @@ impl Checkpoint {
         Ok(shards.into_iter().map(|shard| shard.program).collect())
     }
 
-    /// [`Gptq`](Quantization::Gptq) or [`Awq`](Quantization::Awq), if the checkpoint is quantised.
+    /// The checkpoint's own, if it is quantised.
     pub fn quantization(&self) -> Option<Quantization> {
-        self.packed.as_ref().map(PackedFormat::quantization)
+        let gguf = self.source.gguf().and_then(Gguf::quantised_types).map(|_| Quantization::Gguf);
+        gguf.or(self.packed.as_ref().map(Settings::quantization))
     }
 
     /// In words, how `program`'s matrices are quantised. A settings file alone does not make them so.
@@ -155,14 +179,19 @@ impl Checkpoint {
         if placement.w8a8 {
             return Some(Quantization::W8A8.to_string());
         }
-        program.weights().find(|(_, weight)| matches!(weight.encoding(), Some(Encoding::Integer(_))))?;
-        let rounded = placement.rounding.map(|packing| format!("int{} g{}", packing.bits, packing.group));
-        rounded.or_else(|| self.packed.as_ref().map(PackedFormat::to_string))
+        program.weights().filter_map(|(_, weight)| weight.encoding()).find(|&own| own != Encoding::Dense)?;
+        let rounded = placement.rounding.map(|rounding| rounding.to_string());
+        rounded.or_else(|| self.own_format())
+    }
+
+    /// In words, how the files say that they are quantised.
+    fn own_format(&self) -> Option<String> {
+        self.source.gguf().and_then(Gguf::quantised_types).or(self.packed.as_ref().map(Settings::to_string))
     }
 
     pub(crate) fn placement(&self, dtype: DType, ranks: usize, options: &EngineOptions) -> Result<Placement> {
         let rounding =
-            options.quantization.and_then(Quantization::rounding).filter(|_| self.packed.is_none());
+            options.quantization.and_then(Quantization::rounding).filter(|_| self.quantization().is_none());
         let w8a8 = options.quantization == Some(Quantization::W8A8);
         if let Some(wanted) = options.quantization.filter(|_| !w8a8) {
             let refuse = |is: &dyn std::fmt::Display| {
@@ -171,10 +200,11 @@ impl Checkpoint {
                     format!("--quantization is {wanted}, but {} is {is}", self.name),
                 )
             };
-            match &self.packed {
-                Some(own) if own.quantization() != wanted => {
+            match self.own_format() {
+                _ if wanted == Quantization::Gguf && self.source.gguf().is_some() => {}
+                Some(own) if self.quantization() != Some(wanted) => {
                     return Err(
-                        refuse(own).help("leave --quantization out, and the checkpoint's own is used")
+                        refuse(&own).help("leave --quantization out, and the checkpoint's own is used")
                     );
                 }
                 None if rounding.is_none() => {
@@ -185,29 +215,44 @@ impl Checkpoint {
                 _ => {}
             }
         }
-        Ok(Placement { dtype, ranks, rounding, w8a8, kv_format: options.kv_format })
+        let rounds_tables = options.quantization.and_then(Quantization::rounding).is_some();
+        Ok(Placement { dtype, ranks, rounding, w8a8, rounds_tables, kv_format: options.kv_format })
     }
 
     fn expected(&self) -> Expected<'_> {
-        Expected { format: self.packed.as_ref(), tied: self.config.shape.tie_word_embeddings }
+        Expected { settings: self.packed.as_ref(), tied: self.config.shape.tie_word_embeddings }
     }
 
-    /// Each rank's part of the model, as far as the config tells.
+    /// Each rank's part of the model, as far as the config or a GGUF header tells.
     pub(crate) fn expected_shards(&self, placement: Placement) -> Result<Vec<Model>> {
-        super::build(&self.config, &self.expected(), placement)
+        match &self.tensors {
+            Some(tensors) => super::build(&self.config, tensors, placement),
+            None => super::build(&self.config, &self.expected(), placement),
+        }
     }
 
     /// Each rank's part of the model and its weights, after fetching their files and checking every shape.
     pub(crate) fn stored_shards(&self, placement: Placement) -> Result<(Vec<Model>, Vec<StoredWeights>)> {
-        let stored = Stored::open(&self.name, &self.source, self.load_format, &self.json, self.expected())?;
-        let shards = super::build(&self.config, &stored, placement)?;
+        if let Some(source) = self.source.fetch_gguf()? {
+            // The config is read again, since RoPE's factors are among the tensors.
+            let whole =
+                Self::new(&self.name, source.config()?, source, Some(self.load_format), &self.options)?;
+            return whole.stored_shards(placement);
+        }
+        let stored = match &self.tensors {
+            Some(tensors) => tensors,
+            None => &Stored::open(&self.name, &self.source, self.load_format, &self.json, self.expected())?,
+        };
+        let shards = super::build(&self.config, stored, placement)?;
         let recipes: Vec<_> = shards.iter().map(|shard| (&shard.program, &shard.recipes[..])).collect();
-        let weights = StoredWeights::of(&stored, &recipes)?;
-        if let Some(module) = shards[0].widened.first() {
+        let weights = StoredWeights::of(stored, &recipes)?;
+        if let Some(widened @ [module, ..]) =
+            shards.iter().map(|it| &it.widened[..]).max_by_key(|it| it.len())
+        {
             tracing::warn!(
-                "{} matrices, such as {module}, are kept in {}, because their neighbours are packed \
-                 differently, they are experts with act-order, or the ranks cut their groups too finely",
-                shards[0].widened.len(),
+                "{} matrices, such as {module}, are kept in {}, because no encoding holds them with their \
+                 neighbours, they are experts with act-order, or the ranks cut their groups too finely",
+                widened.len(),
                 placement.dtype
             );
         }

@@ -6,8 +6,8 @@ use std::ops::Deref;
 use everyarch_backend_api::{Activation, DType, ErrorKind, KvFormat, KvGroup, Op, Result, StateGroup};
 use serde_json::{Value, json};
 
-use super::Placement;
 use super::family::Family;
+use super::{Model, Placement};
 use crate::checkpoint::{Expected, JsonFile, MAX_POSITIONS, TEXT_CONFIG};
 
 /// Keys that change a model's answers. Each is refused if it is switched on, unless the family's defaults
@@ -139,14 +139,7 @@ impl Config {
         let mut this = Self { file, family, shape, positions, is_nested };
 
         // The family reads its own keys as it builds. One build checks them, and shows its layers' shapes.
-        let placement = Placement {
-            dtype: DType::F32,
-            ranks: 1,
-            rounding: None,
-            w8a8: false,
-            kv_format: KvFormat::Model,
-        };
-        let model = super::shard(&this, &Expected { format: None, tied: true }, placement, 0)?;
+        let model = this.plain_model()?;
         this.shape.context = model.context.unwrap_or(positions);
         this.shape.kv_groups = model.program.kv_groups().to_vec();
         this.shape.state = model.program.state().copied();
@@ -157,6 +150,19 @@ impl Config {
         let widths = experts.flatten().map(|mlps| mlps.width(&model.program));
         this.shape.narrowest_mlp = widths.fold(this.shape.intermediate_size, usize::min);
         Ok(this)
+    }
+
+    /// The whole model in f32, from the config alone.
+    pub(super) fn plain_model(&self) -> Result<Model> {
+        let placement = Placement {
+            dtype: DType::F32,
+            ranks: 1,
+            rounding: None,
+            w8a8: false,
+            rounds_tables: false,
+            kv_format: KvFormat::Model,
+        };
+        super::shard(self, &Expected { settings: None, tied: self.shape.tie_word_embeddings }, placement, 0)
     }
 
     /// The function that `key` names, by transformers' names.

@@ -15,13 +15,13 @@ mod families {
     include!(concat!(env!("OUT_DIR"), "/families.rs"));
 }
 
-use everyarch_backend_api::{DType, KvFormat, Packing, Program, Result};
+use everyarch_backend_api::{DType, KvFormat, Program, Result};
 
 pub use self::checkpoint::Checkpoint;
 use self::config::Config;
 pub use self::config::ModelConfig;
 use self::loader::Loader;
-use crate::checkpoint::{Inventory, Recipe};
+use crate::checkpoint::{Inventory, Recipe, Rounding};
 
 /// One rank's program, and where a checkpoint keeps its weights.
 pub(crate) struct Model {
@@ -40,9 +40,11 @@ pub(crate) struct Placement {
     pub(crate) dtype: DType,
     pub(crate) ranks: usize,
     /// What the layers' matrices are rounded to.
-    pub(crate) rounding: Option<Packing>,
+    pub(crate) rounding: Option<Rounding>,
     /// Whether those that are not experts are in W8A8 instead.
     pub(crate) w8a8: bool,
+    /// Whether embedding tables and the output head are rounded to 8 bits.
+    pub(crate) rounds_tables: bool,
     pub(crate) kv_format: KvFormat,
 }
 

@@ -1,7 +1,7 @@
-//! A packed checkpoint answers as its values do in a dense one, and rounding stays within its step.
+//! A packed checkpoint answers as its values do in a dense one.
 
 use everyarch_backend_api::{Encoding, Op, Packing, WeightKind};
-use everyarch_engine::{DType, Engine, EngineOptions, LoadFormat, Quantization};
+use everyarch_engine::{DType, EngineOptions, LoadFormat, Quantization};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
@@ -37,7 +37,7 @@ pub(crate) fn save(files: &Files, format: Format) -> Folder {
 }
 
 #[track_caller]
-fn assert_same(packed: &Folder, dense: &Files, counts: &[usize], case: impl std::fmt::Debug) {
+pub(crate) fn assert_same(packed: &Folder, dense: &Files, counts: &[usize], case: impl std::fmt::Debug) {
     let expected = logprobs(&dense.save(json!({})), 1, |_| ()).unwrap();
     for &ranks in counts {
         let distance = distance(&logprobs(packed, ranks, |_| ()).unwrap(), &expected);
@@ -144,49 +144,4 @@ fn the_flag_must_suit_the_checkpoint() {
     assert_says(start(&packed, Quantization::Awq).unwrap_err(), &["--quantization is awq", "is gptq 4-bit"]);
     assert_says(start(&packed, Quantization::Int8).unwrap_err(), &["--quantization is int8", "leave"]);
     assert_says(start(&dense, Quantization::Gptq).unwrap_err(), &["is not quantised", "--quantization int8"]);
-}
-
-fn rounded(folder: &Folder, mode: Option<Quantization>) -> everyarch_engine::Result<Vec<Vec<f32>>> {
-    let (device, mut options) = (Device::new(), EngineOptions::default());
-    (options.quantization, options.dtype) = (mode, Some(DType::F16));
-    Engine::start(device.boxed(), &folder.open(LoadFormat::Auto)?, &options)?;
-    Ok(std::mem::take(&mut device.state().weights))
-}
-
-#[test]
-fn rounding_errs_as_little_as_a_uniform_grid_can_and_spares_the_tables() {
-    let [_, files] = model(|_| None);
-    let folder = files.save(json!({}));
-    let exact = rounded(&folder, None).unwrap();
-    for (mode, steps) in [(Quantization::Int8, 255.0), (Quantization::Int4, 15.0)] {
-        let mut changed = 0;
-        for (exact, rounded) in exact.iter().zip(rounded(&folder, Some(mode)).unwrap()) {
-            let error: f32 = exact.iter().zip(&rounded).map(|(a, b)| (a - b).powi(2)).sum();
-            // For uniform values, the error's deviation is theirs over the number of steps.
-            let ratio = (error / exact.iter().map(|a| a * a).sum::<f32>()).sqrt() * steps;
-            assert!(ratio < 1.02, "{mode}: {ratio}");
-            changed += usize::from(error > 0.0);
-        }
-        assert_eq!(changed, 2 * 4);
-    }
-    let [whole, split] =
-        [1, 2].map(|ranks| logprobs(&folder, ranks, |o| o.quantization = Some(Quantization::Int4)).unwrap());
-    assert!(distance(&whole, &split) < 1e-3);
-}
-
-#[test]
-fn rounding_keeps_flat_rows_and_refuses_what_the_format_cannot_hold() {
-    let ([_, mut files], name) = (model(|_| None), "model.layers.0.self_attn.o_proj.weight");
-    let mut with = |value: f32| {
-        files.add(name.into(), Dtype::F32, &[256, 256], &vec![value; 256 * 256]);
-        rounded(&files.save(json!({})), Some(Quantization::Int8))
-    };
-    for value in [0.0, 1e-30, 3.0, -3.0] {
-        let weights = with(value).unwrap();
-        let out = weights.iter().find(|weight| weight.len() == 256 * 256).unwrap();
-        assert!(out.iter().all(|rounded| (rounded - value).abs() < 0.002), "{value} became {}", out[0]);
-    }
-    for value in [1e6, f32::NAN, f32::NEG_INFINITY] {
-        assert_says(with(value).unwrap_err(), &[name, "cannot hold"]);
-    }
 }

@@ -36,7 +36,7 @@ fn quantised_weights_whose_activations_pass_65504_stay_right_in_f16() {
     let cpu = everyarch_backend_cpu::open().unwrap();
     let [got, wanted] = [(backend, loud), (cpu, RandomModel::usual())].map(|(backend, model)| {
         let engine = start(backend, &model.checkpoint(), |options| {
-            (options.dtype, options.quantization) = (Some(DType::F16), Some(Quantization::Int4));
+            (options.dtype, options.quantization) = (Some(DType::F16), Some(Quantization::Int8));
         });
         let updates = crate::run(&engine, &requests).remove(0);
         let prompt = updates[0].prompt_logprobs.iter().flatten();
@@ -45,7 +45,7 @@ fn quantised_weights_whose_activations_pass_65504_stay_right_in_f16() {
     });
     let errors: Vec<_> = got.iter().zip(&wanted).map(|(got, wanted)| (got - wanted).abs()).collect();
     let errors = Errors::new(&errors[..75], &errors[75..]);
-    println!("int4 in float16: {errors:.4?}");
+    println!("int8 in float16: {errors:.4?}");
     assert!(errors.are_within(Spread::allowed_in("float16")), "{errors:?}");
 }
 

@@ -61,16 +61,28 @@ fn qwen3_5_27b_is_placed_on_an_a100_with_its_whole_context() {
     on_rig("a100", 1, |open| assert_placed(open(), &qwen3_5_27b(), None, 53.8, CONTEXT));
 }
 
-// Rounded models keep their table and their head in 16 bits.
 #[test]
 fn qwen3_5_27b_in_int8_is_placed_on_an_mi210_with_its_whole_context() {
-    on_rig("mi210", 1, |open| assert_placed(open(), &qwen3_5_27b(), Some(Quantization::Int8), 30.0, CONTEXT));
+    on_rig("mi210", 1, |open| assert_placed(open(), &qwen3_5_27b(), Some(Quantization::Int8), 27.5, CONTEXT));
 }
 
 #[test]
 fn qwen3_5_27b_in_int8_is_placed_on_two_2080_tis() {
     on_rig("2080ti-22g", 2, |open| {
-        assert_placed(open(), &qwen3_5_27b(), Some(Quantization::Int8), 30.0, 131_072)
+        assert_placed(open(), &qwen3_5_27b(), Some(Quantization::Int8), 27.5, 131_072)
+    });
+}
+
+#[test]
+fn qwen3_5_27b_in_fp8_is_placed_on_two_2080_tis_with_175_000_tokens() {
+    on_rig("2080ti-22g", 2, |open| {
+        let mut model = qwen3_5_27b();
+        model["quantization_config"] = json!({ "quant_method": "fp8", "weight_block_size": [128, 128] });
+        let options = with(|o| {
+            (o.quantization, o.memory_share, o.max_model_len) =
+                (Some(Quantization::Fp8), 0.96, Some(175_000));
+        });
+        assert_serves(&place(open(), &model, &options).unwrap(), 27.4, 175_000, 175_000);
     });
 }
 
@@ -82,7 +94,7 @@ fn qwen3_6_35b_is_placed_on_an_a100_with_its_whole_context() {
 #[test]
 fn qwen3_6_35b_in_int8_is_placed_on_two_2080_tis() {
     on_rig("2080ti-22g", 2, |open| {
-        assert_placed(open(), &qwen3_6_35b(), Some(Quantization::Int8), 36.5, 131_072)
+        assert_placed(open(), &qwen3_6_35b(), Some(Quantization::Int8), 35.5, 131_072)
     });
 }
 
@@ -91,16 +103,16 @@ fn gpt_oss_120b_is_placed_on_four_a100s() {
     on_rig("a100", 4, |open| assert_placed(open(), &gpt_oss_120b(), None, 233.7, 131_072));
 }
 
-// 115.7 billion weights of 4.5 bits, beside the table and the head.
+// 115.7 billion weights of 4.7 bits, beside the table and the head.
 #[test]
 fn gpt_oss_120b_in_int4_is_placed_on_one_a100() {
-    on_rig("a100", 1, |open| assert_placed(open(), &gpt_oss_120b(), Some(Quantization::Int4), 67.4, 131_072));
+    on_rig("a100", 1, |open| assert_placed(open(), &gpt_oss_120b(), Some(Quantization::Int4), 68.9, 131_072));
 }
 
 #[test]
 fn gpt_oss_120b_in_int4_is_placed_on_two_mi210s() {
     on_rig("mi210", 2, |open| {
-        assert_placed(open(), &gpt_oss_120b(), Some(Quantization::Int4), 67.4, 131_072)
+        assert_placed(open(), &gpt_oss_120b(), Some(Quantization::Int4), 68.9, 131_072)
     });
 }
 

@@ -130,7 +130,7 @@ fn llama_13b_fits_one_2080_ti_in_a_way_that_its_refusal_offers() {
             assert!(refusal.contains(words), "{refusal}");
         }
         let rounded = place(open(), &llama_13b(), &with(|o| o.quantization = Some(Quantization::Int8)));
-        assert_serves(&rounded.unwrap(), 13.7, 4096, 4096);
+        assert_serves(&rounded.unwrap(), 13.4, 4096, 4096);
     });
 }
 
@@ -164,8 +164,8 @@ fn gemma4_31b_is_placed_on_two_mi210s_with_its_whole_context() {
 fn gemma4_31b_in_int4_is_placed_on_two_2080_tis() {
     on_rig("2080ti-22g", 2, |open| {
         let options = with(|o| (o.quantization, o.max_model_len) = (Some(Quantization::Int4), Some(65_536)));
-        // 29.3 billion weights of 4.3 bits, and the table in 16 bits twice: by columns, and by rows as the head.
-        assert_serves(&place(open(), &gemma4_31b(), &options).unwrap(), 21.4, 65_536, 65_536);
+        // 29.3 billion weights of 4.6 bits, and the table in 8 bits twice: by columns, and by rows as the head.
+        assert_serves(&place(open(), &gemma4_31b(), &options).unwrap(), 20.0, 65_536, 65_536);
     });
 }
 

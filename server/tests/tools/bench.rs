@@ -58,7 +58,7 @@ const PACKED_AND_SPLIT: &str = "-tp 2 --quantization int4 --kv-cache-dtype int8 
 #[track_caller]
 fn assert_packed_and_split(report: &serde_json::Value) {
     assert_eq!((&report["tensor_parallel_size"], &report["kv_cache_dtype"]), (&2.into(), &"int8".into()));
-    assert!(report["quantization"].as_str().unwrap().starts_with("int4 g"), "{report}");
+    assert_eq!(report["quantization"], "q4_k");
     assert!(report["collectives"].is_string(), "{report}");
 }
 

@@ -3,9 +3,9 @@
 use everyarch_backend_api::{DType, Packing, QuantisedRows};
 use multiversion::multiversion;
 
+use super::{ROUNDER, nearest};
+
 const SIGN: u32 = 1 << 31;
-/// Adding this to a small number rounds it to a whole one, and leaves that in the lowest bits.
-const ROUNDER: f32 = (1 << 23) as f32;
 
 /// Fills one row, and says whether `dtype` holds all its values.
 #[multiversion(targets("x86_64+avx2"))]
@@ -53,8 +53,6 @@ impl Grid {
 
     #[inline(always)]
     fn code(self, value: f32) -> u8 {
-        let code = value * self.inverse + self.zero;
-        let code = if code > 0.0 { code } else { 0.0 };
-        (if code < self.top { code } else { self.top } + ROUNDER).to_bits() as u8
+        nearest(value * self.inverse + self.zero, self.top).to_bits() as u8
     }
 }
