@@ -57,7 +57,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
             checkpoint.name()
         )
     })?;
-    let mut options = args.engine.options();
+    let mut options = args.engine.options(&checkpoint);
     options.max_num_seqs.get_or_insert(1);
     let engine = Engine::start(args.engine.open_device(&checkpoint)?.0, &checkpoint, &options)?;
 

@@ -7,21 +7,23 @@ use std::time::Duration;
 use anyhow::ensure;
 use clap::ValueHint;
 use everyarch_engine::{
-    Backend, Checkpoint, CheckpointOptions, DType, EngineOptions, KvFormat, LoadFormat, Quantization,
+    Backend, Checkpoint, CheckpointOptions, DType, EngineOptions, LoadFormat, Quantization,
 };
 
 use crate::devices::DeviceChoice;
 use crate::flags::environment::{self, is_on};
 use crate::flags::overrides::Overrides;
-use crate::flags::values::{Cap, cap, kv_format, milliseconds, quantization, ranks, seconds, share};
+use crate::flags::values::{
+    CacheType, Cap, cache_type, cap, milliseconds, quantization, ranks, seconds, share,
+};
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
 pub(crate) struct EngineArgs {
-    /// A local folder or a Hugging Face model id; also --model [default: HuggingFaceTB/SmolLM2-360M-Instruct]
-    #[arg(value_name = "MODEL", conflicts_with_all = ["model", "model_path"], value_hint = ValueHint::DirPath)]
+    /// A folder, a GGUF file, or a Hugging Face model id, with :TYPE for GGUF; also --model [default: HuggingFaceTB/SmolLM2-360M-Instruct]
+    #[arg(value_name = "MODEL", conflicts_with_all = ["model", "model_path"], value_hint = ValueHint::AnyPath)]
     #[arg(help_heading = None::<&str>)]
     positional_model: Option<String>,
 
@@ -45,7 +47,7 @@ pub(crate) struct EngineArgs {
     #[arg(long, value_name = "FOLDER")]
     download_dir: Option<PathBuf>,
 
-    /// auto, safetensors, pt, or dummy for random weights
+    /// auto, safetensors, pt, gguf, or dummy for random weights
     #[arg(long, value_name = "FORMAT", default_value = "auto", ignore_case = true)]
     #[arg(hide_default_value = true, hide_possible_values = true)]
     load_format: Format,
@@ -60,7 +62,7 @@ pub(crate) struct EngineArgs {
     )]
     dtype: Precision,
 
-    /// int8 or int4 quantizes the weights at load, and w8a8 activations too; gptq and awq checkpoints are detected
+    /// int8 (or fp8) or int4 quantizes the weights at load, and w8a8 activations too; quantized checkpoints are detected
     #[arg(long, short = 'q', value_name = "METHOD", value_parser = quantization)]
     quantization: Option<Quantization>,
 
@@ -101,10 +103,10 @@ pub(crate) struct EngineArgs {
     #[arg(long, value_name = "TOKENS", value_parser = cap, help_heading = "Memory")]
     max_total_tokens: Option<Cap>,
 
-    /// auto, or int8 for nearly twice the tokens
+    /// auto, or int8 (or fp8) for nearly twice the tokens
     #[arg(long, value_name = "DTYPE", default_value = "auto", hide_default_value = true)]
-    #[arg(value_parser = kv_format, help_heading = "Memory")]
-    kv_cache_dtype: (KvFormat, Option<DType>),
+    #[arg(value_parser = cache_type, help_heading = "Memory")]
+    kv_cache_dtype: CacheType,
 
     /// Turn prefix caching off
     #[arg(long, alias = "disable-radix-cache", help_heading = "Memory")]
@@ -147,6 +149,7 @@ enum Format {
     Auto,
     Safetensors,
     Pt,
+    Gguf,
     Dummy,
 }
 
@@ -199,23 +202,38 @@ impl EngineArgs {
             Format::Auto => LoadFormat::Auto,
             Format::Safetensors => LoadFormat::Safetensors,
             Format::Pt => LoadFormat::Pt,
+            Format::Gguf => LoadFormat::Gguf,
             Format::Dummy => LoadFormat::Dummy,
         };
         self.overrides.apply(&mut options);
         options
     }
 
-    /// What the flags ask of the engine.
-    pub(crate) fn options(&self) -> EngineOptions {
-        let mut options = EngineOptions::default();
-        options.dtype = match self.dtype {
+    fn dtype(&self) -> Option<DType> {
+        match self.dtype {
             Precision::Auto => None,
             Precision::Float16 => Some(DType::F16),
             Precision::Bfloat16 => Some(DType::BF16),
             Precision::Float32 => Some(DType::F32),
-        };
+        }
+    }
+
+    /// What the flags ask of the engine for `checkpoint`. It logs where int8 stands in for fp8.
+    pub(crate) fn options(&self, checkpoint: &Checkpoint) -> EngineOptions {
+        if self.quantization == Some(Quantization::Fp8) {
+            let what = match checkpoint.quantization() {
+                Some(_) => "any 16-bit embedding and output head",
+                None => "the weights",
+            };
+            tracing::info!("--quantization fp8 rounds {what} to int8, which is as small as fp8");
+        }
+        if self.kv_cache_dtype == CacheType::Fp8 {
+            tracing::info!("--kv-cache-dtype fp8 keeps the KV cache in int8, which is as small as fp8");
+        }
+        let mut options = EngineOptions::default();
+        options.dtype = self.dtype();
         options.quantization = self.quantization;
-        options.kv_format = self.kv_cache_dtype.0;
+        options.kv_format = self.kv_cache_dtype.format();
         options.custom_all_reduce = !self.disable_custom_all_reduce;
         options.max_model_len = self.max_model_len.and_then(|cap| cap.0);
         options.allow_long_max_model_len =
@@ -242,8 +260,8 @@ impl EngineArgs {
         let ranks = self.tensor_parallel_size.unwrap_or(1);
         checkpoint.config().check_ranks(ranks)?;
         let (backend, reason) = self.device.open_ranks(ranks)?;
-        if let (_, Some(wanted)) = self.kv_cache_dtype {
-            let dtype = checkpoint.dtype(self.options().dtype, &*backend)?;
+        if let CacheType::Float(wanted) = self.kv_cache_dtype {
+            let dtype = checkpoint.dtype(self.dtype(), &*backend)?;
             ensure!(
                 dtype == wanted,
                 "--kv-cache-dtype is {wanted}, but the model runs in {dtype}\n  \

@@ -132,7 +132,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     efficiencies.matrix = args.matrix_efficiency.unwrap_or(efficiencies.matrix);
     let scenario = Scenario {
         checkpoint: &checkpoint,
-        options: &args.engine.options(),
+        options: &args.engine.options(&checkpoint),
         link: args.link.as_deref(),
         load: args.load(),
         predicts: args.predicts(),

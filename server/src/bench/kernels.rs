@@ -38,7 +38,8 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: Args) -> anyhow::Result<()> {
-    let (checkpoint, options) = (args.engine.open_checkpoint()?, args.engine.options());
+    let checkpoint = args.engine.open_checkpoint()?;
+    let options = args.engine.options(&checkpoint);
     let caps = [options.max_num_seqs, options.max_total_tokens, options.max_batched_tokens];
     ensure!(
         caps.iter().all(Option::is_none),

@@ -61,12 +61,13 @@ impl Args {
 }
 
 pub(super) fn run(args: &Args) -> anyhow::Result<()> {
-    let (workload, options) = (args.workload(), args.engine.options());
+    let workload = args.workload();
     let (checkpoint, ranks) = match args.workload.filter(|_| args.engine.named_model().is_none()) {
         Some(preset) => (preset_model(preset, &args.engine)?, preset.ranks),
         None => (args.engine.open_checkpoint()?, 1),
     };
     let ranks = args.engine.given_ranks().unwrap_or(ranks);
+    let options = args.engine.options(&checkpoint);
     workload.check_model(&checkpoint, &options)?;
     checkpoint.config().check_ranks(ranks)?;
     let engine = Engine::start(args.engine.device.open_ranks(ranks)?.0, &checkpoint, &options)?;

@@ -42,24 +42,46 @@ pub(crate) fn quantization(text: &str) -> Result<Quantization, &'static str> {
         "w8a8" => Ok(Quantization::W8A8),
         "gptq" | "gptq_marlin" => Ok(Quantization::Gptq),
         "awq" | "awq_marlin" => Ok(Quantization::Awq),
-        name if name.contains("fp8") => {
-            Err("fp8 is not supported; use --quantization int8, which is as small")
+        "fp8" | "fp8_e4m3" | "fp8_e5m2" => Ok(Quantization::Fp8),
+        "modelopt" | "modelopt_fp4" | "modelopt_fp8" | "modelopt_mixed" => Ok(Quantization::ModelOpt),
+        "mxfp4" => Ok(Quantization::Mxfp4),
+        "compressed-tensors" | "compressed_tensors" => Ok(Quantization::CompressedTensors),
+        "gguf" => Ok(Quantization::Gguf),
+        _ => {
+            Err("give int8, int4, w8a8 or fp8, or the checkpoint's own method: gptq, awq, modelopt, mxfp4, \
+                  compressed-tensors or gguf")
         }
-        _ => Err("give int8, int4, w8a8, gptq, gptq_marlin, awq or awq_marlin"),
     }
 }
 
-/// The KV cache's format, and the dtype that the model must then run in, if the flag named one.
-pub(crate) fn kv_format(text: &str) -> Result<(KvFormat, Option<DType>), &'static str> {
-    match text.to_ascii_lowercase().as_str() {
-        "auto" => Ok((KvFormat::Model, None)),
-        "bfloat16" | "bf16" => Ok((KvFormat::Model, Some(DType::BF16))),
-        "float16" | "fp16" => Ok((KvFormat::Model, Some(DType::F16))),
-        "int8" => Ok((KvFormat::Int8, None)),
-        name if name.contains("fp8") => {
-            Err("fp8 is not supported; use --kv-cache-dtype int8, which is as small")
+/// What `--kv-cache-dtype` named.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum CacheType {
+    Auto,
+    /// The model must then run in it.
+    Float(DType),
+    Int8,
+    /// Kept as int8, which is as small and needs no calibration.
+    Fp8,
+}
+
+impl CacheType {
+    pub(crate) fn format(self) -> KvFormat {
+        match self {
+            Self::Auto | Self::Float(_) => KvFormat::Model,
+            Self::Int8 | Self::Fp8 => KvFormat::Int8,
         }
-        _ => Err("give auto or int8"),
+    }
+}
+
+pub(crate) fn cache_type(text: &str) -> Result<CacheType, &'static str> {
+    match text.to_ascii_lowercase().as_str() {
+        "auto" => Ok(CacheType::Auto),
+        "bfloat16" | "bf16" => Ok(CacheType::Float(DType::BF16)),
+        "float16" | "fp16" => Ok(CacheType::Float(DType::F16)),
+        "int8" => Ok(CacheType::Int8),
+        "fp8" | "fp8_e4m3" | "fp8_e5m2" => Ok(CacheType::Fp8),
+        _ => Err("give auto, int8 or fp8"),
     }
 }
 

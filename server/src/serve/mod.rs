@@ -137,7 +137,7 @@ fn load(args: Args) -> anyhow::Result<Loaded> {
     }
     tracing::info!("loading {}", checkpoint.name());
     let (backend, reason) = args.engine.open_device(&checkpoint)?;
-    let engine = Engine::start(backend, &checkpoint, &args.engine.options())?;
+    let engine = Engine::start(backend, &checkpoint, &args.engine.options(&checkpoint))?;
     let model = Model::serving(engine, &checkpoint, args.served_model_name, text);
     heap::settle_after_loading();
     Ok(Loaded { model, reason })

@@ -33,6 +33,41 @@ fn a_config_and_a_cards_name_give_the_floors_and_the_pool() {
 }
 
 #[test]
+fn each_published_format_is_counted_at_its_own_bytes() {
+    const LAYERS: f64 = 80.0 * 8192.0 * (4.0 * 8192.0 + 3.0 * 24_576.0);
+    const TABLE_BYTES: f64 = 2.0 * 152_064.0 * 8192.0;
+    let compressed = |format: &str, weights| {
+        let group = json!({ "targets": ["Linear"], "weights": weights });
+        json!({ "quant_method": "compressed-tensors", "format": format, "config_groups": { "group_0": group }, "ignore": ["lm_head"] })
+    };
+    let int4 =
+        json!({ "type": "int", "num_bits": 4, "strategy": "group", "group_size": 128, "symmetric": true });
+    let fp8 = json!({ "type": "float", "num_bits": 8, "strategy": "channel", "symmetric": true });
+    for (settings, bits) in [
+        (json!({ "quant_method": "fp8", "weight_block_size": [128, 128] }), 8.15),
+        (json!({ "quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"] }), 4.5),
+        (compressed("pack-quantized", int4), 4.2),
+        (compressed("float-quantized", fp8), 8.05),
+    ] {
+        let overrides = json!({ "quantization_config": settings });
+        let plan = large()
+            .json(&format!("plan . --gpu l20 -tp 8 --input-len 1 --output-len 2 --hf-overrides {overrides}"));
+        let layers = LAYERS * bits / 8.0;
+        assert_near(&plan["weight_bytes_per_rank"], (layers + 2.0 * TABLE_BYTES) / 8.0, 0.025);
+        assert_near(&plan["tpot_floor_ms"], (layers + TABLE_BYTES) / (8.0 * 864e6), 0.015);
+    }
+}
+
+/// The flags are those with which the best fork of vLLM for these cards fits 180,000.
+#[test]
+fn qwen_27b_in_fp8_leaves_two_2080_tis_175_000_tokens_of_16_bit_kv() {
+    let flags = "--quantization fp8 --gpu-memory-utilization 0.96 --num-prompts 1";
+    let plan = ModelFolder::small().json(&format!("plan --workload 2080ti-27b {flags}"));
+    assert!(plan["quantization"].as_str().unwrap().starts_with("fp8") && plan["kv_cache_dtype"] == "auto");
+    assert!(number(&plan["kv_tokens"]) >= 175_000.0, "{plan}");
+}
+
+#[test]
 fn floors_and_ceilings_are_those_worked_out_for_the_presets() {
     let plan = |flags: &str| ModelFolder::small().json(&format!("plan --workload {flags}"));
     let pair = plan("a100-pair --input-len 6700 --num-prompts 1");

@@ -144,15 +144,15 @@ fn a_flag_that_is_not_needed_takes_its_values_and_leaves_the_model() {
 
 #[test]
 fn every_flag_that_cannot_be_used_is_reported_at_once() {
-    let flags = "./absent --enable-lora --lora-modules a=b c=d -pp 2 --quantization fp8 --kv-cache-dtype=fp8 \
+    let flags = "./absent --enable-lora --lora-modules a=b c=d -pp 2 --quantization hqq --kv-cache-dtype=fp4 \
                  --ssl-keyfile key.pem --max-model-length 9 --trust-remote-code --block-size";
     let said = [
         "8 flags cannot be used",
         "--enable-lora is not supported: merge",
         "--lora-modules",
         "-pp can only be 1",
-        "use --quantization int8",
-        "use --kv-cache-dtype int8",
+        "give int8, int4",
+        "give auto, int8 or fp8",
         "--ssl-keyfile",
         "the nearest is '--max-model-len'",
         "--block-size needs a value",

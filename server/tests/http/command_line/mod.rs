@@ -131,8 +131,18 @@ fn server_info_names_the_ranks_and_the_formats() {
         "--load-format dummy -tp 2 -q int4 --kv-cache-dtype int8 --disable-custom-all-reduce".split(' '),
     );
     let info = Server::run(model, command).get("/server_info");
-    assert_eq!(json!(keys.map(|key| &info[key])[..3]), json!([2, "int4 g64", "int8"]));
+    assert_eq!(json!(keys.map(|key| &info[key])[..3]), json!([2, "q4_k", "int8"]));
     assert!(info["collectives"].is_string());
+}
+
+#[test]
+fn fp8_flags_give_int8_and_say_so_once() {
+    let server = Server::start(&["--quantization", "fp8", "--kv-cache-dtype", "fp8_e5m2"]);
+    let info = server.get("/server_info");
+    assert_eq!(json!([info["quantization"], info["kv_cache_dtype"]]), json!(["int8 g128", "int8"]));
+    for line in ["fp8 rounds the weights to int8", "fp8 keeps the KV cache in int8"] {
+        assert_eq!(server.log().matches(line).count(), 1, "{line}");
+    }
 }
 
 #[test]
@@ -156,7 +166,7 @@ fn context_beyond_the_models_own_needs_the_variable_that_the_refusal_names() {
 #[test]
 fn bad_flag_is_named() {
     let model = ScriptedModel::new();
-    let cases: [(&[&str], &[&str]); 19] = [
+    let cases: [(&[&str], &[&str]); 20] = [
         (&["--kv-cache-dtype", "float16"], &["runs in bfloat16", "--dtype float16"]),
         (&["--itl-target", "-5"], &["--itl-target", "milliseconds"]),
         (&["--step-timeout", "inf"], &["--step-timeout", "seconds"]),
@@ -165,9 +175,10 @@ fn bad_flag_is_named() {
         (&["--max-num-seqs", "many"], &["--max-num-seqs", "whole number"]),
         (&["--gpu-memory-utilization", "90"], &["--gpu-memory-utilization", "at most 1"]),
         (&["--dtype", "fp8"], &["--dtype", "bfloat16"]),
-        (&["--quantization", "fp8"], &["fp8 is not supported", "--quantization int8"]),
+        (&["--quantization", "bitsandbytes"], &["--quantization", "int4", "compressed-tensors"]),
+        (&["--quantization", "modelopt_fp4"], &["--quantization is modelopt", "not quantised", "help:"]),
         (&["--quantization", "gptq_marlin"], &["--quantization is gptq", "not quantised", "help:"]),
-        (&["--kv-cache-dtype", "fp8_e5m2"], &["fp8 is not supported", "--kv-cache-dtype int8"]),
+        (&["--kv-cache-dtype", "fp4"], &["--kv-cache-dtype", "int8"]),
         (&["-tp", "0"], &["--tensor-parallel-size", "from 1 to"]),
         (&["-tp=2"], &["-tp 2 cannot split", "help:"]),
         (&["--tp_size", "3"], &["-tp 3 cannot split", "help:"]),
