@@ -258,7 +258,10 @@ fn a_plan_packs_only_what_the_quantiser_did_and_never_a_router() {
     }
     let config = json!({ "model_type": "mixtral", "num_hidden_layers": 1 });
     let rounded = programs(&config, 1, Some(Quantization::Int4)).remove(0);
-    assert_eq!((encodings(&rounded), matmuls(&rounded)[2]), ([Encoding::Blocks(BlockFormat::Q4_K); 2], (8, false)));
+    assert_eq!(
+        (encodings(&rounded), matmuls(&rounded)[2]),
+        ([Encoding::Blocks(BlockFormat::Q4_K); 2], (8, false))
+    );
 }
 
 #[test]
