@@ -3,7 +3,8 @@
 
 The first run sets the peers up from the registries, which needs cmake and a C++ compiler. ik_llama.cpp is in
 no registry, so it races only if you give it. The limit of generation is a plain read of the bytes that a token
-needs, which leaves out the experts that it does not choose. Linux only.
+needs, which leaves out the experts that it does not choose. With --gguf, every engine runs the same file.
+Linux only.
 """
 
 import argparse
@@ -47,7 +48,10 @@ OF_THE_LIMIT = {GENERATION: 0.85, PROMPT: 0.80}
 class Width:
     """What each round found at one width of weights."""
 
-    bits: int
+    name: str
+    # What everyarch serves.
+    model: str
+    flags: list[str]
     peers: list[str]
     rates: dict[tuple[Work, str], list[float]] = field(default_factory=lambda: defaultdict(list))
     kernels: list[Any] = field(default_factory=list)
@@ -67,10 +71,10 @@ class Width:
         return [peak for report in self.kernels if (peak := report["peaks"][f"{amount}_per_second"])]
 
 
-def peers_at(args: argparse.Namespace, peers: Peers, bits: int, stack: ExitStack) -> list[Contender]:
+def peers_at(args: argparse.Namespace, peers: Peers, weights: int | str, stack: ExitStack) -> list[Contender]:
     # OpenVINO reads no bf16 file. llama.cpp is faster with one only where the processor multiplies bf16.
-    gguf = {16: "f16", 8: "Q8_0", 4: "Q4_0"}[bits]
-    native = "bf16" if bits == 16 and "avx512_bf16" in Path("/proc/cpuinfo").read_text() else gguf
+    gguf = weights if isinstance(weights, str) else {16: "f16", 8: "Q8_0", 4: "Q4_0"}[weights]
+    native = "bf16" if weights == 16 and "avx512_bf16" in Path("/proc/cpuinfo").read_text() else gguf
     found: list[Contender] = []
     if "llama.cpp" in args.peers:
         found.append(LlamaCpp(peers, native, args.threads))
@@ -80,7 +84,7 @@ def peers_at(args: argparse.Namespace, peers: Peers, bits: int, stack: ExitStack
         found.append(LlamaBench(f"ik_llama.cpp {native}", args.ik_llama_bench, options))
     if "openvino" in args.peers:
         found.append(PythonPeer(f"OpenVINO {gguf}", peers, peers.gguf(gguf), args.threads, stack))
-    if "ctranslate2" in args.peers and bits == 8:
+    if "ctranslate2" in args.peers and weights == 8:
         found.append(PythonPeer("CTranslate2 int8", peers, peers.ctranslate2(), args.threads, stack))
     return found
 
@@ -89,25 +93,30 @@ def chosen_works(args: argparse.Namespace) -> list[Work]:
     return [work for name, work in WORKS.items() if name in args.works]
 
 
-def race(args: argparse.Namespace, peers: Peers, bits: int) -> Width:
+def race(args: argparse.Namespace, peers: Peers, weights: int | str) -> Width:
+    """`weights` is a number of bits, or GGUF's type or file."""
     with ExitStack() as stack:
-        contenders = peers_at(args, peers, bits, stack)
-        width = Width(bits, [contender.name for contender in contenders])
+        contenders = peers_at(args, peers, weights, stack)
+        names = [contender.name for contender in contenders]
+        if isinstance(weights, str):
+            width = Width(Path(weights).name, str(peers.gguf(weights)), [], names)
+        else:
+            width = Width(f"{weights} bits", args.model, FLAGS[weights], names)
         for _ in range(args.rounds):
             add_round(args, width, contenders, peers.reader)
     return width
 
 
 def add_round(args: argparse.Namespace, width: Width, peers: list[Contender], reader: Path) -> None:
-    flags = ["--device", "cpu", *FLAGS[width.bits]]
+    flags = ["--device", "cpu", *width.flags]
     sizes = ["--batch-sizes", 1, "--kv-len", GENERATION.output_len // 2, "--prompt-lens", PROMPT.prompt_len]
-    kernels = run(args.everyarch, "bench", "kernels", args.model, *flags, *sizes, "--num-iters", 1, "--json")
+    kernels = run(args.everyarch, "bench", "kernels", width.model, *flags, *sizes, "--num-iters", 1, "--json")
     width.kernels.append(json.loads(kernels))
     start = time.perf_counter()
-    with serve(args.everyarch, args.model, flags) as server:
+    with serve(args.everyarch, width.model, flags) as server:
         server.ask("/v1/completions", {"prompt": "Hi", "max_tokens": 1})
         width.starts.append(time.perf_counter() - start)
-        ours = Everyarch(args.everyarch, args.model, server)
+        ours = Everyarch(args.everyarch, width.model, server)
         read = [reader, int(width.per_token("decode", "bytes")), args.threads]
         # A shared machine's speed drifts within seconds, so the engines take turns at each kind of work.
         for work in (work for work in TURNS if work in chosen_works(args)):
@@ -160,7 +169,7 @@ def speed_row(work: Work, width: Width) -> list[object]:
         shares = [100 * own / limit for own, limit in zip(ours, most, strict=True)]
         met, of_limit = met or median(shares) >= 100 * OF_THE_LIMIT[work], spread(shares, 0)
     verdict = "met" if met else "missed" if against or most else ""
-    return [work.name, width.bits, spread(ours, 0), *beside, of_limit, verdict]
+    return [work.name, width.name, spread(ours, 0), *beside, of_limit, verdict]
 
 
 def peer_row(name: str, works: list[Work], width: Width) -> list[object]:
@@ -170,12 +179,12 @@ def peer_row(name: str, works: list[Work], width: Width) -> list[object]:
 def cost_row(width: Width) -> list[object]:
     resident, allowed = max(width.memory, key=lambda pair: pair[0] / pair[1])
     memory = f"{resident / 1e6:.0f}, of {allowed / 1e6:.0f} allowed"
-    return [width.bits, spread(width.starts, 2), f"{max(width.idle):.2%}", memory]
+    return [width.name, spread(width.starts, 2), f"{max(width.idle):.2%}", memory]
 
 
 def machine_row(width: Width) -> list[object]:
     rates = [width.reads, width.peaks("bytes"), width.peaks("operations")]
-    return [width.bits, *(spread([rate / 1e9 for rate in each], 0) if each else "" for each in rates)]
+    return [width.name, *(spread([rate / 1e9 for rate in each], 0) if each else "" for each in rates)]
 
 
 def clocks() -> tuple[float, float]:
@@ -189,13 +198,14 @@ def clocks() -> tuple[float, float]:
 def print_report(args: argparse.Namespace, widths: list[Width], lost: float) -> None:
     first, works = widths[0].kernels[0], chosen_works(args)
     device = f"{first['device']['name']} ({first['device']['detail']})"
-    print(f"{args.model} on {device}, everyarch {first['everyarch']}.")
+    model = widths[0].name if Path(widths[0].name).suffix == ".gguf" else args.model
+    print(f"{model} on {device}, everyarch {first['everyarch']}.")
     peers = [PEERS[name] for name in args.peers] + ["ik_llama.cpp"] * bool(args.ik_llama_bench)
     print(f"Peers: {', '.join(peers) or 'none'}.")
     print(f"Medians of the turns in {args.rounds} rounds, with their range. Each turn gives a ratio.")
     print(f"Other programs and any hypervisor took {max(lost, 0):.0%} of the cores' time.")
     print_table(
-        ["tokens a second", "bits", "everyarch", "fastest peer", "ratio", "% of the limit", "target"],
+        ["tokens a second", "weights", "everyarch", "fastest peer", "ratio", "% of the limit", "target"],
         (speed_row(work, width) for work in works for width in widths),
     )
     print_table(
@@ -203,9 +213,9 @@ def print_report(args: argparse.Namespace, widths: list[Width], lost: float) -> 
         (peer_row(name, works, width) for width in widths for name in width.peers),
     )
     print_table(
-        ["bits", "start to first answer, s", "idle, of a core", "resident, MB"], map(cost_row, widths)
+        ["weights", "start to first answer, s", "idle, of a core", "resident, MB"], map(cost_row, widths)
     )
-    print_table(["bits", "plain read, GB/s", "peak, GB/s", "peak, GFLOP/s"], map(machine_row, widths))
+    print_table(["weights", "plain read, GB/s", "peak, GB/s", "peak, GFLOP/s"], map(machine_row, widths))
 
 
 def positive(text: str) -> int:
@@ -223,7 +233,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="a hub name or a folder")
     add("--threads", type=positive, default=2, help="threads for each engine")
     add("--rounds", type=positive, default=5, help="rounds, in each of which every engine does every work")
-    add("--bits", type=int, nargs="+", choices=FLAGS, default=list(FLAGS), help="widths of weights")
+    add("--bits", type=int, nargs="+", choices=FLAGS, help="widths of weights; without this or --gguf, all")
+    add("--gguf", nargs="+", default=[], metavar="TYPE", help="types such as Q4_K_M, or GGUF files")
     add("--works", nargs="+", choices=WORKS, default=list(WORKS), help="kinds of work")
     add(
         "--peers",
@@ -259,7 +270,7 @@ def main() -> None:
         sys.exit(f"error: no file {args.ik_llama_bench}\n  help: give the path of ik_llama.cpp's llama-bench")
     os.environ["EVERYARCH_CPU_THREADS"] = str(args.threads)
     before = clocks()
-    widths = [race(args, peers, bits) for bits in args.bits]
+    widths = [race(args, peers, weights) for weights in [*(args.bits or []), *args.gguf] or FLAGS]
     total, lost = (now - then for now, then in zip(clocks(), before, strict=True))
     print_report(args, widths, lost / total)
 

@@ -65,7 +65,9 @@ class LlamaBench:
 class LlamaCpp(LlamaBench):
     def __init__(self, peers: Peers, kind: str, threads: int) -> None:
         super().__init__(
-            f"llama.cpp {kind}", peers.llama("llama-bench"), ["-m", peers.gguf(kind), "-t", threads]
+            f"llama.cpp {Path(kind).name}",
+            peers.llama("llama-bench"),
+            ["-m", peers.gguf(kind), "-t", threads],
         )
         self.peers = peers
 

@@ -130,8 +130,12 @@ class Peers:
         return self.cache / f"{model.strip('/').replace('/', '--')}-{suffix}"
 
     def gguf(self, kind: str) -> Path:
+        """The model in a type such as f16 or Q4_K_M, or else the file that `kind` is."""
+        if Path(kind).is_file():
+            return Path(kind)
+
         def convert(partial: Path) -> str:
-            if kind.startswith("Q"):
+            if kind not in ("f16", "bf16"):
                 return run(self.llama("llama-quantize"), self.gguf("f16"), partial, kind)
             options = ["--outtype", kind, "--outfile", partial]
             # The converter demands Qwen3.5's draft head, which no contender runs, unless it is told to leave it.
