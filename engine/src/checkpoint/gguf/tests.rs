@@ -71,13 +71,13 @@ fn fuzz(cases: u32) {
 
 #[test]
 fn a_mutated_file_is_refused_or_has_its_tensors_inside_it() {
-    fuzz(1000);
+    fuzz(3000);
 }
 
 #[test]
 #[ignore = "takes minutes"]
 fn a_mutated_file_is_refused_or_has_its_tensors_inside_it_in_a_long_run() {
-    fuzz(50_000);
+    fuzz(300_000);
 }
 
 #[test]
