@@ -18,6 +18,8 @@ pub struct Launches {
     /// The share of the matrix units' time that those rows need. The rest goes to padding in tiles, and to
     /// multiprocessors that idle in the last wave.
     pub useful: f64,
+    /// The bytes of their matrices on the device, over the [stored](crate::Weight::stored_bytes) bytes that costs count.
+    pub widening: f64,
     /// They go on the link's own queue, after all that comes before them. Later launches wait for them only if
     /// they cover some of the same tokens.
     pub overlaps: bool,

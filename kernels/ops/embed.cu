@@ -1,16 +1,7 @@
 // Embed. A block takes one row, four elements to a thread at a time. Bound by launch time or by memory.
 
 #include "dense_layout.h"
-#include "step.h"
-
-EXPORT struct EmbedArguments {
-    const u32* tokens;
-    const u32* last_tokens;
-    const HalfChunk* table;
-    Float4* out;
-    u32 width;
-    float scale;
-};
+#include "embed.h"
 
 template <class Format>
 struct Embed {
@@ -18,16 +9,11 @@ struct Embed {
     using Arguments = EmbedArguments;
 
     DEVICE static void run(const Arguments& a) {
-        u32 token = a.tokens[arch::block_x()];
-        if (token & FROM_SLOT) token = a.last_tokens[token & ~FROM_SLOT];
         u32 quads = stride_of(a.width) / 4;
-        const HalfChunk* row = a.table + 2 * dense_row_start(u64(token), quads / 2);
+        const HalfChunk* row = a.table + 2 * dense_row_start(u64(a.token()), quads / 2);
         for (u32 i = arch::thread(); i < quads; i += LAUNCH.threads) {
             HalfChunk pairs = row[i / 2 * 2 * arch::DENSE_SLAB_ROWS + i % 2];
-            a.out[u64(arch::block_x()) * quads + i] =
-                Float4{Format::widen(pairs[0]), Format::widen(pairs[0] >> 16), Format::widen(pairs[1]),
-                       Format::widen(pairs[1] >> 16)} *
-                a.scale;
+            a.out[u64(arch::block_x()) * quads + i] = widen_pairs<Format>(pairs[0], pairs[1]) * a.scale;
         }
     }
 };

@@ -75,6 +75,7 @@ struct ExpertWork {
         l.slab_chunks = own(l.slab_chunks, a.shared.slab_chunks);
         l.code_chunks = own(l.code_chunks, a.shared.code_chunks);
         l.groups_per_step = own(l.groups_per_step, a.shared.groups_per_step);
+        l.blocks.first_factor_word = own(l.blocks.first_factor_word, a.shared.blocks.first_factor_word);
         return l;
     }
 
@@ -135,7 +136,7 @@ struct StreamingExperts {
     static constexpr Launch LAUNCH{Linear::LAUNCH.threads,
                                    CHOICES + Shape::WARPS* CHOICE_STRIDE * sizeof(u32), Shape::ROWS,
                                    Shape::COLUMNS, TUNED};
-    static constexpr int RESIDENT_BLOCKS = Linear::RESIDENT_BLOCKS;
+    static constexpr int RESIDENT_BLOCKS = IS_CROWDED<Weights> ? 1 : Linear::RESIDENT_BLOCKS;
     using Arguments = ExpertsArguments;
     static_assert(Shape::ROWS == 16 && Shape::COLUMNS == ROW_ALIGNMENT);
 
@@ -216,14 +217,18 @@ struct StreamingExperts {
 
         typename Linear::Tiles sums = {};
         bool is_inside = work.has_column(first_column);
+        RowScales<Linear::ACROSS> scales;
         work.template with_layout<Weights>([&]<class Layout>(Layout) INLINED {
             using Own = StreamingLinear<Format, Layout, Shape>;
+            if (part == 0 && is_inside)
+                scales.template load<Layout>(work.linear(), work.weight_rows(first_column));
             Own::multiply_part(
                 work.linear(), [&](int, int r) { return work.input_row(pairs[r]); },
                 work.weight_rows(first_column), StepRange(is_inside ? Own::steps(work.linear()) : 0), part,
                 parts, sums);
         });
         if (!Linear::add_parts(sums, part, parts) || !is_inside) return;
+        scales.template apply<Weights>(sums);
         store_sums<Format>(
             work.linear(), sums, [&](int, int r) { return work.out_row(pairs[r]); }, first_column, a.clamp);
         if (!a.routed.gated) sum_finished_rows(a, pairs, first_column);

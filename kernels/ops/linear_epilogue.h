@@ -4,6 +4,27 @@
 #include "activation.h"
 #include "reduce.h"
 
+// Where a row of block_weights.h has its factors, and the scales of any integer codes.
+EXPORT struct BlockLayout {
+    u32 first_factor_word;
+    // From one step's factors to the next's, and from the first half of a step to the second.
+    u32 factor_step_bits;
+    u32 factor_half_bits;
+    // Integers with no factors name their scales instead, which costs no further read, and mask them to zero.
+    // That is a factor of -128.
+    u32 factor_mask;
+    // The bits of a block's scales, over its steps.
+    u32 scale_step_bits;
+    // Both strides again, in words, times 2^31.
+    u32 factor_step_words;
+    u32 scale_step_words;
+    // Without minima: 16, since two blocks share a word; the low half; and half of the codes' range. With
+    // them: zero, all, and zero.
+    u32 scale_shift_mask;
+    u32 scale_mask;
+    u32 code_zero;
+};
+
 // out[rows][columns] = epilogue(input[rows][depth] * transpose(weight))
 EXPORT struct LinearArguments {
     const Chunk* input;
@@ -26,7 +47,8 @@ EXPORT struct LinearArguments {
     u32 tile_rows;
     u32 whole_tiles;
     u32 halved_tiles;
-    u32 unused;
+    // For linear_stream.h.
+    u32 zero;
     u32 gated;
     u32 out_is_f32;
     // Each sum becomes sum * sum_scale + bias * bias_scale, and each result is multiplied by `out_scale`.
@@ -43,6 +65,7 @@ EXPORT struct LinearArguments {
     u32 slab_chunks;
     u32 code_chunks;
     u32 groups_per_step;
+    BlockLayout blocks;
 };
 
 constexpr u32 STEP_CHUNKS = ROW_ALIGNMENT / 8;

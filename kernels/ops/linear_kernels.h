@@ -23,7 +23,8 @@ struct PlainLinear {
         for (u32 i = arch::lane(); i * Weights::PIECES < chunks; i += arch::LANES) {
             auto unit = Weights::load_unit(a, Weights::row_start(a, weight_row), i, 0);
             UNROLL for (int p = 0; p < Weights::PIECES; ++p) {
-                Chunk x = a.input[u64(row) * chunks + i * Weights::PIECES + p], w = Weights::piece(unit, p);
+                Chunk x = a.input[u64(row) * chunks + i * Weights::PIECES + p],
+                      w = Weights::piece(a, unit, p);
                 UNROLL for (int j = 0; j < 4; ++j) {
                     // Clang 19 crashes on the emulator's build of this if it sees where the pair came from.
                     u32 pair = arch::in_lane(w[j]);
@@ -32,6 +33,7 @@ struct PlainLinear {
                 }
             }
         }
+        if constexpr (HasRowScales<Weights>) sum *= Weights::row_scale(a, weight_row);
         return reduce_warp<Sum>(sum);
     }
 
@@ -61,13 +63,21 @@ using ShortTile = TileShape<48, Weights::PIECES == 4 ? tiles::SHORT_INT4_COLUMNS
                             1, 4, tiles::TileLarge::STAGES * 4 / 3>;
 using MediumTile = TileShape<128, tiles::TileLarge::COLUMNS, 1, 4, tiles::TileLarge::STAGES>;
 
-#define LINEAR_KERNELS(suffix, ...)                                                          \
-    KERNEL(linear_stream_narrow_##suffix, StreamingLinear<__VA_ARGS__, tiles::StreamNarrow>) \
-    KERNEL(linear_stream_wide_##suffix, StreamingLinear<__VA_ARGS__, tiles::StreamWide>)     \
-    KERNEL(linear_stream_tall_##suffix, StreamingLinear<__VA_ARGS__, tiles::StreamTall>)     \
-    KERNEL(linear_tile_small_##suffix, TileOf<__VA_ARGS__, tiles::TileSmall>)                \
-    KERNEL(linear_tile_short_##suffix, TiledLinear<__VA_ARGS__, ShortTile<__VA_ARGS__>>)     \
-    KERNEL(linear_tile_medium_##suffix, TiledLinear<__VA_ARGS__, MediumTile, 112>)           \
-    KERNEL(linear_tile_large_##suffix, TileOf<__VA_ARGS__, tiles::TileLarge>)                \
-    KERNEL(linear_tile_huge_##suffix, TileOf<__VA_ARGS__, tiles::TileHuge>)                  \
+template <class Format, class Weights, class Shape = tiles::StreamTall>
+using TallStream =
+    StreamShape<Shape::ROWS, Shape::COLUMNS, IS_CROWDED<Weights> ? 6 : Shape::WARPS, Shape::DEPTH>;
+
+// Block-scaled weights have only these, which keeps the binary small. No rule picks the huge tile.
+#define BASIC_LINEAR_KERNELS(suffix, ...)                                                      \
+    KERNEL(linear_stream_narrow_##suffix, StreamingLinear<__VA_ARGS__, tiles::StreamNarrow>)   \
+    KERNEL(linear_stream_wide_##suffix, StreamingLinear<__VA_ARGS__, tiles::StreamWide>)       \
+    KERNEL(linear_stream_tall_##suffix, StreamingLinear<__VA_ARGS__, TallStream<__VA_ARGS__>>) \
+    KERNEL(linear_tile_small_##suffix, TileOf<__VA_ARGS__, tiles::TileSmall>)                  \
+    KERNEL(linear_tile_short_##suffix, TiledLinear<__VA_ARGS__, ShortTile<__VA_ARGS__>>)       \
+    KERNEL(linear_tile_medium_##suffix, TiledLinear<__VA_ARGS__, MediumTile, 112>)             \
+    KERNEL(linear_tile_large_##suffix, TileOf<__VA_ARGS__, tiles::TileLarge>)                  \
     KERNEL(linear_plain_##suffix, PlainLinear<__VA_ARGS__>)
+
+#define LINEAR_KERNELS(suffix, ...)           \
+    BASIC_LINEAR_KERNELS(suffix, __VA_ARGS__) \
+    KERNEL(linear_tile_huge_##suffix, TileOf<__VA_ARGS__, tiles::TileHuge>)

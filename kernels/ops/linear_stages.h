@@ -1,8 +1,8 @@
 // One operand's part of a stage of Linear's tile: how a step of it gets to shared memory, and from there to
 // the matrix unit.
 //
-// `start` asks for a step, and `store` puts it in the stage on cards whose copies pass through registers.
-// `right` is called for a step's first half before its second.
+// `start` asks for a step. Once it has arrived, `store` puts it in the stage on cards whose copies pass
+// through registers. `right` is called for a step's first half before its second.
 #pragma once
 
 #include "linear_weights.h"
@@ -117,7 +117,7 @@ struct WeightStage {
         });
     }
 
-    DEVICE void store(u32 stage) {
+    DEVICE void store(const LinearArguments&, u32, u32 stage) {
         for_each_copy(stage, [&](int i, auto codes_to, auto affine_to) {
             codes[i].store(codes_to);
             affines[i].store(affine_to);
@@ -151,6 +151,7 @@ struct WeightStage<Weights, COLUMNS, THREADS, ACROSS> : RowStage<COLUMNS, THREAD
         : Rows([&](u32 row) { return Weights::row_start(a, row_of(row)); }) {}
 
     DEVICE void start(const LinearArguments& a, u32 step, u32 stage) { Rows::start(a.weight, step, stage); }
+    DEVICE void store(const LinearArguments&, u32, u32 stage) { Rows::store(stage); }
 
     DEVICE static arch::Operand right(u32 stage, u32 warp_column, int n, int half) {
         return arch::load_right<typename Rows::Swizzled>(stage + (warp_column + 16 * n) * Rows::ROW_BYTES,

@@ -8,6 +8,10 @@
 
 #include "linear_weights.h"
 
+// Whether a warp with 32 columns needs more registers than two blocks of eight warps leave it.
+template <class Weights>
+constexpr bool IS_CROWDED = arch::LANE_ROWS * sizeof(typename Weights::Unit) > 64;
+
 template <class Format, class Weights, class Shape>
 struct StreamingLinear {
     static constexpr int DOWN = Shape::ROWS / 16, ACROSS = Shape::COLUMNS / 16, PIECES = Weights::PIECES;
@@ -42,7 +46,9 @@ struct StreamingLinear {
         }
     }
 
-    // Rows that do not exist are never loaded, so they are cleared once and not in every turn.
+    // Rows that do not exist are never loaded, so they are cleared once and not in every turn. Where that
+    // would take more registers than there are, they repeat the first row.
+    static constexpr bool REPEATS = arch::LANE_ROWS > 1 && PIECES == 4 && HasRowScales<Weights>;
     using Inputs = Loaded[DEPTH * PIECES][DOWN];
 
     // Issues the loads of STEPS steps before it uses any, so that all are in flight together.
@@ -61,29 +67,44 @@ struct StreamingLinear {
             }
         }
         // Packed rows are padded further than the input's. There, the input repeats and the weights are zero.
+        // Only a turn of one step goes there.
+        constexpr bool MAY_PAD = PIECES > 1 && STEPS == 1;
         auto first_piece = [&](int s) { return (unit + s * STEP_CHUNKS) * PIECES; };
         UNROLL for (int r = 0; r < arch::LANE_ROWS; ++r) {
             UNROLL for (int m = 0; m < DOWN; ++m) {
                 // A tall tile is mostly full, so its spare rows may as well repeat the last.
                 u32 row = DOWN > 1 ? min(row_of(m, r), a.rows - 1) : row_of(m, r);
-                if (DOWN == 1 && row >= a.rows) continue;
+                if (DOWN == 1 && row >= a.rows) {
+                    if (!REPEATS) continue;
+                    row = 0;
+                }
                 const Chunk* from = a.input + row * row_chunks;
                 UNROLL for (int s = 0; s < STEPS; ++s) {
-                    const Chunk* first = PIECES == 1 ? from + unit + s * STEP_CHUNKS
-                                                     : from + min(first_piece(s), row_chunks - PIECES);
+                    const Chunk* first = MAY_PAD ? from + min(first_piece(s), row_chunks - PIECES)
+                                                 : from + unit * PIECES + s * STEP_CHUNKS * PIECES;
                     UNROLL for (int p = 0; p < PIECES; ++p) inputs[s * PIECES + p][m].rows[r] = first[p];
                 }
             }
         }
         UNROLL for (int i = 0; i < STEPS * PIECES; ++i) {
+            Loaded input[DOWN];
+            UNROLL for (int m = 0; m < DOWN; ++m) {
+                input[m] = inputs[i][m];
+                // An operand that mixes a lane's rows must be copied together. The assembler would do that
+                // again for each use, unless the copy seems to compute something.
+                if constexpr (arch::LANE_ROWS > 1 && HasRowScales<Weights>) {
+                    UNROLL for (int r = 0; r < arch::LANE_ROWS; ++r) input[m].rows[r] += a.zero;
+                }
+            }
             UNROLL for (int n = 0; n < ACROSS; ++n) {
                 Loaded weight;
                 UNROLL for (int r = 0; r < arch::LANE_ROWS; ++r) {
                     auto& own = weights[i / PIECES][n][r];
-                    if (i % PIECES == 0) Weights::clear_if(own, first_piece(i / PIECES) >= row_chunks);
-                    weight.rows[r] = Weights::template piece < DOWN == 1 > (own, i % PIECES);
+                    if (MAY_PAD && i % PIECES == 0)
+                        Weights::clear_if(own, first_piece(i / PIECES) >= row_chunks);
+                    weight.rows[r] = Weights::template piece < DOWN == 1 > (a, own, i % PIECES);
                 }
-                UNROLL for (int m = 0; m < DOWN; ++m) multiply(sums[m][n], inputs[i][m], weight);
+                UNROLL for (int m = 0; m < DOWN; ++m) multiply(sums[m][n], input[m], weight);
             }
         }
     }
@@ -107,7 +128,8 @@ struct StreamingLinear {
                                      StepRange range, u32 part, u32 parts, Tiles& sums) {
         u32 step = range.first + part * DEPTH;
         Inputs inputs = {};
-        NO_UNROLL for (; step + DEPTH <= range.end; step += parts * DEPTH) {
+        u32 end = DEPTH > 1 ? min(range.end, a.steps / PIECES) : range.end;
+        NO_UNROLL for (; step + DEPTH <= end; step += parts * DEPTH) {
             multiply_steps<DEPTH>(a, row_of, weight_row_of, step, inputs, sums);
         }
         if constexpr (DEPTH > 1) {
@@ -141,8 +163,11 @@ struct StreamingLinear {
         auto weight_row_of = [&](u32 column) {
             return weight_row(a, arch::block_y() * Shape::COLUMNS + column);
         };
+        RowScales<ACROSS> scales;
+        if (warp == 0) scales.template load<Weights>(a, weight_row_of);
         multiply_part(a, row_of, weight_row_of, StepRange(a, steps(a)), warp, Shape::WARPS, sums);
         if (!add_parts(sums, warp, Shape::WARPS)) return;
+        scales.template apply<Weights>(sums);
         finish_linear<Format>(a, sums, arch::block_y(), 0, arch::block_y() * Shape::COLUMNS);
     }
 };

@@ -69,14 +69,14 @@ struct TiledLinear {
             }
             arch::Copies<1>::commit();
         };
-        auto finish_copy = [&](u32 stage) {
-            inputs.store(stage);
-            columns.store(stage + Inputs::BYTES);
+        auto finish_copy = [&](u32 step, u32 stage) {
             arch::Copies<1>::wait<STAGES - 2>();
+            inputs.store(stage);
+            columns.store(a, step, stage + Inputs::BYTES);
         };
 
         UNROLL for (int s = 0; s < STAGES - 1; ++s) start_copy(range.first + s, s * STAGE_BYTES);
-        finish_copy(0);
+        finish_copy(range.first, 0);
         arch::barrier();
         start_copy(range.first + STAGES - 1, (STAGES - 1) * STAGE_BYTES);
 
@@ -87,7 +87,7 @@ struct TiledLinear {
             u32 next = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
             late.load(columns, stage, 1);
             early.multiply(sums, warp_rows);
-            finish_copy(next);
+            finish_copy(step + 1, next);
             // Past this, the next stage is whole, and every warp has this one in its registers.
             arch::barrier();
             early.load(columns, next, 0);
@@ -98,9 +98,13 @@ struct TiledLinear {
         late.load(columns, stage, 1);
         early.multiply(sums, warp_rows);
         late.multiply(sums, warp_rows);
+        auto own_row_of = [&](u32 column) { return weight_row_of(warp_column() + column); };
+        RowScales<ACROSS> scales;
+        scales.template load<Weights>(a, own_row_of);
+        scales.template apply<Weights>(sums);
         scale_integer_sums<Format>(
             a, sums, [&](int m, int r) { return row_of(warp_row() + 16 * m + arch::tile_row(r)); },
-            [&](u32 column) { return weight_row_of(warp_column() + column); });
+            own_row_of);
     }
 
     DEVICE static void run(const Arguments& a) {

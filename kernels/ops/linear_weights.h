@@ -1,4 +1,5 @@
-// The layouts of Linear's weights. Each hands out a row eight 16-bit elements at a time: a piece.
+// The layouts of Linear's weights, but for block_weights.h. Each hands out a row eight 16-bit elements at a
+// time: a piece.
 //
 // A unit is the 16 bytes of a row that a streaming lane loads at once, and holds PIECES pieces.
 #pragma once
@@ -6,6 +7,41 @@
 #include "codes.h"
 #include "dense_layout.h"
 #include "linear_epilogue.h"
+
+template <class Weights>
+concept HasRowScales = requires { &Weights::row_scale; };
+
+// The scales that a warp's ACROSS tiles of sums still lack, if the layout has one for each row of the weight.
+// A lane holds only one for each tile, so they can be loaded long before they are needed.
+template <int ACROSS>
+struct RowScales {
+    float own[ACROSS];
+
+    DEVICE RowScales() { UNROLL for (int n = 0; n < ACROSS; ++n) own[n] = 1; }
+
+    // `weight_row_of` takes a column of the tiles.
+    template <class Weights, class WeightRowOf>
+    DEVICE void load(const LinearArguments& a, WeightRowOf weight_row_of) {
+        if constexpr (HasRowScales<Weights>) {
+            UNROLL for (int n = 0; n < ACROSS; ++n) {
+                own[n] = Weights::row_scale(a, weight_row_of(16 * n + arch::lane() % 16));
+            }
+        }
+    }
+
+    // The whole warp must come here.
+    template <class Weights, int DOWN>
+    DEVICE void apply(arch::Sums (&sums)[DOWN][ACROSS]) const {
+        if constexpr (HasRowScales<Weights>) {
+            UNROLL for (int i = 0; i < 4 * ACROSS; ++i) {
+                u32 scale = arch::shuffle_xor(bits_of(own[i / 4]), arch::lane() ^ arch::tile_column(i % 4));
+                UNROLL for (int j = 0; j < DOWN * arch::LANE_ROWS; ++j) {
+                    sums[j / arch::LANE_ROWS][i / 4].at[j % arch::LANE_ROWS][i % 4] *= from_bits(scale);
+                }
+            }
+        }
+    }
+};
 
 struct DenseWeights {
     static constexpr int PIECES = 1;
@@ -24,7 +60,7 @@ struct DenseWeights {
     }
 
     template <bool MAY_LIFT = false>
-    DEVICE static Chunk piece(Unit unit, int) {
+    DEVICE static Chunk piece(const LinearArguments&, Unit unit, int) {
         return unit;
     }
 
@@ -70,7 +106,7 @@ struct PackedWeights {
     DEVICE static void clear_if(Unit& unit, bool is_padding) { unit.affine = is_padding ? 0 : unit.affine; }
 
     template <bool MAY_LIFT = false>
-    DEVICE static Chunk piece(const Unit& unit, int index) {
+    DEVICE static Chunk piece(const LinearArguments&, const Unit& unit, int index) {
         auto group = Dequantiser<Format, BITS, MAY_LIFT>::of(unit.affine);
         Chunk pairs;
         UNROLL for (int i = 0; i < 4; ++i) pairs[i] = group.pair(unit.codes[i], index);

@@ -13,6 +13,7 @@ use crate::links::{MessageSize, is_small};
 use crate::lowering::{Launcher, LoweredProgram, Part, Target};
 use crate::ops::linear::lowered_work;
 use crate::upload::{Extent, Span};
+use crate::weights::Stored;
 
 /// Every tile's rows are a multiple of this.
 const TILE_UNIT: usize = 16;
@@ -100,6 +101,20 @@ impl DryRun {
         }
     }
 
+    /// As [`Launches::widening`].
+    fn widening(&self, ops: &[Op]) -> f64 {
+        let (dtype, mut bytes) = (self.program.dtype(), [0, 0]);
+        let matrices = ops.iter().flat_map(|op| match *op {
+            Op::Linear(op) => [Some(op.weight), None],
+            Op::Experts(op) => [op.mixture.routed.gate_up, op.mixture.routed.down].map(Some),
+            _ => [None; 2],
+        });
+        for weight in matrices.flatten().map(|id| self.program.weight(id)) {
+            bytes = [bytes[0] + Stored::of(weight, dtype).bytes(), bytes[1] + weight.stored_bytes(dtype)];
+        }
+        if bytes[1] > 0 { bytes[0] as f64 / bytes[1] as f64 } else { 1.0 }
+    }
+
     /// Adds the launches of `ops` in the step that was packed last.
     fn list(&self, mut ops: Range<usize>, part: Option<&Range<usize>>, list: &mut Vec<Launches>) {
         let upload = &self.lowered.upload;
@@ -118,6 +133,7 @@ impl DryRun {
                 rows,
                 count: launches.len() + usize::from(rows > 0 && ran[0].is_collective()),
                 useful: self.useful(ran, rows, &launches),
+                widening: self.widening(ran),
                 overlaps: part.is_some() && ran[0].is_collective(),
             });
         }

@@ -8,8 +8,8 @@ mod state;
 use std::sync::Arc;
 
 use everyarch_backend_api::{
-    DType, Error, ErrorKind, Form, Limits, Op, OpKind, Precision, Program, Result, Settings, Shape, Value,
-    WeightId,
+    Bytes, DType, Error, ErrorKind, Form, Limits, Op, OpKind, Precision, Program, Result, Settings, Shape,
+    Value, WeightId,
 };
 
 pub(crate) use self::launch::{Launcher, Lowered, Part};
@@ -19,6 +19,7 @@ use crate::abi::stride_of;
 use crate::device::{Kernel, MAX_GRID, Modules, Stream};
 use crate::tuning::Tuner;
 use crate::upload::Upload;
+use crate::weights::Stored;
 use crate::{Card, DevicePointer, ops};
 
 /// What a program is lowered for.
@@ -67,6 +68,13 @@ impl Target<'_> {
         if let Some(buffer) = program.buffers().iter().find(|buffer| buffer.width > 8 * MAX_GRID) {
             let what = format!("a layer {} wide: the most is {}", buffer.width, 8 * MAX_GRID);
             return Err(self.unsupported(what).help("use --device cpu"));
+        }
+        for stored in program.weights().map(|(_, weight)| Stored::of(weight, dtype)) {
+            let (bytes, most) = (Bytes(stored.bytes() as u64), stored.most_bytes());
+            if bytes >= most {
+                let what = format!("a single weight of {bytes}: the most is {most}");
+                return Err(self.unsupported(what).help("spread it over more cards with -tp"));
+            }
         }
         let mut allocator = Allocator::new(stream, program, self.limits);
         let storage = Storage::new(&mut allocator, program, self.limits)?;

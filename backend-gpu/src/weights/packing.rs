@@ -6,7 +6,7 @@ use crate::abi::{self, ROW_ALIGNMENT};
 
 /// Rows that are stored together.
 pub(crate) const SLAB_ROWS: usize = abi::SLAB_ROWS as usize;
-const CHUNK_BYTES: usize = 16;
+pub(super) const CHUNK_BYTES: usize = 16;
 /// Four chunks of 4-bit codes, which a quad of streaming lanes loads at once.
 const COLUMN_ALIGNMENT: usize = 128;
 
@@ -26,6 +26,11 @@ pub(crate) fn affine(dtype: DType, scale: f32, zero: u8) -> u32 {
     u32::from_le_bytes(bytes)
 }
 
+/// What a step's number is multiplied by, and then shifted down 31 bits, to give its group of so many `columns`.
+pub(super) fn groups_per_step(columns: usize) -> u32 {
+    (1u32 << 31).div_ceil(columns as u32 / ROW_ALIGNMENT)
+}
+
 impl Slab {
     pub(crate) fn new(packing: Packing, columns: usize) -> Self {
         let padded = columns.next_multiple_of(COLUMN_ALIGNMENT);
@@ -34,11 +39,6 @@ impl Slab {
         // Kernels find a row's place in its slab from the low bits of its first chunk's number.
         let groups = packing.groups(padded).next_multiple_of(4);
         Self { packing, columns, code_bytes, bytes: code_bytes + groups * SLAB_ROWS * size_of::<u32>() }
-    }
-
-    /// What a step's number is multiplied by, and then shifted down 31 bits, to give its group.
-    pub(crate) fn groups_per_step(&self) -> u32 {
-        (1u32 << 31).div_ceil(self.packing.group as u32 / ROW_ALIGNMENT)
     }
 
     /// Fills whole slabs. Padding is finite, and meets only zeros of the input.
@@ -78,18 +78,22 @@ pub(super) fn interleave(rows: &mut [u8], row_bytes: usize, slab_rows: usize, sp
 
 /// Packs `N` codes to a chunk. Pairs are dealt to its four words in turn: the even code to the low half, and the
 /// odd one to the high.
+pub(super) fn pack_unit<const N: usize>(codes: &[u8; N]) -> [u32; 4] {
+    let mut words = [0u32; 4];
+    for (slot, piece) in codes.as_chunks::<8>().0.iter().enumerate() {
+        for (word, &[even, odd]) in words.iter_mut().zip(piece.as_chunks().0) {
+            *word |= (u32::from(even) | (u32::from(odd) << 16)) << (slot * (128 / N));
+        }
+    }
+    words
+}
+
 fn pack_row<'a, const N: usize>(codes: &[u8], units: impl Iterator<Item = &'a mut [u8; CHUNK_BYTES]>) {
     let (whole, rest) = codes.as_chunks::<N>();
     let mut last = [0; N];
     last[..rest.len()].copy_from_slice(rest);
     for (unit, codes) in units.zip(whole.iter().chain([&last])) {
-        let mut words = [0u32; 4];
-        for (slot, piece) in codes.as_chunks::<8>().0.iter().enumerate() {
-            for (word, &[even, odd]) in words.iter_mut().zip(piece.as_chunks().0) {
-                *word |= (u32::from(even) | (u32::from(odd) << 16)) << (slot * (128 / N));
-            }
-        }
-        unit.copy_from_slice(words.map(u32::to_le_bytes).as_flattened());
+        unit.copy_from_slice(pack_unit(codes).map(u32::to_le_bytes).as_flattened());
     }
 }
 
@@ -102,7 +106,8 @@ mod tests {
     fn the_multiplier_finds_the_group_of_every_step_of_the_widest_weight() {
         let columns = 8 * MAX_GRID;
         for group in [32, 96, 128, 4128, columns.next_multiple_of(32), usize::MAX - 31] {
-            let multiplier = u64::from(Slab::new(Packing { bits: 4, group }, columns).groups_per_step());
+            let multiplier =
+                u64::from(groups_per_step(Slab::new(Packing { bits: 4, group }, columns).packing.group));
             for step in 0..columns.div_ceil(ROW_ALIGNMENT as usize) {
                 assert_eq!((step as u64 * multiplier) >> 31, (step * ROW_ALIGNMENT as usize / group) as u64);
             }

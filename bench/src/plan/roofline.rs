@@ -63,7 +63,15 @@ impl LaunchPlan for OpByOp {
         let launches = |(index, op): (usize, &Op)| {
             let (rows, tokens) =
                 (work.rows(self.0.shape(op.result()).rows) as usize, 0..work.tokens as usize);
-            Launches { ops: index..index + 1, tokens, rows, count: rows.min(1), useful: 1.0, overlaps: false }
+            Launches {
+                ops: index..index + 1,
+                tokens,
+                rows,
+                count: rows.min(1),
+                useful: 1.0,
+                widening: 1.0,
+                overlaps: false,
+            }
         };
         self.0.ops().iter().enumerate().map(launches).collect()
     }
@@ -140,7 +148,7 @@ impl Roofline {
             Op::Linear(op) if totals.int8_operations > 0.0 => launches.rows * program.shape(op.input).width,
             _ => 0,
         };
-        let device = self.reading(totals.weight_bytes).max(computing / launches.useful)
+        let device = self.reading(totals.weight_bytes * launches.widening).max(computing / launches.useful)
             + self.reading(totals.elementwise_bytes + 3.0 * rounded as f64)
             + launches.count as f64 * assumed.microseconds_per_op / 1e6;
         let sending =
@@ -266,7 +274,7 @@ mod tests {
     fn first(roofline: &Roofline, kind: OpKind, part: usize) -> Launches {
         let index = roofline.floors.cost.program().ops().iter().position(|op| op.kind() == kind).unwrap();
         let (ops, tokens) = (index..index + 1, 1000 * part..1000 * (part + 1));
-        Launches { ops, tokens, rows: 1000, count: 1, useful: 1.0, overlaps: false }
+        Launches { ops, tokens, rows: 1000, count: 1, useful: 1.0, widening: 1.0, overlaps: false }
     }
 
     #[track_caller]

@@ -8,7 +8,7 @@ use everyarch_backend_api::{Form, OpKind, Precision, Result, Rows};
 use super::Mixtures;
 use super::planner::{Choice, ExpertsPlanner, Problem, column_blocks};
 use crate::abi::{
-    Clamp, ExpertSum, ExpertsArguments, LinearArguments, ROW_ALIGNMENT, RouterArguments, Routing, stride_of,
+    Clamp, ExpertSum, ExpertsArguments, BlockLayout, LinearArguments, ROW_ALIGNMENT, RouterArguments, Routing, stride_of,
 };
 use crate::activation;
 use crate::device::{DevicePointer, Kernel};
@@ -146,7 +146,9 @@ impl Layer {
                 is_shared_dense: is_dense.into(),
                 ..Default::default()
             };
-            let is_shared_apart = shared_format != format && !is_dense;
+            let kind = |linear: LinearArguments| BlockLayout { first_factor_word: 0, ..linear.blocks };
+let is_alike = shared_format == format && kind(arguments.shared) == kind(arguments.routed);
+let is_shared_apart = !is_alike && !is_dense;
             Ok(Matmul {
                 kernels: kernels(cx, format)?,
                 shared_kernels: kernels(cx, shared_format)?,

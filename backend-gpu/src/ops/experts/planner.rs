@@ -132,7 +132,7 @@ impl Problem {
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Sizes { experts, chosen, hidden, width, shared_width } = self.sizes;
-        let bits = |[first, second]: [MatrixFormat; 2]| format!("{}+{}-bit", first.bits, second.bits);
+        let bits = |[first, second]: [MatrixFormat; 2]| format!("{}+{}-bit{}{}", first.bits, second.bits, first.mark(), second.mark());
         write!(f, "{chosen} of {experts} {width}x{hidden} {}", bits(self.formats))?;
         self.shared_formats.map_or(Ok(()), |formats| write!(f, " shared {shared_width} {}", bits(formats)))
     }
@@ -215,7 +215,7 @@ impl ExpertsPlanner {
         let (columns, depth) = problem.extent(matmul, sizes.width);
         let tiles = sizes.experts.min(rows * sizes.chosen) + sizes.slots() - sizes.chosen;
         let wanted = (blocks * self.multiprocessors * STREAM_WARPS).div_ceil(tiles * columns.div_ceil(step));
-        let turns = stride_of(depth).div_ceil(step * if problem.formats[matmul].bits == 4 { 4 } else { 2 });
+        let turns = stride_of(depth).div_ceil(step * if problem.formats[matmul].bits < 8 { 4 } else { 2 });
         wanted.next_power_of_two().min(1 << turns.ilog2()).min(STREAM_WARPS)
     }
 }

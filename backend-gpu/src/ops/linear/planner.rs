@@ -86,9 +86,8 @@ impl Product {
 
 impl fmt::Display for Product {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}x{}x{} {}-bit", self.rows, self.columns, self.depth, self.format.bits)?;
+        write!(f, "{}x{}x{} {}-bit{}", self.rows, self.columns, self.depth, self.format.bits, self.format.mark())?;
         let marks = [
-            (self.format == MatrixFormat::W8A8, " w8a8"),
             (self.gated, " gated"),
             (self.biased, " biased"),
             (self.activated, " activated"),
@@ -224,7 +223,7 @@ impl LinearPlan {
 
 /// The kernels for one layout of weights.
 struct Kernels {
-    /// By [`Variant`].
+    /// By [`Variant`]. Weights in blocks lack the last.
     tuned: Vec<Kernel>,
     plain: Kernel,
 }
@@ -234,8 +233,9 @@ impl Kernels {
         let get = |variant: &str, form| {
             Ok(modules.get(&format!("linear_{variant}{suffix}"), dtype)?.serving(OpKind::Linear, form))
         };
-        let tuned =
-            Variant::ALL.iter().map(|variant| get(variant.name(), Form::Tuned)).collect::<Result<_>>()?;
+        let has_huge = modules.find(&format!("linear_{}{suffix}", Variant::Huge.name()), dtype)?.is_some();
+        let variants = Variant::ALL.into_iter().filter(|&variant| variant != Variant::Huge || has_huge);
+        let tuned = variants.map(|variant| get(variant.name(), Form::Tuned)).collect::<Result<_>>()?;
         Ok(Self { tuned, plain: get("plain", Form::Plain)? })
     }
 }
@@ -314,6 +314,11 @@ impl LinearPlanner {
 
     fn kernel(&self, product: Product, variant: Variant) -> Kernel {
         self.kernels(product).tuned[variant as usize]
+    }
+
+    fn has_kernel(&self, product: Product, choice: Choice) -> bool {
+        let count = self.kernels(product).tuned.len();
+        !matches!(choice, Choice::Kernel(variant, _) | Choice::Balanced(variant) if variant as usize >= count)
     }
 
     pub(super) fn plain_plan(&self, product: Product) -> LinearPlan {
@@ -466,8 +471,8 @@ impl LinearPlanner {
         }
         let kernel = |variant| self.kernel(product, variant);
         let covers = |variant: Variant| product.rows <= kernel(variant).rows();
-        // A streaming warp takes twice as much of K in a turn at 4 bits.
-        let turn = if product.format.bits == 4 { 32 } else { 16 };
+        // A streaming warp takes twice as much of K in a turn below 8 bits.
+        let turn = if product.format.bits < 8 { 32 } else { 16 };
         // With the fewest steps that keep one of the kernel's blocks busy.
         let (variant, least_steps) =
             if covers(Variant::Wide) && (product.gated || self.fills_card(product, Variant::Wide)) {
@@ -484,6 +489,9 @@ impl LinearPlanner {
 
     /// Whether a choice gives the right result, and keeps to the batch-invariant setting.
     fn allows(&self, product: Product, choice: Choice) -> bool {
+        if !self.has_kernel(product, choice) {
+            return false;
+        }
         if let Choice::Wgmma(tiling) = choice {
             return self.wgmma.as_ref().is_some_and(|wgmma| wgmma.allows(product, tiling));
         }
@@ -533,7 +541,7 @@ impl LinearPlanner {
             }
             Choice::Wgmma(_) | Choice::Library => false,
         };
-        let others = (Choice::all().filter(|&choice| is_worth_timing(choice)))
+        let others = (Choice::all().filter(|&choice| self.has_kernel(product, choice) && is_worth_timing(choice)))
             .chain(self.wgmma.iter().flat_map(|wgmma| wgmma.candidates(product)))
             .chain([Choice::Library])
             .filter(|&choice| choice != usual && self.allows(product, choice));
