@@ -49,12 +49,18 @@ fn every_kernel_passes(card: &str, backend: &str) {
         let settings = [("EVERYARCH_LINEAR", choice), ("EVERYARCH_EMULATOR_CUBLAS", "1")];
         ran.extend(launched(&[card], &settings, "--scale tiny --filter gated-130x40"));
     }
-    let has_use = |name: &String| backend != "rocm" || !name.starts_with("linear_finish");
+    let separate = [("EVERYARCH_ATTENTION_MERGE", "separate")];
+    ran.extend(launched(&[card], &separate, "--scale tiny --filter brief-2q1kv"));
+    // `random_matrix` only makes the inputs that the tuner times kernels on, and `check` does not tune.
+    let has_use = |name: &String| {
+        !name.starts_with("random_matrix") && (backend != "rocm" || !name.starts_with("linear_finish"))
+    };
     let shipped = shipped.filter(has_use).collect();
     assert_eq!(Vec::from_iter(ran.symmetric_difference(&shipped)), [""; 0], "shipped or run, but not both");
 }
 
 #[test]
+#[ignore = "slow: run by ci/full"]
 fn every_ampere_kernel_passes() {
     every_kernel_passes("a100", "cuda");
 }
@@ -74,6 +80,7 @@ fn every_turing_kernel_passes() {
 }
 
 #[test]
+#[ignore = "slow: run by ci/full"]
 fn every_gfx90a_kernel_passes() {
     every_kernel_passes("mi210", "rocm");
 }

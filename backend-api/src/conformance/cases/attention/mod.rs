@@ -73,6 +73,7 @@ fn add_other_sizes(list: &mut List) {
     use Mode::{AsGiven, Invariant, Plain};
     for size in [96, 256, 512] {
         add_case(list, Tiny, AsGiven, "brief", [2, 1, size], Setup::brief().window(90));
+        add_case(list, Tiny, AsGiven, "brief", [2, 1, size], Setup::brief().int8().window(90));
         add_case(list, Tiny, AsGiven, "mixed", [2, 2, size], Setup::mixed().int8());
         add_case(list, Tiny, Invariant, "past-20", [1, 1, size], Setup::twins(&[20]));
 

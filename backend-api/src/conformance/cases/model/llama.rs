@@ -43,6 +43,8 @@ pub(super) const SMALL: Llama = Llama {
     cache: KvFormat::Model,
 };
 pub(super) const SHALLOW: Llama = Llama { layers: 1, tied: false, ..SMALL };
+/// Its rows need no padding, as real models' do not, so ranks keep their partial sums in 16 bits.
+pub(super) const ALIGNED: Llama = Llama { hidden: 96, ..SHALLOW };
 pub(super) const MODERN: Llama = Llama { modern: true, ..SHALLOW };
 pub(super) const INT4: Llama = Llama { encoding: Encoding::Integer(Packing { bits: 4, group: 32 }), ..SMALL };
 /// Attention regroups its columns as it stores them, and here several warps share a head.

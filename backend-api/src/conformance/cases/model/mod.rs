@@ -8,7 +8,7 @@ mod traffic;
 
 use self::gemma::Gemma;
 use self::hybrid::{HYBRID, SMALL_STATES};
-use self::llama::{BEYOND_F16, INT4, INT8, LARGE, MEDIUM, MODERN, SHALLOW, SMALL, W8A8, WIDE_INT4};
+use self::llama::{ALIGNED, BEYOND_F16, INT4, INT8, LARGE, MEDIUM, MODERN, SHALLOW, SMALL, W8A8, WIDE_INT4};
 use self::traffic::Traffic;
 use super::{List, Mode};
 use crate::conformance::Scale::{self, Card, Full, Tiny};
@@ -93,6 +93,12 @@ pub(super) fn add_sharded(list: &mut List) {
     add_case(list, Tiny, Eager, "sharded-profiled", MODERN, Traffic { profiled: true, ..Traffic::mixed() });
     add_case(list, Tiny, AsGiven, "sharded-masked", SHALLOW, Traffic { masked: true, ..Traffic::shared() });
     add_case(list, Tiny, Invariant, "sharded-twins-40", SHALLOW, Traffic::twins(40));
+    add_case(list, Tiny, Invariant, "sharded-aligned-twins-100", ALIGNED, Traffic::twins(100));
+    for (scale, mode) in [(Tiny, AsGiven), (Full, NoCustomSums)] {
+        add_case(list, scale, mode, "sharded-aligned", ALIGNED, Traffic::mixed());
+        let profiled = Traffic { profiled: true, ..Traffic::mixed() };
+        add_case(list, scale, mode, "sharded-aligned-profiled", ALIGNED, profiled);
+    }
     add_case(list, Tiny, AsGiven, "sharded-two-caches", GEMMA, Traffic::mixed());
     add_case(list, Tiny, AsGiven, "sharded-hybrid-padded-batches", SMALL_STATES, Traffic::padded());
 
