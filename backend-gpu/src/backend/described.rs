@@ -80,7 +80,11 @@ impl Backend for Described {
         settings: Settings,
     ) -> Result<Option<Box<dyn LaunchPlan>>> {
         let (Self { card, modules, .. }, tuner) = (self, &Tuner::default());
-        launch_plan(Target { card, modules, tuner, limits, settings, faulty: &[] }, program)
+        launch_plan(
+            Target { card, modules, tuner, limits, settings, faulty: &[] },
+            program,
+            links::overlap::PART_ROWS,
+        )
     }
 
     fn load(&self, _: &[Shard<'_>], _: &Limits, _: Settings) -> Result<Box<dyn Executor>> {

@@ -1,5 +1,5 @@
 //! A program's launch plan. Its lowered ops run against a queue that only notes their kernels and grids, so the
-//! plan cannot disagree with what a card is sent.
+//! plan is what a card is sent before any tuning.
 
 use std::ops::Range;
 
@@ -19,12 +19,18 @@ const TILE_UNIT: usize = 16;
 /// Tiles are worth filling if the matmuls that have them read this share of a step's weights.
 const MOST_WEIGHTS: f64 = 0.75;
 
-pub(super) fn launch_plan(target: Target<'_>, program: &Program) -> Result<Option<Box<dyn LaunchPlan>>> {
+/// `part_rows` is as in [`overlap::parts`].
+pub(super) fn launch_plan(
+    target: Target<'_>,
+    program: &Program,
+    part_rows: usize,
+) -> Result<Option<Box<dyn LaunchPlan>>> {
     let lowered = target.lower(program, None)?;
     Ok(Some(Box::new(DryRun {
         program: program.clone(),
         limits: *target.limits,
         multiprocessors: target.card.multiprocessors,
+        part_rows,
         buckets: bucket_sizes(target.limits).filter(|_| target.settings.graphs).collect(),
         staging: vec![0; lowered.upload.most_bytes.div_ceil(16)],
         lowered,
@@ -35,6 +41,7 @@ struct DryRun {
     program: Program,
     limits: Limits,
     multiprocessors: usize,
+    part_rows: usize,
     /// The rows of each graph.
     buckets: Vec<usize>,
     lowered: LoweredProgram,
@@ -64,7 +71,7 @@ impl DryRun {
 
     /// The tokens of each part of a step.
     fn parts(&self, rows: usize, is_graph: bool) -> Vec<Range<usize>> {
-        overlap::parts(rows, if is_graph { 1 } else { self.program.rank().count }, overlap::PART_ROWS)
+        overlap::parts(rows, if is_graph { 1 } else { self.program.rank().count }, self.part_rows)
     }
 
     /// Runs the first of `ops` for a part or the whole step, and as many more as fuse with it. It gives how many

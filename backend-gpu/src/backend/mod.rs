@@ -129,7 +129,7 @@ impl Backend for Gpu {
         limits: &Limits,
         settings: Settings,
     ) -> Result<Option<Box<dyn LaunchPlan>>> {
-        launch_plan::launch_plan(self.target(limits, settings, &[]), program)
+        launch_plan::launch_plan(self.target(limits, settings, &[]), program, usize::MAX)
     }
 
     fn load(&self, shards: &[Shard<'_>], limits: &Limits, settings: Settings) -> Result<Box<dyn Executor>> {

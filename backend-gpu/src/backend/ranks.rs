@@ -8,6 +8,7 @@ use everyarch_backend_api::{
 };
 
 use super::Gpu;
+use super::launch_plan::launch_plan;
 use crate::executor::GpuExecutor;
 use crate::links::{MAX_RANKS, Member, Switchboard, Traffic, another_rank_failed, same_collectives};
 use crate::{Card, CollectiveLibrary, Driver};
@@ -125,7 +126,7 @@ impl Backend for Ranks {
         limits: &Limits,
         settings: Settings,
     ) -> Result<Option<Box<dyn LaunchPlan>>> {
-        self.cards[0].launch_plan(program, limits, settings)
+        launch_plan(self.cards[0].target(limits, settings, &[]), program, self.switchboard.part_rows()?)
     }
 
     /// Each stage ends on all ranks before the next begins. Allocating, freeing or making a graph may wait

@@ -99,7 +99,7 @@ impl Switchboard {
     }
 
     /// Ranks that share a card have no link to hide, and their second streams may not run side by side.
-    fn part_rows(&self) -> Result<usize> {
+    pub(crate) fn part_rows(&self) -> Result<usize> {
         let parse = |text: &str| match text {
             "off" => Some(usize::MAX),
             _ => text.parse().ok().filter(|&rows| rows > 0),

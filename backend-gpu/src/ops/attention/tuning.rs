@@ -59,10 +59,12 @@ pub(super) fn tune(trial: &mut Trial<'_>, session: &mut Session) -> Result<()> {
         }
         let format = if group.format == KvFormat::Int8 { "int8".into() } else { program.dtype().to_string() };
         let keys = context.min(group.window.unwrap_or(context));
-        let key =
-            format!("attention {}q{}kv{} {format} {keys} keys", group.heads, group.kv_heads, group.key_size);
-        let candidates =
-            candidates(&trial.states.get::<Groups>().all[index], trial.target.tuner.forced_merge);
+        let (heads, forced) =
+            (format!("{}q{}kv", group.heads, group.kv_heads), trial.target.tuner.forced_merge);
+        // What won among a forced merge's candidates must not serve a start that is free to choose.
+        let only = forced.map_or(String::new(), |merge| format!(" {merge}"));
+        let key = format!("attention {heads}{} {format} {keys} keys{only}", group.key_size);
+        let candidates = candidates(&trial.states.get::<Groups>().all[index], forced);
         let winner = session.winner(key, &candidates, || contest(trial, index, context, &candidates))?;
         adopt(trial, index, winner.unwrap_or(candidates[0]));
     }

@@ -144,7 +144,9 @@ impl Wgmma {
             tiles: tiles as u32,
             steps: Self::steps(product) as u32,
         };
-        let blocks = (self.multiprocessors / splits).clamp(1, tiles);
+        // A block fills its multiprocessor. Beside an all-reduce, each takes one tile, so that they share the card.
+        let resident = if launcher.part.is_some() { tiles } else { self.multiprocessors / splits };
+        let blocks = resident.clamp(1, tiles);
         launcher.launch(kernel, [blocks, 1, splits], &Padded(arguments, [0; 8]))
     }
 }

@@ -24,7 +24,7 @@ fn the_fastest_variant_is_cached_and_serves_later_starts_untimed() {
         host.start(Settings::default());
         let winners = host.winners();
         assert_eq!(winners[PROMPT_KEY], "tile_large/1");
-        assert!(winners.contains_key("attention 2q2kv64 float16 96 keys"), "{winners:?}");
+        assert!(winners.contains_key("attention 2q2kv64 float16 96 keys fused"), "{winners:?}");
 
         take_launches().unwrap();
         let mut model = host.start(Settings::default());
