@@ -20,10 +20,10 @@ pub struct Verdict {
     pub compared_bytes: bool,
 }
 
-/// Rebuilds some sources for a target, and checks the committed images and the rebuilt ones.
-pub fn check(target: &Target, sources: &[String]) -> Result<Verdict> {
+/// Checks a target's committed images of some sources. If it `rebuilds` them, it checks those too.
+pub fn check(target: &Target, sources: &[String], rebuilds: bool) -> Result<Verdict> {
     let folder = target.images();
-    let mut verdict = Verdict { compared_bytes: true, ..Verdict::default() };
+    let mut verdict = Verdict { compared_bytes: rebuilds, ..Verdict::default() };
     let compilers = toolchain::versions(target)?;
     let scratch = at(&std::env::temp_dir(), tempfile::tempdir())?;
     for source in target.sources()?.iter().filter(|source| sources.contains(source)) {
@@ -40,7 +40,9 @@ pub fn check(target: &Target, sources: &[String]) -> Result<Verdict> {
         }
         verdict.kernels += committed.kernels.len();
         verdict.faults.extend(faults(target, committed));
-
+        if !rebuilds {
+            continue;
+        }
         let rebuilt = build(target, &target.file_of(source), scratch.path())?;
         if committed.compilers != compilers {
             verdict.compared_bytes = false;

@@ -1,5 +1,5 @@
-//! `refresh` rebuilds the committed kernel images that are stale, and `check` audits them. Each takes the names
-//! of sources and of targets, and does all of either if none is named.
+//! `refresh` rebuilds the committed kernel images that are stale, `check` audits them, and `verify` also compiles
+//! them again to compare. Each takes the names of sources and of targets, and does all of either if none is named.
 
 use std::process::ExitCode;
 
@@ -13,14 +13,15 @@ fn refresh_target(target: &Target, sources: &[String]) -> Result<bool, Error> {
     Ok(true)
 }
 
-fn check_target(target: &Target, sources: &[String]) -> Result<bool, Error> {
-    let verdict = check(target, sources)?;
+fn check_target<const REBUILDS: bool>(target: &Target, sources: &[String]) -> Result<bool, Error> {
+    let verdict = check(target, sources, REBUILDS)?;
     for fault in &verdict.faults {
         eprintln!("error: {}: {fault}", target.name());
     }
     if verdict.faults.is_empty() {
         let bytes = match verdict.compared_bytes {
             true => "the images rebuild to the same bytes",
+            false if !REBUILDS => "none is stale",
             false => "skipped comparing bytes, because these are not the recorded compilers",
         };
         println!("{}: {} kernels pass; {bytes}", target.name(), verdict.kernels);
@@ -36,9 +37,10 @@ fn main() -> ExitCode {
     let are_known = !sources.is_empty() && names.iter().all(|name| is_target(name) || sources.contains(name));
     let action = match std::env::args().nth(1).as_deref() {
         Some("refresh") if are_known => refresh_target,
-        Some("check") if are_known => check_target,
+        Some("check") if are_known => check_target::<false>,
+        Some("verify") if are_known => check_target::<true>,
         _ => {
-            eprintln!("usage: everyarch-kernels refresh|check [TARGET...] [SOURCE...]");
+            eprintln!("usage: everyarch-kernels refresh|check|verify [TARGET...] [SOURCE...]");
             eprintln!("  targets: {}", Target::ALL.map(|target| target.name()).join(" "));
             eprintln!("  sources: {}", sources.join(" "));
             return ExitCode::from(2);
