@@ -34,7 +34,7 @@ struct Device {
 /// How the model is quantised and split.
 #[derive(Debug, Serialize)]
 pub(crate) struct ModelSettings {
-    quantization: Option<String>,
+    pub(crate) quantization: Option<String>,
     kv_cache_dtype: &'static str,
     pub(crate) tensor_parallel_size: usize,
     collectives: Option<String>,

@@ -46,7 +46,10 @@ fn plain(name: &str) -> String {
 /// Whether `wanted`, a [plain] name, is the card's with its memory size left out or added.
 fn is_but_for_size(card: &Card, wanted: &str) -> bool {
     let (name, size) = (plain(&card.name), format!("{}g", card.memory_gib.round()));
-    name.strip_suffix(&size) == Some(wanted) || wanted.strip_suffix(&size) == Some(&name)
+    let added = wanted.strip_prefix(&name).and_then(|rest| rest.strip_suffix('g')?.parse::<f64>().ok());
+    // A card is sold by the memory that it has before ECC takes a sixteenth.
+    let sold = card.memory_gib.floor()..=(card.memory_gib * 16.0 / 15.0).round();
+    name.strip_suffix(&size) == Some(wanted) || added.is_some_and(|size| sold.contains(&size))
 }
 
 /// The card of this name, however it is spelled: `RTX 4090`, `a100` or what a driver calls it. The closest spelling
@@ -68,6 +71,7 @@ pub fn find_card(name: &str, file: Option<&Path>) -> Result<Card> {
         .find(|card| card.name.eq_ignore_ascii_case(name.trim()))
         .or_else(|| all().find(|card| !wanted.is_empty() && plain(&card.name) == wanted))
         .or_else(|| all().find(|card| is_but_for_size(card, &wanted)))
+        .or_else(|| all().find(|card| card.driver_name.as_deref().is_some_and(|name| plain(name) == wanted)))
         .or_else(|| Card::installed(name));
     found.cloned().ok_or_else(|| {
         let listed = all().filter(|card| !card.unlisted);

@@ -171,6 +171,9 @@ impl Report {
             writeln!(f, "{name:40}{floor:>15}{predicted:>12}")?;
         }
         writeln!(f, "A floor is the best that is possible at {} of each device.", self.peaks)?;
+        if self.peaks.int8_speedup > 1.0 && self.model_settings.quantization.as_deref() == Some("w8a8") {
+            writeln!(f, "W8A8 matmuls count at {:.0} times that rate.", self.peaks.int8_speedup)?;
+        }
         if let (Some(floor), Some([first, later])) =
             (self.ttft_link_floor_ms, self.predicted_communication_ms)
         {

@@ -342,6 +342,9 @@ fn cards_are_known_by_the_names_that_people_use() {
         ("a100", "a100-80g", 2039.0),
         ("A100-40GB", "a100-40g", 1555.0),
         ("A100-SXM4-40GB", "a100-40g", 1555.0),
+        ("a100-sxm4-80gb", "a100-80g", 2039.0),
+        ("t4-16gb", "t4", 320.0),
+        ("h200-141gb", "h200", 4800.0),
         ("rtx-4090", "4090", 1008.0),
         ("GeForce_RTX_3090", "3090", 936.0),
         ("rtx5090-32gb", "5090", 1792.0),
@@ -367,7 +370,7 @@ fn cards_are_known_by_the_names_that_people_use() {
 #[test]
 fn a_card_that_no_kernels_serve_is_refused_with_the_reason() {
     let model = large();
-    for name in ["v100", "Tesla-V100-16GB"] {
+    for name in ["v100", "Tesla-V100-16GB", "Tesla-V100-SXM2-32GB"] {
         model.assert_refused(&format!("plan . --gpu {name}"), &["is sm_70", "need sm_75", "--device wgpu"]);
     }
     for (backend, architecture, reason) in [
