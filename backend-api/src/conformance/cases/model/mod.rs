@@ -101,6 +101,7 @@ pub(super) fn add_sharded(list: &mut List) {
     }
     add_case(list, Tiny, AsGiven, "sharded-two-caches", GEMMA, Traffic::mixed());
     add_case(list, Tiny, AsGiven, "sharded-hybrid-padded-batches", SMALL_STATES, Traffic::padded());
+    add_case(list, Tiny, AsGiven, "sharded-hybrid-replayed-to-4", SMALL_STATES, Traffic::replayed(4));
 
     add_case(list, Full, AsGiven, "sharded-hybrid", HYBRID, Traffic::mixed());
     add_case(list, Full, AsGiven, "sharded-replayed-to-200", INT8, Traffic::replayed(200));
