@@ -21,8 +21,8 @@ struct Dialect {
     disassembler: &'static [&'static str],
     /// What comes before and after a kernel's name, at the start of a line.
     label: [&'static str; 2],
-    matrix: &'static str,
-    /// The multiply-adds of each 16-bit matrix instruction.
+    matrix: &'static [&'static str],
+    /// The multiply-adds of each matrix instruction.
     products: &'static [(&'static str, f64)],
     /// Marks an instruction, and one that takes a matrix instruction's turn to be issued.
     instruction: &'static str,
@@ -48,15 +48,15 @@ struct Dialect {
 const NVIDIA: Dialect = Dialect {
     disassembler: &["nvdisasm", "--print-code"],
     label: [".text.", ":"],
-    matrix: "HMMA",
-    products: &[("HMMA.16816", 2048.0), ("HMMA.1688", 1024.0)],
+    matrix: &["HMMA", "IMMA"],
+    products: &[("HMMA.16816", 2048.0), ("HMMA.1688", 1024.0), ("IMMA.16832", 4096.0), ("IMMA.8816", 1024.0)],
     instruction: ";",
     issued: ";",
     memory: [" LD", " ST"],
     target: main_loop::labelled_target,
     wide_load: ["LDG", ".128"],
     streaming: ".NA",
-    waits: &["HMMA", "BAR.SYNC", "STS.128"],
+    waits: &["HMMA", "IMMA", "BAR.SYNC", "STS.128"],
     spills: &[" STL", " LDL"],
     lanes: 32,
     registers: 65_536,
@@ -66,8 +66,8 @@ const NVIDIA: Dialect = Dialect {
 const AMD: Dialect = Dialect {
     disassembler: &["llvm-objdump-19", "--disassemble", "--no-leading-addr"],
     label: ["<", ">:"],
-    matrix: "v_mfma",
-    products: &[("v_mfma_f32_16x16x16", 4096.0)],
+    matrix: &["v_mfma"],
+    products: &[("v_mfma_f32_16x16x16", 4096.0), ("v_mfma_i32_16x16x16", 4096.0)],
     instruction: "// ",
     // Scalar and memory instructions of other waves issue in the same cycle.
     issued: "\tv_",
@@ -112,13 +112,17 @@ pub(crate) struct Code {
 }
 
 impl Dialect {
+    fn multiplies(&self, line: &str) -> bool {
+        self.matrix.iter().any(|mark| line.contains(mark))
+    }
+
     fn code(&self, card: &Card, name: &str, launch: &ManifestKernel, lines: &[&str]) -> Code {
         let has = |line: &str, marks: &[&str]| marks.iter().any(|mark| line.contains(mark));
         // A product's weights are its streaming loads. Attention loads only the cache between its first and last
         // matrix instructions. The recurrent delta rule has none.
         let is_product = name.starts_with("linear") || name.starts_with("experts");
         let matrices =
-            || lines.iter().enumerate().filter(|(_, line)| line.contains(self.matrix)).map(|(at, _)| at);
+            || lines.iter().enumerate().filter(|(_, line)| self.multiplies(line)).map(|(at, _)| at);
         let main = if is_product {
             lines
         } else {
@@ -144,7 +148,7 @@ impl Dialect {
             run_bytes: runs.max().unwrap_or(0) * 16 * self.lanes,
             spill_instructions: lines.iter().filter(|line| has(line, self.spills)).count(),
             instructions: lines.iter().filter(|line| line.contains(self.instruction)).count(),
-            main_loop: MainLoop::find(self, lines, is_product),
+            main_loop: MainLoop::find(self, lines, name),
             rows: launch.rows,
             columns: launch.columns,
         }

@@ -5,6 +5,7 @@
 //! differs from [`RECORD`], if a kernel that it runs has a bank conflict, or if any tuned kernel spills.
 
 mod delta_rule;
+mod encodings;
 mod experts;
 
 use std::collections::BTreeMap;
@@ -12,10 +13,12 @@ use std::fs;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
+use everyarch_backend_api::blocks::BlockRows;
 use everyarch_backend_api::ops::{Epilogue, Linear};
 use everyarch_backend_api::{
     Activation, BLOCK_TOKENS, Backend, CacheKind, DType, Encoding, KvFormat, KvGroup, Op, Packing, Precision,
-    Probe, Program, ProgramBuilder, QuantisedRows, Rope, Rows, Settings, WeightId, WeightReader, Weights,
+    Probe, Program, ProgramBuilder, QuantisedRows, Rope, Rows, Settings, Weight, WeightId, WeightReader,
+    Weights,
 };
 use everyarch_emulator_device::Card;
 use everyarch_engine::EngineOptions;
@@ -83,12 +86,36 @@ impl WeightReader for Blank {
         out.scales.fill(0.0);
         Ok(())
     }
+
+    fn read_blocks(
+        &self,
+        _: WeightId,
+        _: Range<usize>,
+        out: BlockRows<'_>,
+    ) -> everyarch_backend_api::Result<()> {
+        out.scales.fill(0.0);
+        Ok(())
+    }
 }
 
 /// The bytes that a launch must read: the elements, and with them any scales and zeros.
 struct Payload {
     elements: f64,
     all: f64,
+}
+
+impl Payload {
+    /// For a `share` of a matrix's rows.
+    fn of(weight: Weight, dtype: DType, share: f64) -> Self {
+        let bits = match weight.encoding() {
+            None | Some(Encoding::Dense) => 16,
+            Some(Encoding::W8A8) => 8,
+            Some(Encoding::Blocks(format)) => format.codes.bits(),
+            Some(Encoding::Integer(packing)) => packing.bits,
+        };
+        let elements = share * (weight.rows * weight.columns * bits / 8) as f64;
+        Self { elements, all: share * weight.stored_bytes(dtype) as f64 }
+    }
 }
 
 /// One launch, or the worst of several.
@@ -121,6 +148,15 @@ impl Finding {
             cover: self.cover.min(other.cover),
             is_covered: self.is_covered && other.is_covered,
         }
+    }
+
+    fn last_columns(&self) -> String {
+        let Self { sector_use, wide, blocks_per_multiprocessor, cover, .. } = self;
+        format!(
+            "{:.1}%\t{:.0}%\t{blocks_per_multiprocessor:.1}\t{cover:.1}",
+            100.0 * sector_use,
+            100.0 * wide
+        )
     }
 
     fn passes(&self) -> bool {
@@ -203,11 +239,6 @@ impl Auditor {
     ) -> Result<Finding> {
         let p = ProgramBuilder::new(dtype);
         let weight = p.encoded(rows, columns, encoding);
-        let (bits, groups) = match encoding {
-            Encoding::Dense => (16, 0),
-            Encoding::W8A8 => (8, 1),
-            Encoding::Integer(packing) => (packing.bits, packing.groups(columns)),
-        };
         let input = p.input(Rows::Tokens, columns, Precision::Model);
         let _ = p.linear_with(
             input,
@@ -215,11 +246,9 @@ impl Auditor {
             if gated { Epilogue::gated(Activation::Silu) } else { Epilogue::NONE },
             Precision::Model,
         );
-        let launch = self.run(&p.finish()?, input, &[(0, tokens)])?;
-        let elements = (rows * columns * bits) as f64 / 8.0;
-        // A checkpoint has a 16-bit scale and a zero for each group.
-        let all = elements + (rows * groups * (16 + bits)) as f64 / 8.0;
-        Ok(self.judge(launch, 1, Payload { elements, all }))
+        let program = p.finish()?;
+        let launch = self.run(&program, input, &[(0, tokens)])?;
+        Ok(self.judge(launch, 1, Payload::of(program.weight(weight), dtype, 1.0)))
     }
 
     fn attention(
@@ -284,17 +313,21 @@ impl Auditor {
         let weights = products.iter().copied().reduce(Finding::worse);
         let worst = weights.into_iter().fold(cache.worse(packed), Finding::worse);
         let row = format!(
-            "{}\t{name}\t{}\t{:.3}\t{:.3}\t{:.1}%\t{:.0}%\t{:.1}\t{:.1}",
+            "{}\t{name}\t{}\t{:.3}\t{:.3}\t{}",
             self.card.key,
             weights.map_or("-".into(), |weights| format!("{:.3}", weights.read)),
             cache.read,
             packed.read,
-            100.0 * worst.sector_use,
-            100.0 * worst.wide,
-            worst.blocks_per_multiprocessor,
-            worst.cover,
+            worst.last_columns(),
         );
         Ok((row, products.iter().chain([&cache, &packed]).all(Finding::passes)))
+    }
+
+    /// The same for two products alone.
+    fn weights_row(&self, name: &str, products: [Finding; 2]) -> (String, bool) {
+        let worst = products[0].worse(products[1]);
+        let row = format!("{}\t{name}\t{:.3}\t-\t-\t{}", self.card.key, worst.read, worst.last_columns());
+        (row, products.iter().all(Finding::passes))
     }
 
     /// Runs the kernels that decode does not, for their bank conflicts. The self-test before each product has
@@ -304,7 +337,7 @@ impl Auditor {
         for choice in ["tile_huge/1", ""] {
             rig::set("EVERYARCH_LINEAR", choice);
             self.backend = rig::open(self.card, 1)?;
-            for kind in [Encoding::Dense, packed(8), packed(4)] {
+            for kind in [Encoding::Dense, packed(8), packed(4), Encoding::W8A8] {
                 self.product(DType::F16, [128, 256], kind, false, 40)?;
             }
         }
@@ -340,6 +373,9 @@ pub(crate) fn audit(key: &str) -> Result<()> {
         let mut group = KvGroup::with_head_size(1, heads, kv_heads, size, Rope::new(vec![]));
         group.window = window;
         report(name, auditor.row(name, &[], DType::F16, &group, context)?);
+    }
+    for (name, encoding) in encodings::ENCODINGS {
+        report(name, auditor.encoding(name, encoding)?);
     }
     for (name, moe) in experts::SHAPES {
         report(name, auditor.experts(name, moe)?);

@@ -32,25 +32,47 @@ pub(super) fn relative_target(lines: &[&str], line: &str) -> Option<usize> {
     lines.iter().position(|line| address(line) == Some(target))
 }
 
+/// The shortest loop with the most matrix instructions, unless the kernel's kind says otherwise.
+fn choose<'a>(
+    loops: &'a [Range<usize>],
+    matrices: impl Fn(&Range<usize>) -> usize,
+    name: &str,
+) -> Option<&'a Range<usize>> {
+    let holds =
+        |outer: &Range<usize>, inner: &Range<usize>| outer.start <= inner.start && inner.end <= outer.end;
+    let outer = loops.iter().max_by_key(|range| (matrices(range), usize::MAX - range.len()))?;
+    // Packed experts have a second loop for a dense shared expert, which is the shorter.
+    if name.starts_with("experts_stream") {
+        let is_innermost = |range: &&Range<usize>| {
+            !loops.iter().any(|other| other != *range && holds(range, other) && matrices(other) > 0)
+        };
+        loops.iter().filter(is_innermost).max_by_key(|range| (matrices(range), range.len()))
+    } else if name.starts_with("experts") {
+        let is_twin = |range: &&Range<usize>| {
+            (range.end <= outer.start || outer.end <= range.start) && matrices(range) == matrices(outer)
+        };
+        loops.iter().filter(is_twin).min_by_key(|range| range.len()).or(Some(outer))
+    } else if name.starts_with("linear") {
+        // The last step follows the loop, so a loop around that has twice as many.
+        let is_main = |range: &&Range<usize>| holds(outer, range) && 2 * matrices(range) >= matrices(outer);
+        loops.iter().filter(is_main).min_by_key(|range| range.len())
+    } else {
+        Some(outer)
+    }
+}
+
 impl MainLoop {
-    /// The shortest loop with the most matrix instructions. A product's last step follows its loop, so a loop
-    /// around that has twice as many.
-    pub(super) fn find(dialect: &Dialect, lines: &[&str], is_product: bool) -> Option<Self> {
+    /// The loop of the kernel with this `name`.
+    pub(super) fn find(dialect: &Dialect, lines: &[&str], name: &str) -> Option<Self> {
         let matrices = |range: &Range<usize>| {
-            lines[range.clone()].iter().filter(|line| line.contains(dialect.matrix)).count()
+            lines[range.clone()].iter().filter(|line| dialect.multiplies(line)).count()
         };
         let branches =
             Vec::from_iter((0..lines.len()).filter_map(|at| Some((at, (dialect.target)(lines, lines[at])?))));
         let loops = Vec::from_iter(branches.iter().filter(|(at, to)| to <= at).map(|&(at, to)| to..at + 1));
-        let outer = loops.iter().max_by_key(|range| (matrices(range), usize::MAX - range.len()))?;
-        let is_main = |range: &&Range<usize>| {
-            outer.start <= range.start && range.end <= outer.end && 2 * matrices(range) >= matrices(outer)
-        };
-        let inner = loops.iter().filter(is_main).min_by_key(|range| range.len());
-        let turn = inner.filter(|_| is_product).unwrap_or(outer).clone();
-        let is_work = |line: &&str| {
-            line.contains(dialect.matrix) || dialect.memory.iter().any(|mark| line.contains(mark))
-        };
+        let turn = choose(&loops, matrices, name)?.clone();
+        let is_work =
+            |line: &&str| dialect.multiplies(line) || dialect.memory.iter().any(|mark| line.contains(mark));
         let skips = branches.iter().filter(|&&(at, to)| at < to && turn.contains(&at) && turn.contains(&to));
         let rare = Vec::from_iter(
             skips.map(|&(at, to)| at + 1..to).filter(|skipped| !lines[skipped.clone()].iter().any(is_work)),
@@ -93,7 +115,7 @@ mod tests {
             "  /*0050*/  @P1 BRA `(.L_x_1) ;",
         ];
         let wanted = MainLoop { instructions: 4, products: 2048.0, stages_in_flight: 3, moves_sums: false };
-        assert_eq!(MainLoop::find(&NVIDIA, &listing, true), Some(wanted));
+        assert_eq!(MainLoop::find(&NVIDIA, &listing, "linear"), Some(wanted));
     }
 
     #[test]
@@ -105,6 +127,6 @@ mod tests {
             "\ts_cbranch_scc1 65531 // 000000001014: BF85FFFB",
         ];
         let wanted = MainLoop { instructions: 2, products: 4096.0, stages_in_flight: 1, moves_sums: true };
-        assert_eq!(MainLoop::find(&AMD, &listing, true), Some(wanted));
+        assert_eq!(MainLoop::find(&AMD, &listing, "linear"), Some(wanted));
     }
 }

@@ -1,9 +1,10 @@
 //! The rows of a layer of experts. `weights_read` is of the routed experts, against the bytes of the chosen ones.
 
 use anyhow::{Result, ensure};
+use everyarch_backend_api::blocks::BlockFormat;
 use everyarch_backend_api::{DType, Encoding, Packing, Probe, Settings, Weights};
 
-use super::{Auditor, Blank, Finding, Payload};
+use super::{Auditor, Blank, Payload};
 use crate::moe::Moe;
 use crate::rig;
 
@@ -15,11 +16,20 @@ const fn packed(bits: usize) -> Encoding {
 const QWEN: Moe =
     Moe { chosen: 8, count: 16, width: 512, hidden: 2048, routed: Encoding::Dense, shared: Encoding::Dense };
 
+const fn in_blocks(format: BlockFormat) -> Moe {
+    Moe { routed: Encoding::Blocks(format), shared: Encoding::Blocks(format), ..QWEN }
+}
+
 /// One rank's share.
-pub(super) const SHAPES: [(&str, Moe); 3] = [
+pub(super) const SHAPES: [(&str, Moe); 8] = [
     ("qwen3.6-35b-experts", QWEN),
     ("qwen3.6-35b-experts-int8-tp2", Moe { width: 256, routed: packed(8), shared: packed(8), ..QWEN }),
     ("qwen3.6-35b-experts-int4-tp2", Moe { width: 256, routed: packed(4), ..QWEN }),
+    ("qwen3.6-35b-experts-fp8", in_blocks(BlockFormat::fp8(128))),
+    ("qwen3.6-35b-experts-nvfp4", in_blocks(BlockFormat::NVFP4)),
+    ("qwen3.6-35b-experts-q4_k", in_blocks(BlockFormat::Q4_K)),
+    ("qwen3.6-35b-experts-q6_k", in_blocks(BlockFormat::Q6_K)),
+    ("qwen3.6-35b-experts-q8_0", in_blocks(BlockFormat::Q8_0)),
 ];
 
 impl Auditor {
@@ -38,22 +48,9 @@ impl Auditor {
 
         let mut findings = vec![];
         for (launch, id) in launches.into_iter().zip([op.mixture.routed.gate_up, op.mixture.routed.down]) {
-            let (stack, share) = (program.weight(id), moe.chosen as f64 / moe.count as f64);
-            let bits = if let Encoding::Integer(packing) = moe.routed { packing.bits } else { 16 };
-            let elements = share * (stack.rows * stack.columns * bits / 8) as f64;
-            let all = share * stack.stored_bytes(DType::F16) as f64;
-            findings.push(self.judge(launch, 1, Payload { elements, all }));
+            let payload = Payload::of(program.weight(id), DType::F16, moe.chosen as f64 / moe.count as f64);
+            findings.push(self.judge(launch, 1, payload));
         }
-        let worst = findings[0].worse(findings[1]);
-        let row = format!(
-            "{}\t{name}\t{:.3}\t-\t-\t{:.1}%\t{:.0}%\t{:.1}\t{:.1}",
-            self.card.key,
-            worst.read,
-            100.0 * worst.sector_use,
-            100.0 * worst.wide,
-            worst.blocks_per_multiprocessor,
-            worst.cover,
-        );
-        Ok((row, findings.iter().all(Finding::passes)))
+        Ok(self.weights_row(name, [findings[0], findings[1]]))
     }
 }
