@@ -36,8 +36,8 @@ struct Reader {
     bits: f64,
     is_tile: bool,
     is_w8a8: bool,
-    /// Its length counts the routing, the sum and a second loop, which few of its blocks all run.
-    is_experts: bool,
+    /// It also does the work of `experts_route`, and may be longer by as much.
+    routes: bool,
     /// The instructions that it may have, over what the card can issue.
     most_excess: f64,
     /// The blocks that must fit a multiprocessor, unless it is a tile.
@@ -75,14 +75,20 @@ impl Reader {
             bits,
             is_tile,
             is_w8a8: encoding == ["w8a8"],
-            is_experts: words[0] == "experts",
+            routes: words[0] == "experts",
             least_blocks,
             most_excess,
         })
     }
 
     /// A row of the table, and what is wrong with it.
-    fn judge(&self, card: &Card, matrix_rates: [f64; 2], code: &Code) -> Option<(String, Vec<&'static str>)> {
+    fn judge(
+        &self,
+        card: &Card,
+        matrix_rates: [f64; 2],
+        code: &Code,
+        routing: &Code,
+    ) -> Option<(String, Vec<&'static str>)> {
         let (main, is_amd) = (code.main_loop.as_ref()?, matches!(card.arch, Arch::Gfx(_)));
         let cycles = 1e3 * f64::from(card.clock_khz) * f64::from(card.multiprocessors);
         let (matrix_rate, step) =
@@ -95,12 +101,13 @@ impl Reader {
         let per_byte = main.instructions as f64 / bytes_of(main.products);
         let stages = main.stages_in_flight * code.resident_blocks.min(MOST_TILES) * card.multiprocessors;
         let in_flight = f64::from(stages * code.columns) * step * self.bits / 8.0 / (wanted * LATENCY);
+        let longest = MOST_COLD + if self.routes { routing.instructions } else { 0 };
         let faults = [
             (per_byte > self.most_excess * issuable, "has more instructions than the card can issue"),
             (self.is_tile && in_flight < 1.0, "has too few bytes in flight"),
             (!self.is_tile && code.resident_blocks < self.least_blocks, "fits one block at a time"),
             (main.moves_sums, "copies its sums within its loop"),
-            (is_amd && !self.is_tile && !self.is_experts && code.instructions > MOST_COLD, "is too long"),
+            (is_amd && !self.is_tile && code.instructions > longest, "is too long"),
         ];
         let in_flight = if self.is_tile { format!("{in_flight:.1}") } else { "-".into() };
         Some((
@@ -119,10 +126,12 @@ pub(crate) fn audit(keys: &[&str]) -> Result<()> {
     for &key in keys {
         let (card, rate) = (rig::card(key)?, MATRIX_RATES.iter().find(|rate| rate.0 == key));
         let &(_, rate) = rate.with_context(|| format!("the matrix rate of {key} is not known"))?;
-        for (name, code) in machine_code::read(card)? {
-            let Some(reader) = Reader::named(&name) else { continue };
-            let (row, found) =
-                reader.judge(card, rate, &code).with_context(|| format!("{name} has no matrix loop"))?;
+        let kernels = machine_code::read(card)?;
+        for (name, code) in &kernels {
+            let Some(reader) = Reader::named(name) else { continue };
+            let (row, found) = reader
+                .judge(card, rate, code, &kernels["experts_route"])
+                .with_context(|| format!("{name} has no matrix loop"))?;
             println!("{key}\t{name}\t{row}");
             faults.extend(found.iter().map(|fault| format!("on {key}, {name} {fault}")));
         }
