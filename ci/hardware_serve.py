@@ -133,7 +133,10 @@ def main() -> None:
                 info = fetch(f"{url}/server_info")
                 by_dtype[info["dtype"]] = answers
                 args.replies.write_text(json.dumps(saved))
-                require(info["kernels"] == "tuned", f"{info['kernels']} kernels served {family} in {info['dtype']}")
+                require(
+                    info["kernels"] == "tuned",
+                    f"{info['kernels']} kernels served {family} in {info['dtype']}",
+                )
     client = "the openai client" if HAS_OPENAI else "plain HTTP, as openai is not installed"
     print(f"tuned {info['backend']} kernels served {' and '.join(by_dtype)} to {client}")
 

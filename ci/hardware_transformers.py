@@ -49,13 +49,17 @@ def main() -> int:
             figures.append(f"{family} skipped, as this version lacks it")
             continue
         # On the CPU, where no product is rounded to TF32. The weights are bfloat16 on disk, so no cast loses any.
-        model = transformers.AutoModelForCausalLM.from_pretrained(args.checkpoints / family, attn_implementation="eager")
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            args.checkpoints / family, attn_implementation="eager"
+        )
         model = model.float().eval()
         for dtype, replies in by_dtype.items():
             for phase, found in errors(model, replies).items():
                 mean, worst = statistics.fmean(found), max(found)
                 is_within = mean < BOUNDS[dtype][0] and worst < BOUNDS[dtype][1]
-                figures.append(f"{family} {dtype} {phase} {mean:.4f}/{worst:.4f}{'' if is_within else ' (TOO FAR)'}")
+                figures.append(
+                    f"{family} {dtype} {phase} {mean:.4f}/{worst:.4f}{'' if is_within else ' (TOO FAR)'}"
+                )
                 is_close &= is_within
     verdict = "" if is_close else "FAILED: "
     print(f"{verdict}mean/worst error against transformers {transformers.__version__}: {', '.join(figures)}")
