@@ -25,7 +25,7 @@ pub struct Card {
     /// What `--gpu` takes.
     pub name: String,
     /// Whole words of the driver's name for it.
-    driver_name: Option<String>,
+    pub driver_name: Option<String>,
     /// The backend that would run it, as `--device` names it.
     pub backend: String,
     /// Such as `sm_89` or `gfx90a`. It decides which kernels serve, if any can.
