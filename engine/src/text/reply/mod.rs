@@ -41,6 +41,7 @@ use thinking::ThinkingSplitter;
 
 /// How a reply parts its thinking from the rest.
 #[derive(Clone)]
+#[expect(clippy::large_enum_variant, reason = "a reply has only one")]
 enum Framing {
     Markers(ThinkingSplitter),
     Channels(Channels),

@@ -125,7 +125,7 @@ impl Writer<'_> {
             let either = self.known.any_of(&[literals, strings]);
             return self.lexeme(either);
         }
-        let literals = (literals != NOTHING).then(|| self.lexeme(literals) + " | ").unwrap_or_default();
+        let literals = if literals == NOTHING { String::new() } else { self.lexeme(literals) + " | " };
         format!("({literals}{open} {} {close})", self.lexeme(strings))
     }
 
