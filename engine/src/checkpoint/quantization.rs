@@ -44,6 +44,11 @@ impl Quantization {
             }
         }
     }
+
+    /// Whether it rounds embedding tables and the output head to 8 bits. The modes that are chosen for accuracy do not.
+    pub(crate) fn rounds_tables(self) -> bool {
+        matches!(self, Self::Int4 | Self::Fp8)
+    }
 }
 
 /// What matrices that are stored in 16 bits become as they load.

@@ -190,7 +190,7 @@ impl<'a> Planner<'a> {
         }
         if self.checkpoint.quantization().is_none() {
             ways_out.extend([Quantization::Int8, Quantization::Int4].into_iter().filter_map(|mode| {
-                let (rounding, w8a8, rounds_tables) = (mode.rounding(), false, true);
+                let (rounding, w8a8, rounds_tables) = (mode.rounding(), false, mode.rounds_tables());
                 let weights = fitting_weights(Placement { rounding, w8a8, rounds_tables, ..self.placement })?;
                 Some(format!("--quantization {mode} ({weights})"))
             }));

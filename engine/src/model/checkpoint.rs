@@ -215,7 +215,7 @@ impl Checkpoint {
                 _ => {}
             }
         }
-        let rounds_tables = options.quantization.and_then(Quantization::rounding).is_some();
+        let rounds_tables = options.quantization.is_some_and(Quantization::rounds_tables);
         Ok(Placement { dtype, ranks, rounding, w8a8, rounds_tables, kv_format: options.kv_format })
     }
 

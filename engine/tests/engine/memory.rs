@@ -55,10 +55,10 @@ fn a_model_that_is_too_large_gives_the_numbers_and_the_way_out() {
 #[test]
 fn a_model_that_is_too_large_is_offered_only_what_would_make_it_fit() {
     let mut device = Device::with_megabytes(21_600);
-    let offers = ["-tp 2 (13.0 GB on each)", "--quantization int8 (13.3 GB)", "--quantization int4 (7.7 GB)"];
+    let offers = ["-tp 2 (13.0 GB on each)", "--quantization int8 (13.6 GB)", "--quantization int4 (7.7 GB)"];
     assert_says(plan(&device, |_| ()).unwrap_err(), &offers);
     let info = plan(&device, |o| o.quantization = Some(Quantization::Int8)).unwrap();
-    assert_eq!((info.weight_bytes.to_string(), info.max_model_len), ("13.3 GB".into(), 4096));
+    assert_eq!((info.weight_bytes.to_string(), info.max_model_len), ("13.6 GB".into(), 4096));
     device.ranks = 2;
     let info = plan(&device, |_| ()).unwrap();
     assert_eq!(info.kv_bytes.0, info.max_total_tokens as u64 * KV_BYTES_PER_TOKEN / 2);

@@ -54,12 +54,15 @@ fn rounding_errs_as_little_as_a_uniform_grid_can() {
         let errors = exact.iter().zip(rounded(&folder, Some(mode)).unwrap()).map(|(a, b)| error(a, &b));
         let errors: Vec<_> = errors.filter(|&error| error > 0.0).collect();
         // For uniform values, the error's deviation is theirs over the number of steps.
-        let [table, layers @ .., head] = &errors[..] else { panic!("{errors:?}") };
+        let (tables, layers) = match (mode, &errors[..]) {
+            (Quantization::Int4, [table, layers @ .., head]) => (table.max(*head), layers),
+            (_, layers) => (0.0, layers),
+        };
         assert!(
             layers.len() == 2 * 4 && layers.iter().all(|error| error * steps < 1.02),
             "{mode}: {errors:?}"
         );
-        assert!(table.max(*head) * 255.0 < 1.02, "{mode}: {errors:?}");
+        assert!(tables * 255.0 < 1.02, "{mode}: {errors:?}");
     }
 }
 

@@ -162,7 +162,8 @@ fn a_damaged_module_is_named() {
     let turn: fn(&mut Tensor) = |tensor| tensor.1.reverse();
     let nan: fn(&mut Tensor) = |tensor| end_with(tensor, &f32::NAN.to_le_bytes());
     let ones: fn(&mut Tensor) = |tensor| end_with(tensor, &[0xff]);
-    let cases: [(_, _, Option<fn(&mut Tensor)>, _); 22] = [
+    type Damage = Option<fn(&mut Tensor)>;
+    let cases: [(_, _, Damage, _); 22] = [
         (BLOCK, "", Some(ones), "has a weight of NaN"),
         (BLOCK, "", Some(|it| end_with(it, &[0x7f])), "has a weight of NaN"),
         (BLOCK, "", Some(|it| it.0 = Dtype::F8_E5M2), "is F8_E5M2"),

@@ -41,7 +41,7 @@ fn a_packed_checkpoint_gives_the_bits_that_its_values_do_in_a_dense_one() {
 }
 
 #[test]
-fn experts_are_quantised_without_their_inputs_and_routers_and_gates_are_spared() {
+fn experts_are_quantised_without_their_inputs_and_routers_gates_and_the_head_are_spared() {
     let packed = json!({ "quant_method": "gptq", "bits": 4, "group_size": 128 });
     for (settings, bits) in [(json!(null), 8), (packed, 4)] {
         let config = json!({ "model_type": "qwen3_5_moe_text", "num_hidden_layers": 1, "quantization_config": settings });
@@ -50,8 +50,7 @@ fn experts_are_quantised_without_their_inputs_and_routers_and_gates_are_spared()
             Op::Linear(op) => program.weight(op.weight).encoding(),
             _ => None,
         });
-        let head = Encoding::Integer(Packing { bits: 8, group: 128 });
-        let wanted = [Encoding::W8A8, Encoding::Dense, Encoding::W8A8, Encoding::Dense, head];
+        let wanted = [Encoding::W8A8, Encoding::Dense, Encoding::W8A8, Encoding::Dense, Encoding::Dense];
         assert_eq!(matmuls.collect::<Vec<_>>(), wanted);
         assert_eq!(encodings(&program), [Encoding::Integer(Packing { bits, group: 128 }); 2]);
     }

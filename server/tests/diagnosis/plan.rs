@@ -53,7 +53,10 @@ fn each_published_format_is_counted_at_its_own_bytes() {
         let plan = large()
             .json(&format!("plan . --gpu l20 -tp 8 --input-len 1 --output-len 2 --hf-overrides {overrides}"));
         let layers = LAYERS * bits / 8.0;
-        assert_near(&plan["weight_bytes_per_rank"], (layers + 2.0 * TABLE_BYTES) / 8.0, 0.025);
+        // A card gives out whole pages of 2 MiB.
+        let paged = |rows: f64| (rows * 8192.0 * bits / 8.0 / 2_097_152.0).ceil() * 2_097_152.0;
+        let layer: f64 = [3072.0, 1024.0, 6144.0, 3072.0].map(paged).iter().sum();
+        assert_near(&plan["weight_bytes_per_rank"], 80.0 * layer + 2.0 * TABLE_BYTES / 8.0, 0.01);
         assert_near(&plan["tpot_floor_ms"], (layers + TABLE_BYTES) / (8.0 * 864e6), 0.015);
     }
 }

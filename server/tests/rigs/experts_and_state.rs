@@ -61,15 +61,16 @@ fn qwen3_5_27b_is_placed_on_an_a100_with_its_whole_context() {
     on_rig("a100", 1, |open| assert_placed(open(), &qwen3_5_27b(), None, 53.8, CONTEXT));
 }
 
+// In int8, the table and the head stay in 16 bits.
 #[test]
 fn qwen3_5_27b_in_int8_is_placed_on_an_mi210_with_its_whole_context() {
-    on_rig("mi210", 1, |open| assert_placed(open(), &qwen3_5_27b(), Some(Quantization::Int8), 27.5, CONTEXT));
+    on_rig("mi210", 1, |open| assert_placed(open(), &qwen3_5_27b(), Some(Quantization::Int8), 30.0, CONTEXT));
 }
 
 #[test]
 fn qwen3_5_27b_in_int8_is_placed_on_two_2080_tis() {
     on_rig("2080ti-22g", 2, |open| {
-        assert_placed(open(), &qwen3_5_27b(), Some(Quantization::Int8), 27.5, 131_072)
+        assert_placed(open(), &qwen3_5_27b(), Some(Quantization::Int8), 30.0, 131_072)
     });
 }
 
@@ -94,7 +95,7 @@ fn qwen3_6_35b_is_placed_on_an_a100_with_its_whole_context() {
 #[test]
 fn qwen3_6_35b_in_int8_is_placed_on_two_2080_tis() {
     on_rig("2080ti-22g", 2, |open| {
-        assert_placed(open(), &qwen3_6_35b(), Some(Quantization::Int8), 35.5, 131_072)
+        assert_placed(open(), &qwen3_6_35b(), Some(Quantization::Int8), 36.5, 131_072)
     });
 }
 

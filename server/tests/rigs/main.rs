@@ -130,7 +130,7 @@ fn llama_13b_fits_one_2080_ti_in_a_way_that_its_refusal_offers() {
             assert!(refusal.contains(words), "{refusal}");
         }
         let rounded = place(open(), &llama_13b(), &with(|o| o.quantization = Some(Quantization::Int8)));
-        assert_serves(&rounded.unwrap(), 13.4, 4096, 4096);
+        assert_serves(&rounded.unwrap(), 13.7, 4096, 4096);
     });
 }
 

@@ -41,10 +41,20 @@ struct Unfilled {
 /// Counts the ranks that ask it for a weight.
 struct Empty(AtomicUsize);
 
-impl WeightReader for Empty {
-    fn read(&self, _: WeightId, _: Range<usize>, _: DType, _: &mut [u8]) -> Result<()> {
+impl Empty {
+    fn refuse(&self) -> Result<()> {
         self.0.fetch_add(1, Ordering::Relaxed);
         Err(Error::new(ErrorKind::Weights, "there are no weights"))
+    }
+}
+
+impl WeightReader for Empty {
+    fn read(&self, _: WeightId, _: Range<usize>, _: DType, _: &mut [u8]) -> Result<()> {
+        self.refuse()
+    }
+
+    fn read_quantised(&self, _: WeightId, _: Range<usize>, _: QuantisedRows<'_>) -> Result<()> {
+        self.refuse()
     }
 }
 

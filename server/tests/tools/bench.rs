@@ -79,7 +79,7 @@ fn kernels_times_the_first_ranks_part_with_its_collectives() {
     let op = |name: &str| {
         ops.iter().find(|op| op["name"] == name).unwrap_or_else(|| panic!("no {name} in {ops:?}"))
     };
-    assert_eq!(op("Linear 192x128 int4")["operations"], 2 * 2 * 3 * 192 * 128);
+    assert_eq!(op("Linear 192x128 q4_k")["operations"], 2 * 2 * 3 * 192 * 128);
     assert_eq!(
         (&op("AllReduce")["calls"], &op("AllReduce")["bytes"]),
         (&4.into(), &(4 * 2 * 4 * 3 * 128).into())

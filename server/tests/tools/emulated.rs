@@ -141,7 +141,7 @@ fn the_self_test_catches_a_fault_in_each_tuned_kernel_that_a_model_uses() {
         let run = generate_with("2080ti", &format!("matrix:{kernel}_f16"), cache, flags);
         assert_eq!(run.json()["kernel_form"], "plain", "{kernel}");
     };
-    for (layout, flags) in [("", ""), ("_int8", " -q int8"), ("_int4", " -q int4"), ("_w8a8", " -q w8a8")] {
+    for (layout, flags) in [("", ""), ("_int8", " -q int8"), ("_q4", " -q int4"), ("_w8a8", " -q w8a8")] {
         for variant in [
             "stream_narrow",
             "stream_wide",
@@ -159,7 +159,7 @@ fn the_self_test_catches_a_fault_in_each_tuned_kernel_that_a_model_uses() {
             catches(format!("attention_{phase}_h64{layout}"), cache, "");
         }
     }
-    let unused = generate("2080ti", "matrix:_int8,matrix:_int4,matrix:_h128");
+    let unused = generate("2080ti", "matrix:_int8,matrix:_int4,matrix:_q4,matrix:_h128");
     assert_eq!(unused.json()["kernel_form"], "tuned");
 }
 

@@ -129,11 +129,11 @@ fn parts_that_are_run_one_by_one_leave_one_summary_and_one_archive() {
         "{}",
         run.text()
     );
-    for weights in ["int8", "int4"] {
+    for (weights, form) in [("int8", "int8 g128"), ("int4", "q4_k")] {
         for bench in ["latency", "kernels"] {
             let report = machine.log(&format!("speed/bench-{bench}-{weights}.out"));
             assert!(
-                report.contains(&format!(", {weights} g")) && report.contains("int8 KV cache"),
+                report.contains(&format!(", {form} weights")) && report.contains("int8 KV cache"),
                 "{report}"
             );
         }

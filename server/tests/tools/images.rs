@@ -39,8 +39,8 @@ fn shipped(folder: &str) -> BTreeSet<String> {
 fn every_kernel_passes(card: &str, backend: &str) {
     let shipped = shipped(&format!("backend-{backend}/images")).into_iter();
     let mut ran = launched(&[card], &[], "--scale tiny");
-    // The batch-invariant kernels for an int8 cache of the rarer heads.
-    ran.extend(launched(&[card], &[], "--scale full --filter past-64-2q1kv"));
+    // The batch-invariant kernels for an int8 cache of the rarer heads, and the plain ones for the rarer experts.
+    ran.extend(launched(&[card], &[], "--scale full --filter past-64-2q1kv,plain-b32-everything"));
     // NCCL brings the kernels that pack its messages. Without it, a decode step's sums can take two rounds.
     ran.extend(launched(&[card, card], &[("EVERYARCH_EMULATOR_NCCL", "1")], "--scale tiny"));
     ran.extend(launched(&[card, card], &[], "--scale full --filter no-custom-sharded"));
