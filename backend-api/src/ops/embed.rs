@@ -3,8 +3,8 @@
 use super::{Access, Check, Definition, moving, require};
 use crate::reference::Machine;
 use crate::{
-    Cost, Encoding, Precision, Program, ProgramBuilder, Residual, Rows, Shape, Step, Value, WeightId,
-    Weight, Work,
+    Cost, Encoding, Precision, Program, ProgramBuilder, Residual, Rows, Shape, Step, Value, Weight, WeightId,
+    Work,
 };
 
 /// `out[row] = table[token] * scale`.
@@ -30,7 +30,9 @@ impl Definition for Embed {
 
     fn check(&self, program: &Program) -> Check {
         let table = program.weight(self.table);
-        require(table.encoding().is_some_and(|encoding| encoding != Encoding::W8A8), || format!("cannot embed from {table:?}"))
+        require(table.encoding().is_some_and(|encoding| encoding != Encoding::W8A8), || {
+            format!("cannot embed from {table:?}")
+        })
     }
 
     fn cost(&self, program: &Program, work: &Work) -> Cost {

@@ -5,12 +5,13 @@ use everyarch_backend_api::{Result, Rows};
 
 use super::sample::LastTokens;
 use crate::abi::{EmbedArguments, LinearArguments, PackedEmbedArguments};
-use crate::weights::{MatrixFormat, Stored};
 use crate::lowering::{Lowered, Lowering};
+use crate::weights::{MatrixFormat, Stored};
 
 pub(super) fn lower(op: Embed, cx: &mut Lowering<'_>) -> Result<Lowered> {
     let stored = Stored::of(cx.program.weight(op.table), cx.program.dtype());
-    let (format, table) = (stored.format(), LinearArguments { weight: cx.weight(op.table), ..stored.linear_arguments() });
+    let (format, table) =
+        (stored.format(), LinearArguments { weight: cx.weight(op.table), ..stored.linear_arguments() });
     let kernel = cx.kernel(&format!("embed{}", format.suffix))?;
     let fixed = EmbedArguments {
         tokens: Default::default(),

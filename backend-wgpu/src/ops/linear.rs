@@ -19,7 +19,11 @@ fn rounded_width(op: &Linear, program: &Program) -> Option<usize> {
 impl Lower for Linear {
     fn needs(&self, program: &Program, _: &Limits) -> Needs {
         let weights = [self.weight].into_iter().chain(self.epilogue.bias);
-        Needs { gated: weights.filter(|_| self.epilogue.gated).collect(), workspace_widths: [rounded_width(self, program).unwrap_or(0), 0, 0], ..Needs::default() }
+        Needs {
+            gated: weights.filter(|_| self.epilogue.gated).collect(),
+            workspace_widths: [rounded_width(self, program).unwrap_or(0), 0, 0],
+            ..Needs::default()
+        }
     }
 
     fn lower(&self, to: &mut Lowering<'_>) -> Result<()> {

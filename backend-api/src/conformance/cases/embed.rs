@@ -1,13 +1,13 @@
 //! `Embed`.
 
 use super::{Cases, List, Mode, formats};
+use crate::blocks::BlockFormat;
 use crate::conformance::Scale::{Card, Full, Tiny};
 use crate::conformance::data::{Numbers, Random, Synthetic};
 use crate::conformance::schedule::{limits_for, one_sequence};
 use crate::conformance::tolerance::Tolerance;
 use crate::conformance::trial::{Check, Trial, every};
 use crate::ops::Embed;
-use crate::blocks::BlockFormat;
 use crate::{Encoding, Packing, Precision, ProgramBuilder, Weights};
 
 const DENSE: (Encoding, Numbers) = (Encoding::Dense, Numbers::Exact);
@@ -24,21 +24,35 @@ impl Cases for Embed {
         }
         list.add(Tiny, "embed", Mode::AsGiven, "scaled", |trial| embed(trial, DENSE, 7, [31, 100], 73.3));
 
-        let integers = [(4, 32), (4, 96), (8, 64)].map(|(bits, group)| Encoding::Integer(Packing { bits, group }));
-        let exact = integers.into_iter().chain(formats::all().map(Encoding::Blocks)).map(|table| (table, Numbers::Exact));
-        let subnormal = [formats::FP8, BlockFormat::NVFP4].map(|format| (Encoding::Blocks(format), Numbers::Subnormal));
+        let integers =
+            [(4, 32), (4, 96), (8, 64)].map(|(bits, group)| Encoding::Integer(Packing { bits, group }));
+        let exact = integers
+            .into_iter()
+            .chain(formats::all().map(Encoding::Blocks))
+            .map(|table| (table, Numbers::Exact));
+        let subnormal =
+            [formats::FP8, BlockFormat::NVFP4].map(|format| (Encoding::Blocks(format), Numbers::Subnormal));
         for table @ (encoding, numbers) in exact.chain(subnormal) {
             let topic = format!("embed-{}", encoding.name().unwrap_or_default());
             let prefix = numbers.prefix().to_owned() + &formats::variant(encoding);
-            for (scale, rows, tokens, width, factor) in [(Tiny, 7, 70, 299, 1.0), (Full, 70, 1003, 576, 73.3)] {
+            for (scale, rows, tokens, width, factor) in [(Tiny, 7, 70, 299, 1.0), (Full, 70, 1003, 576, 73.3)]
+            {
                 let name = format!("{prefix}{rows}-of-{tokens}x{width}");
-                list.add(scale, &topic, Mode::AsGiven, &name, move |trial| embed(trial, table, rows, [tokens, width], factor));
+                list.add(scale, &topic, Mode::AsGiven, &name, move |trial| {
+                    embed(trial, table, rows, [tokens, width], factor)
+                });
             }
         }
     }
 }
 
-fn embed(trial: &mut Trial<'_>, (encoding, numbers): (Encoding, Numbers), rows: usize, [vocabulary, width]: [usize; 2], scale: f32) -> Check {
+fn embed(
+    trial: &mut Trial<'_>,
+    (encoding, numbers): (Encoding, Numbers),
+    rows: usize,
+    [vocabulary, width]: [usize; 2],
+    scale: f32,
+) -> Check {
     let p = ProgramBuilder::new(trial.dtype);
     let table = p.encoded(vocabulary, width, encoding);
     let out = p.scaled_embed(table, scale).value();

@@ -8,7 +8,8 @@ use everyarch_backend_api::{Form, OpKind, Precision, Result, Rows};
 use super::Mixtures;
 use super::planner::{Choice, ExpertsPlanner, Problem, column_blocks};
 use crate::abi::{
-    Clamp, ExpertSum, ExpertsArguments, BlockLayout, LinearArguments, ROW_ALIGNMENT, RouterArguments, Routing, stride_of,
+    BlockLayout, Clamp, ExpertSum, ExpertsArguments, LinearArguments, ROW_ALIGNMENT, RouterArguments,
+    Routing, stride_of,
 };
 use crate::activation;
 use crate::device::{DevicePointer, Kernel};
@@ -147,8 +148,8 @@ impl Layer {
                 ..Default::default()
             };
             let kind = |linear: LinearArguments| BlockLayout { first_factor_word: 0, ..linear.blocks };
-let is_alike = shared_format == format && kind(arguments.shared) == kind(arguments.routed);
-let is_shared_apart = !is_alike && !is_dense;
+            let is_alike = shared_format == format && kind(arguments.shared) == kind(arguments.routed);
+            let is_shared_apart = !is_alike && !is_dense;
             Ok(Matmul {
                 kernels: kernels(cx, format)?,
                 shared_kernels: kernels(cx, shared_format)?,

@@ -132,7 +132,9 @@ impl Problem {
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Sizes { experts, chosen, hidden, width, shared_width } = self.sizes;
-        let bits = |[first, second]: [MatrixFormat; 2]| format!("{}+{}-bit{}{}", first.bits, second.bits, first.mark(), second.mark());
+        let bits = |[first, second]: [MatrixFormat; 2]| {
+            format!("{}+{}-bit{}{}", first.bits, second.bits, first.mark(), second.mark())
+        };
         write!(f, "{chosen} of {experts} {width}x{hidden} {}", bits(self.formats))?;
         self.shared_formats.map_or(Ok(()), |formats| write!(f, " shared {shared_width} {}", bits(formats)))
     }

@@ -86,7 +86,15 @@ impl Product {
 
 impl fmt::Display for Product {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}x{}x{} {}-bit{}", self.rows, self.columns, self.depth, self.format.bits, self.format.mark())?;
+        write!(
+            f,
+            "{}x{}x{} {}-bit{}",
+            self.rows,
+            self.columns,
+            self.depth,
+            self.format.bits,
+            self.format.mark()
+        )?;
         let marks = [
             (self.gated, " gated"),
             (self.biased, " biased"),
@@ -541,10 +549,11 @@ impl LinearPlanner {
             }
             Choice::Wgmma(_) | Choice::Library => false,
         };
-        let others = (Choice::all().filter(|&choice| self.has_kernel(product, choice) && is_worth_timing(choice)))
-            .chain(self.wgmma.iter().flat_map(|wgmma| wgmma.candidates(product)))
-            .chain([Choice::Library])
-            .filter(|&choice| choice != usual && self.allows(product, choice));
+        let others = (Choice::all()
+            .filter(|&choice| self.has_kernel(product, choice) && is_worth_timing(choice)))
+        .chain(self.wgmma.iter().flat_map(|wgmma| wgmma.candidates(product)))
+        .chain([Choice::Library])
+        .filter(|&choice| choice != usual && self.allows(product, choice));
         [usual].into_iter().chain(others).collect()
     }
 }

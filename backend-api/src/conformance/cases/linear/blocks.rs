@@ -53,7 +53,9 @@ pub(super) fn add(list: &mut List) {
         list.add(scale, &topic, Mode::AsGiven, &detail, move |trial| {
             let deviation = typical(random_matrix(trial, Encoding::Blocks(format))?.into_iter());
             // The bound is five standard errors wide for e4m3, whose values differ most.
-            require((deviation - 1.0).abs() < 0.1, || format!("scaled random weights have deviation {deviation}"))
+            require((deviation - 1.0).abs() < 0.1, || {
+                format!("scaled random weights have deviation {deviation}")
+            })
         });
     }
     for format in COMMON.into_iter().chain([BlockFormat::fp8(BlockFormat::WHOLE_ROW), BlockFormat::Q8_0]) {

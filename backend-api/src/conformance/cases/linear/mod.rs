@@ -11,9 +11,7 @@ use crate::conformance::schedule::{limits_for, one_sequence};
 use crate::conformance::tolerance::{MINIMA, TWO_PRODUCTS, Tolerance};
 use crate::conformance::trial::{Check, Elements, Trial, same_bits, values};
 use crate::ops::{Epilogue, Linear};
-use crate::{
-    Activation, Encoding, Form, Op, Precision, Program, ProgramBuilder, Rows, Value, Weights,
-};
+use crate::{Activation, Encoding, Form, Op, Precision, Program, ProgramBuilder, Rows, Value, Weights};
 
 /// Multiplications that the reference spends on one case.
 const BUDGET: usize = 200_000_000;
@@ -258,7 +256,13 @@ impl Product {
 
         let beyond_f16 = from == Precision::Wide && finish == Finish::NONE;
         // Tiny weights take large inputs, so that the tolerance's floor hides nothing.
-        let size = if beyond_f16 { 5e5 } else if numbers == Numbers::Tiny { 256.0 } else { 1.0 };
+        let size = if beyond_f16 {
+            5e5
+        } else if numbers == Numbers::Tiny {
+            256.0
+        } else {
+            1.0
+        };
         let values = Random::new(rows, inputs).values(rows * inputs, size, Format::new(trial.dtype, from));
         let stride = stride(rows * outputs * inputs, BUDGET).min((rows - 1) | 1);
         let wanted = Linear { input, weight, epilogue, out }.diagonals(

@@ -4,7 +4,7 @@
 use super::{BIAS, CAPPED, DOWN, FULL, GATED, GEGLU, Kind, MODEL, RARE, Shape, Storage, add_stored};
 use crate::conformance::Scale::{self, Card, Full, Tiny};
 use crate::conformance::cases::{List, Mode};
-use crate::conformance::data::{Numbers, Format, Random, Synthetic};
+use crate::conformance::data::{Format, Numbers, Random, Synthetic};
 use crate::conformance::schedule::{limits_for, one_sequence};
 use crate::conformance::tolerance::{Tolerance, typical};
 use crate::conformance::trial::{Check, Trial, require, same_bits};
