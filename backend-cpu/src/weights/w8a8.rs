@@ -118,7 +118,8 @@ pub(super) fn burst<S: Simd>(s: S) -> usize {
         s,
         STEP,
         #[inline(always)]
-        |factors, sum| s.dot_i8(factors, factors, sum),
+        // A product that did not depend on the sum would be lifted out of the loop.
+        |factors, sum| s.dot_i8(factors, sum, sum),
     )
 }
 
