@@ -5,7 +5,7 @@ use std::sync::Arc;
 use everyarch_backend_api::{Bytes, DType, Form, OpKind, Result};
 
 use super::Matmul;
-use super::planner::Product;
+use super::product::Product;
 use crate::abi::{LinearArguments, stride_of};
 use crate::device::{Allocation, BlasLibrary, Gemm, Handle, Kernel, Stream, between_captures, release};
 use crate::lowering::Launcher;

@@ -1,7 +1,9 @@
 //! `Linear`, on one of our kernels or on a vendor's library. `planner` picks between them for each size of step.
 
+mod choice;
 mod library;
 mod planner;
+mod product;
 mod rounding;
 mod tuning;
 mod waves;
@@ -13,9 +15,12 @@ use std::collections::HashSet;
 use everyarch_backend_api::ops::Linear;
 use everyarch_backend_api::{Error, ErrorKind, Form, Op, OpKind, Program, Result, Rows};
 
+pub(crate) use self::choice::Choice;
+use self::choice::LINEAR_VARIABLE;
 use self::library::Blas;
-pub(crate) use self::planner::{Choice, FEW_ROWS};
-use self::planner::{LINEAR_VARIABLE, LinearPlan, LinearPlanner, Product, ROW_CLASSES};
+pub(crate) use self::planner::FEW_ROWS;
+use self::planner::{LinearPlan, LinearPlanner};
+use self::product::{Product, ROW_CLASSES};
 use self::rounding::Rounding;
 use self::wgmma::Wgmma;
 pub(crate) use self::work::lowered_work;

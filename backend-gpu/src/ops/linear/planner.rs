@@ -1,204 +1,25 @@
 //! Picks the kernel and the split of K for a product: by rule, unless the card has timed the alternatives.
 
 use std::collections::HashMap;
-use std::fmt;
 
-use everyarch_backend_api::ops::Linear;
-use everyarch_backend_api::{Activation, DType, Form, OpKind, Precision, Program, Result, Settings};
+use everyarch_backend_api::{DType, Form, OpKind, Result, Settings};
 
 use super::LinearWork;
+use super::choice::{Choice, MAX_SPLITS, Variant};
+use super::product::Product;
 use super::waves::{Cuts, LEAST_PART_STEPS};
-use super::wgmma::{self, Wgmma};
-use crate::abi::{FLEXIBLE_ROWS, ROW_ALIGNMENT, stride_of};
+use super::wgmma::Wgmma;
+use crate::Card;
+use crate::abi::{FLEXIBLE_ROWS, stride_of};
 use crate::device::{Kernel, Modules};
-use crate::lowering::{Lowering, stored_shape};
-use crate::weights::{MatrixFormat, Stored};
-use crate::{Card, setting};
+use crate::lowering::Lowering;
+use crate::weights::MatrixFormat;
 
-pub(super) const LINEAR_VARIABLE: &str = "EVERYARCH_LINEAR";
-
-/// Past this, merging the parts costs more than spreading them saves.
-pub(super) const MAX_SPLITS: usize = 8;
 /// A timed winner serves other sizes of step while it issues at most this much more work, against the rule's, than it
 /// did when it won.
 const MOST_DRIFT: f64 = 1.05;
 /// Up to this many rows, reading the weights is all that counts, and a library is not asked.
 pub(crate) const FEW_ROWS: usize = 32;
-/// A product takes the choice that was timed for the first of these that covers its rows, or for the last.
-pub(super) const ROW_CLASSES: [usize; 9] = [1, 16, 32, 64, 128, 256, 512, 1024, 2048];
-
-/// All that decides the best way to run a product.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Product {
-    pub(super) rows: usize,
-    /// Of the output. A gated product's weight has twice as many rows.
-    pub(super) columns: usize,
-    pub(super) depth: usize,
-    pub(super) gated: bool,
-    pub(super) biased: bool,
-    pub(super) out_is_f32: bool,
-    /// It has an activation, and is not gated.
-    pub(super) activated: bool,
-    pub(super) format: MatrixFormat,
-}
-
-impl Product {
-    pub(super) fn of(program: &Program, op: Linear, rows: usize) -> Self {
-        let (out, weight) = (stored_shape(program, op.out), program.weight(op.weight));
-        Self {
-            rows,
-            columns: out.width,
-            depth: weight.columns,
-            gated: op.epilogue.gated,
-            biased: op.epilogue.bias.is_some(),
-            out_is_f32: out.precision == Precision::Full,
-            activated: !op.epilogue.gated && op.epilogue.activation != Activation::Identity,
-            format: Stored::of(weight, program.dtype()).format(),
-        }
-    }
-
-    pub(super) fn steps(&self) -> usize {
-        self.format.input_stride(self.depth) / ROW_ALIGNMENT as usize
-    }
-
-    pub(super) fn weight_rows(&self) -> usize {
-        self.columns << u32::from(self.gated)
-    }
-
-    pub(super) fn has_epilogue(&self) -> bool {
-        self.gated || self.biased || self.activated
-    }
-
-    /// Of a row of f32 sums, before the epilogue.
-    pub(super) fn sum_row_bytes(&self) -> usize {
-        4 * self.weight_rows()
-    }
-
-    fn column_tiles(&self, kernel: &Kernel) -> usize {
-        self.columns.div_ceil(kernel.columns() >> u32::from(self.gated))
-    }
-
-    fn class(self) -> Self {
-        let [.., most] = ROW_CLASSES;
-        Self { rows: ROW_CLASSES.into_iter().find(|&rows| rows >= self.rows).unwrap_or(most), ..self }
-    }
-}
-
-impl fmt::Display for Product {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{}x{}x{} {}-bit{}",
-            self.rows,
-            self.columns,
-            self.depth,
-            self.format.bits,
-            self.format.mark()
-        )?;
-        let marks = [
-            (self.gated, " gated"),
-            (self.biased, " biased"),
-            (self.activated, " activated"),
-            (self.out_is_f32, " to f32"),
-        ];
-        marks.iter().filter(|mark| mark.0).try_for_each(|mark| f.write_str(mark.1))
-    }
-}
-
-/// One of the tuned kernels, in any layout of weights.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd)]
-pub(crate) enum Variant {
-    Narrow,
-    Wide,
-    Tall,
-    Small,
-    Short,
-    /// Flexible: each step sets the height of its tiles.
-    Medium,
-    Large,
-    /// No rule picks it: it runs only where it has won.
-    Huge,
-}
-
-impl Variant {
-    pub(super) const ALL: [Self; 8] = [
-        Self::Narrow,
-        Self::Wide,
-        Self::Tall,
-        Self::Small,
-        Self::Short,
-        Self::Medium,
-        Self::Large,
-        Self::Huge,
-    ];
-
-    pub(super) fn name(self) -> &'static str {
-        [
-            "stream_narrow",
-            "stream_wide",
-            "stream_tall",
-            "tile_small",
-            "tile_short",
-            "tile_medium",
-            "tile_large",
-            "tile_huge",
-        ][self as usize]
-    }
-
-    /// Whether it is the algorithm of `linear_tile.h`.
-    fn is_tiled(self) -> bool {
-        (Self::Small..=Self::Huge).contains(&self)
-    }
-
-    fn streams(self) -> bool {
-        self <= Self::Tall
-    }
-}
-
-/// A way to run a product.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Choice {
-    /// With this many parts of K.
-    Kernel(Variant, usize),
-    /// No rule picks it.
-    Wgmma(wgmma::Tiling),
-    /// A tiled kernel, with [as many parts as fill its last wave](Cuts::balanced).
-    Balanced(Variant),
-    Library,
-}
-
-impl Choice {
-    /// What the user asked for, if anything.
-    pub(crate) fn from_environment() -> Result<Option<Self>> {
-        let names = [&Variant::ALL.map(Variant::name)[..], &wgmma::NAMES].concat().join(", ");
-        let wanted = format!(
-            "blas, or to KERNEL/SPLITS with 1 to {MAX_SPLITS} splits (or auto, for a tile) and one of {names}"
-        );
-        setting(LINEAR_VARIABLE, &wanted, |text| Self::all().find(|choice| choice.to_string() == text))
-    }
-
-    fn all() -> impl Iterator<Item = Self> {
-        let kernels = |variant| (1..=MAX_SPLITS).map(move |splits| Self::Kernel(variant, splits));
-        let balanced = Variant::ALL.into_iter().filter(|variant| variant.is_tiled()).map(Self::Balanced);
-        Variant::ALL
-            .into_iter()
-            .flat_map(kernels)
-            .chain(balanced)
-            .chain(wgmma::choices())
-            .chain([Self::Library])
-    }
-}
-
-impl fmt::Display for Choice {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Kernel(variant, splits) => write!(f, "{}/{splits}", variant.name()),
-            Self::Wgmma(tiling) => tiling.fmt(f),
-            Self::Balanced(variant) => write!(f, "{}/auto", variant.name()),
-            Self::Library => f.write_str("blas"),
-        }
-    }
-}
 
 /// How to launch a product.
 #[derive(Clone, Copy, Debug)]

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use everyarch_backend_api::{DType, Result};
 
-use super::planner::{Choice, Product, ROW_CLASSES};
+use super::choice::Choice;
+use super::product::{Product, ROW_CLASSES};
 use super::{Matmul, Matmuls};
 use crate::lowering::Launcher;
 use crate::tuning::{CACHE_TURNS, Session, Trial, agree, challengers, is_worth_timing};

@@ -9,7 +9,9 @@ use everyarch_backend_api::conformance::{Outcome, Scale, cases};
 use everyarch_backend_api::{Backend, DType, Error, ErrorKind, Form, OpKind, Program, Result, Settings};
 use parking_lot::Mutex;
 
-use super::planner::{Choice, FEW_ROWS, LINEAR_VARIABLE, MAX_SPLITS, Product};
+use super::choice::{Choice, LINEAR_VARIABLE, MAX_SPLITS};
+use super::planner::FEW_ROWS;
+use super::product::Product;
 use super::{Matmul, linears};
 use crate::abi::{BOX_DEPTH, LinearArguments, MappedLinearArguments, TensorMap, stride_of};
 use crate::device::{BoxedMatrix, Kernel, Stream};

@@ -4,7 +4,8 @@ use everyarch_backend_api::ops::Linear;
 use everyarch_backend_api::{Program, Result, Settings};
 
 use super::Matmuls;
-use super::planner::{LinearPlanner, Product};
+use super::planner::LinearPlanner;
+use super::product::Product;
 use crate::Card;
 use crate::device::Modules;
 use crate::lowering::States;
